@@ -1,0 +1,1 @@
+"""Compiled message updates and layouts: arrays in, arrays out."""

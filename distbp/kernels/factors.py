@@ -1,0 +1,187 @@
+"""Messages from factors to variables, with the states in the lanes.
+
+Each slot has a row of `terms` that says how to compute the message coming back along it. A table
+is stored once per axis, rotated so that the receiving variable is last. Its rows are not padded:
+the lanes past a row's end hold the next row, and the unary's padding turns them into zeros.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from distbp.kernels import simd
+from distbp.kernels.algebra import Algebra, from_log, plus, plus_lanes, times, zero
+from distbp.kernels.elementary import exp, log
+from distbp.kernels.layout import Layout
+from distbp.kernels.simd import Vector
+from partitioner.jit import inline, kernel
+
+# Columns of `terms`: where the partner's message starts, its states, the kind, the parameters.
+ORIGIN, SIZE, KIND, TABLE = range(4)
+# A kind holds the arity in its low bits; a dense table has no others.
+ARITY = 0xFF
+ATTRACTIVE, REPULSIVE = 0x102, 0x202
+
+
+@inline
+def _contract(
+    algebra: Algebra,
+    weights: np.ndarray,
+    origin: int,
+    rows: int,
+    tables: np.ndarray,
+    table: int,
+    stride: int,
+) -> Vector:
+    """plus over i < rows of weights[origin + i] * tables[table + i * stride + lane]"""
+    result = zero(algebra)
+    for i in range(rows):
+        weight = simd.splat(algebra, weights[np.uint64(origin + i)])
+        term = times(algebra, weight, simd.load(algebra, tables, table + i * stride))
+        result = simd.maximum(term, result) if algebra.logarithmic else term + result
+    if algebra.maximising or not algebra.logarithmic:
+        return result
+    # Knowing the largest term, a sum in logarithms needs only one log.
+    mass = simd.splat(algebra, 0.0)
+    for i in range(rows):
+        term = simd.load(algebra, tables, table + i * stride) + weights[np.uint64(origin + i)]
+        mass = mass + exp(algebra, term - result)
+    return result + log(algebra, mass)
+
+
+@inline
+def _table_message(
+    algebra: Algebra, layout: Layout, state: Any, slot: int, states: int, out: int
+) -> None:
+    weights, origin = state.previous, np.int64(state.terms[slot, ORIGIN])
+    rows, member = np.int64(state.terms[slot, SIZE]), slot
+    # The outer product of the others' messages grows in alternate halves of the workspace.
+    for step in range(np.int64(state.terms[slot, KIND]) - 2):
+        member = np.int64(layout.partner[member])
+        size, half = np.int64(state.terms[member, SIZE]), (step & 1) * (len(state.workspace) // 2)
+        for i in range(rows):
+            weight = simd.splat(algebra, weights[np.uint64(origin + i)])
+            for s in range(0, size, algebra.lanes):
+                n = simd.load(algebra, state.previous, state.terms[member, ORIGIN] + s)
+                simd.store(state.workspace, half + i * size + s, times(algebra, weight, n))
+        weights, origin, rows = state.workspace, half, rows * size
+    for s in range(0, states, algebra.lanes):
+        table = state.terms[slot, TABLE] + s
+        m = _contract(algebra, weights, origin, rows, state.tables, table, states)
+        simd.store(state.scratch, out + s, m)
+
+
+@inline
+def _potts_message(algebra: Algebra, state: Any, slot: int, states: int, out: int) -> None:
+    """m(s) = low * (plus of all n) + gain * favoured(s), where low + gain = 1.
+
+    favoured(s) is n(s) if the potential attracts, and the plus of all other n if it repels.
+    """
+    origin, size = np.int64(state.terms[slot, ORIGIN]), np.int64(state.terms[slot, SIZE])
+    mass = zero(algebra)
+    for s in range(0, size, algebra.lanes):
+        n = simd.load(algebra, state.previous, origin + s)
+        n = simd.where(simd.first_lanes(algebra, size - s), n, zero(algebra))
+        mass = n if s == 0 else plus(algebra, mass, n)
+    mass = plus_lanes(algebra, mass)
+
+    favoured, beyond = state.previous, zero(algebra)
+    if state.terms[slot, KIND] == REPULSIVE:
+        favoured, beyond = state.workspace, mass
+        for s in range(size):
+            favoured[s] = simd.largest(zero(algebra))
+        for direction in range(2):  # the states below s, then those above
+            passed = zero(algebra)
+            for step in range(size):
+                s = size - 1 - step if direction else step
+                favoured[s] = simd.largest(plus(algebra, simd.splat(algebra, favoured[s]), passed))
+                passed = plus(algebra, passed, simd.splat(algebra, state.previous[origin + s]))
+        origin = 0
+
+    table = state.terms[slot, TABLE]
+    base = times(algebra, mass, simd.splat(algebra, state.tables[table]))
+    gain = simd.splat(algebra, state.tables[table + 1])
+    for s in range(0, states, algebra.lanes):
+        n = simd.load(algebra, favoured, origin + min(s, size - 1))
+        n = simd.where(simd.first_lanes(algebra, size - s), n, beyond)
+        simd.store(state.scratch, out + s, plus(algebra, base, times(algebra, gain, n)))
+
+
+@inline
+def factor_message(
+    algebra: Algebra, layout: Layout, state: Any, slot: int, states: int, out: int
+) -> None:
+    """Write to scratch[out:] what the factor at `slot` tells the slot's variable."""
+    if state.terms[slot, KIND] <= ARITY:
+        _table_message(algebra, layout, state, slot, states, out)
+    else:
+        _potts_message(algebra, state, slot, states, out)
+
+
+@kernel
+def describe_slots(layout: Layout, message_start: np.ndarray, terms: np.ndarray) -> None:
+    """Put each slot's own message start and state count into ORIGIN and SIZE."""
+    for chunk in range(len(layout.chunk_degree)):
+        first, last = np.int64(layout.chunk_slot[chunk]), np.int64(layout.chunk_slot[chunk + 1])
+        width = (message_start[chunk + 1] - message_start[chunk]) // max(last - first, 1)
+        for slot in range(first, last):
+            terms[slot, ORIGIN] = message_start[chunk] + (slot - first) * width
+            terms[slot, SIZE] = layout.chunk_states[chunk]
+
+
+@kernel
+def link_terms(
+    first_slots: np.ndarray, partner: np.ndarray, arity: int, entries: int, terms: np.ndarray
+) -> None:
+    """Turn ORIGIN and SIZE into the partner's, and ask for `entries` of table space per slot."""
+    for slot in first_slots:
+        origin, size = terms[slot, ORIGIN], terms[slot, SIZE]
+        for axis in range(arity):
+            following = partner[slot]
+            last = axis == arity - 1
+            terms[slot, ORIGIN] = origin if last else terms[following, ORIGIN]
+            terms[slot, SIZE] = size if last else terms[following, SIZE]
+            terms[slot, KIND], terms[slot, TABLE] = arity, entries
+            slot = following
+
+
+@kernel
+def place_tables(
+    first_slots: np.ndarray,
+    partner: np.ndarray,
+    parameters: np.ndarray,
+    rows: np.ndarray,
+    top: np.ndarray,
+    shape: np.ndarray,
+    shared_start: int,
+    own_slots: int,
+    terms: np.ndarray,
+    tables: np.ndarray,
+) -> None:
+    """Write each factor's rotated log tables, less their `top`, where TABLE points.
+
+    With `shared_start` >= 0 there is one table: its rotations go there and TABLE points to them.
+    """
+    entries = parameters.shape[1]
+    for factor in range(len(first_slots)):
+        slot, leading = first_slots[factor], 1
+        row = rows[factor] if shared_start < 0 else np.uint32(0)
+        for axis in range(len(shape)):
+            leading *= shape[axis]
+            if shared_start >= 0:
+                terms[slot, TABLE] = shared_start + axis * entries
+            if slot < own_slots if shared_start < 0 else factor == 0:
+                at, trailing = np.int64(terms[slot, TABLE]), entries // leading
+                scale = top[factor]
+                for j in range(trailing):
+                    for i in range(leading):
+                        value = parameters[row, np.uint64(i * trailing + j)]
+                        tables[np.uint64(at + j * leading + i)] = value - scale
+            slot = partner[slot]
+
+
+@kernel
+def leave_logarithms(algebra: Algebra, values: np.ndarray) -> None:
+    """Convert a padded array of logarithms to the algebra, in place."""
+    for at in range(0, len(values) - algebra.lanes + 1, algebra.lanes):
+        simd.store(values, at, from_log(algebra, simd.load(algebra, values, at)))

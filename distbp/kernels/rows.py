@@ -1,0 +1,69 @@
+"""Passes over columns: ragged rows, scopes and tables.
+
+A ragged column holds row v at values[offsets[v] : offsets[v + 1]].
+"""
+
+import numpy as np
+
+from partitioner.jit import kernel
+
+
+@kernel
+def take_rows(values: np.ndarray, offsets: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    """Pack the rows `ids` into `out`."""
+    at = 0
+    for row in ids:
+        for entry in range(offsets[row], offsets[row + 1]):
+            out[np.uint64(at)] = values[np.uint64(entry)]
+            at += 1
+
+
+@kernel
+def add_rows(values: np.ndarray, offsets: np.ndarray, ids: np.ndarray, packed: np.ndarray) -> None:
+    """Add `packed` to the rows `ids`, starting over when it runs out: one row can serve all."""
+    at = 0
+    for row in ids:
+        if at == len(packed):
+            at = 0
+        for entry in range(offsets[row], offsets[row + 1]):
+            values[np.uint64(entry)] += packed[np.uint64(at)]
+            at += 1
+
+
+@kernel
+def narrow_scopes(scopes: np.ndarray, variables: int, out: np.ndarray) -> int:
+    """Copy (factors, arity) ids; return the first row with one out of range or repeated, or -1."""
+    factors, arity = scopes.shape
+    for row in range(factors):
+        for axis in range(arity):
+            variable = scopes[row, axis]
+            if np.uint64(variable) >= np.uint64(variables):
+                return row
+            for earlier in range(axis):
+                if scopes[row, earlier] == variable:
+                    return row
+            out[row, axis] = variable
+    return -1
+
+
+@kernel
+def table_ranges(tables: np.ndarray, rows: np.ndarray, top: np.ndarray, spread: np.ndarray) -> None:
+    """For `rows` of logarithms: the largest (0 if all are -inf) and its lead on the smallest."""
+    for at in range(len(rows)):
+        high, low = -np.inf, np.inf
+        for entry in range(tables.shape[1]):
+            value = tables[rows[at], entry]
+            high = value if value > high else high
+            low = value if value < low else low
+        top[at] = high if high > -np.inf else 0.0
+        spread[at] = top[at] - low
+
+
+@kernel
+def take_spans(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
+    """Pack values[start : start + size] for each span into `out`."""
+    at = 0
+    for span in range(len(starts)):
+        for entry in range(sizes[span]):
+            out[np.uint64(at + entry)] = values[np.uint64(starts[span] + entry)]
+        at += sizes[span]

@@ -1,0 +1,240 @@
+"""Belief propagation for any state counts and arities, with the states in the lanes.
+
+    factor to variable    m(s) = plus over the others' states x of  psi(x, s) * product of n(x_i)
+    variable to factor    n(s) = u(s) * product of the other factors' m(s)
+
+Only n is stored, scaled so that its largest entry is one and padded to whole vectors. The products
+that leave out one factor come from prefixes and suffixes, so nothing is ever divided out.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from distbp.kernels import simd
+from distbp.kernels.algebra import (
+    Algebra,
+    change,
+    damp,
+    from_log,
+    one,
+    plus,
+    plus_lanes,
+    times,
+    to_log,
+    zero,
+)
+from distbp.kernels.factors import ARITY, KIND, factor_message
+from distbp.kernels.layout import Layout
+from distbp.kernels.simd import Vector
+from partitioner.jit import inline, kernel
+
+# An entry that falls when its state is already this far below the best has settled.
+_NEGLIGIBLE = -100.0
+
+
+class VectorState(NamedTuple):
+    messages: np.ndarray  # a padded row per slot
+    previous: np.ndarray  # what updates read: `messages` itself, unless synchronous
+    unary: np.ndarray  # a padded row per variable: log u, largest entry 0, padding -inf
+    beliefs: np.ndarray  # like `unary`; not normalised
+    message_start: np.ndarray  # (chunks + 1,)
+    unary_start: np.ndarray  # (chunks + 1,)
+    terms: np.ndarray  # (slots, 4); see `factors`
+    tables: np.ndarray
+    scratch: np.ndarray
+    workspace: np.ndarray  # for one factor message
+    floor: float  # the smallest entry of a message, exact zeros aside
+
+
+@inline
+def _width(algebra: Algebra, states: int) -> int:
+    return (np.int64(states) + algebra.lanes - 1) & -algebra.lanes
+
+
+@inline
+def _peak(algebra: Algebra, array: np.ndarray, start: int, width: int) -> float:
+    top = simd.load(algebra, array, start)
+    for s in range(algebra.lanes, width, algebra.lanes):
+        top = simd.maximum(simd.load(algebra, array, start + s), top)
+    return simd.largest(top)
+
+
+@inline
+def _scale(algebra: Algebra, state: VectorState, value: Vector, peak: float) -> Vector:
+    if algebra.logarithmic:
+        return simd.where(value > -math.inf, simd.maximum(value - peak, state.floor), value)
+    return simd.maximum(value / peak, state.floor)
+
+
+@inline
+def _bethe_terms(algebra: Algebra, layout: Layout, state: VectorState, chunk: int) -> float:
+    """Sum over the chunk of log Z_variable - sum of (1 - 1 / arity) log Z_factor."""
+    states = np.int64(layout.chunk_states[chunk])
+    width, log_z = _width(algebra, states), 0.0
+    for row in range(state.unary_start[chunk], state.unary_start[chunk + 1], width):
+        mass = simd.load(algebra, state.beliefs, row)
+        for s in range(algebra.lanes, width, algebra.lanes):
+            mass = plus(algebra, mass, simd.load(algebra, state.beliefs, row + s))
+        log_z += simd.largest(to_log(algebra, plus_lanes(algebra, mass)))
+    first = np.int64(layout.chunk_slot[chunk])
+    for k in range(layout.chunk_slot[chunk + 1] - first):
+        mass = zero(algebra)
+        for s in range(0, width, algebra.lanes):
+            n = simd.load(algebra, state.previous, state.message_start[chunk] + k * width + s)
+            joint = times(algebra, n, simd.load(algebra, state.scratch, k * width + s))
+            joint = simd.where(simd.first_lanes(algebra, states - s), joint, zero(algebra))
+            mass = joint if s == 0 else plus(algebra, mass, joint)
+        share = 1 - 1 / (state.terms[first + k, KIND] & ARITY)
+        log_z -= share * simd.largest(to_log(algebra, plus_lanes(algebra, mass)))
+    return log_z
+
+
+def update_chunk(
+    algebra: Algebra,
+    layout: Layout,
+    state: VectorState,
+    chunk: int,
+    damping: float,
+    checking: bool,
+) -> tuple[Vector, float, int]:
+    """See `sweep.update_chunk`."""
+    position = np.int64(layout.chunk_position[chunk])
+    count = layout.chunk_position[chunk + 1] - position
+    first, degree = np.int64(layout.chunk_slot[chunk]), np.int64(layout.chunk_degree[chunk])
+    states = np.int64(layout.chunk_states[chunk])
+    width = _width(algebra, states)
+    row, scratch = count * width, state.scratch
+    # The scratch holds the m, then the new n, each (degree, count, width), then the beliefs.
+    cavities = degree * row
+    unary = state.unary_start[chunk]
+    beliefs, belief = (state.beliefs, unary) if checking else (scratch, 2 * cavities)
+
+    for k in range(degree * count):
+        factor_message(algebra, layout, state, first + k, states, k * width)
+
+    for s in range(0, row, algebra.lanes):
+        product = from_log(algebra, simd.load(algebra, state.unary, unary + s))
+        for j in range(degree):
+            simd.store(scratch, cavities + j * row + s, product)
+            product = times(algebra, product, simd.load(algebra, scratch, j * row + s))
+        simd.store(beliefs, belief + s, product)
+        product = one(algebra)
+        for j in range(degree - 1, -1, -1):
+            prefix = simd.load(algebra, scratch, cavities + j * row + s)
+            simd.store(scratch, cavities + j * row + s, times(algebra, prefix, product))
+            product = times(algebra, product, simd.load(algebra, scratch, j * row + s))
+
+    changes = simd.splat(algebra, 0.0)
+    for lane in range(count):
+        best = _peak(algebra, beliefs, belief + lane * width, width) if algebra.logarithmic else 0
+        if best == -math.inf:
+            return changes, 0.0, position + lane
+        for j in range(degree):
+            at = j * row + lane * width
+            peak = _peak(algebra, scratch, cavities + at, width)
+            for s in range(0, width, algebra.lanes):
+                new = _scale(algebra, state, simd.load(algebra, scratch, cavities + at + s), peak)
+                old = simd.load(algebra, state.previous, state.message_start[chunk] + at + s)
+                moved = change(algebra, new, old)
+                if algebra.logarithmic:
+                    # The state's weight in the factor's belief, before this update.
+                    weight = old + simd.load(algebra, scratch, at + s) - (best - peak)
+                    rise = new - old + new * 1e-14  # less the rounding of a huge logarithm
+                    moved = simd.where(weight < _NEGLIGIBLE, rise, moved)
+                changes = simd.maximum(moved, changes)
+                if not checking:
+                    if damping > 0:
+                        new = damp(algebra, new, old, damping)
+                    simd.store(state.messages, state.message_start[chunk] + at + s, new)
+
+    log_z = 0.0
+    if checking and not algebra.maximising:
+        log_z = _bethe_terms(algebra, layout, state, chunk)
+    return changes, log_z, -1
+
+
+def decide(algebra: Algebra, layout: Layout, state: VectorState, chunk: int, lane: int) -> int:
+    """See `sweep.decide`."""
+    count = np.int64(layout.chunk_position[chunk + 1] - layout.chunk_position[chunk])
+    first, states = np.int64(layout.chunk_slot[chunk]), np.int64(layout.chunk_states[chunk])
+    width, scratch = _width(algebra, states), state.scratch
+    unary = state.unary_start[chunk] + lane * width
+    for s in range(0, width, algebra.lanes):
+        simd.store(scratch, width + s, simd.load(algebra, state.unary, unary + s))
+    for j in range(layout.chunk_degree[chunk]):
+        factor_message(algebra, layout, state, first + j * count + lane, states, 0)
+        for s in range(0, width, algebra.lanes):
+            # After a dead end in a loopy graph, this prefers the state that breaks fewest factors.
+            m = simd.maximum(simd.load(algebra, scratch, s), state.floor)
+            simd.store(scratch, width + s, simd.load(algebra, scratch, width + s) + m)
+    best = 0
+    for s in range(1, states):
+        if scratch[width + s] > scratch[width + best]:
+            best = s
+    for j in range(layout.chunk_degree[chunk]):
+        at = state.message_start[chunk] + (j * count + lane) * width
+        for s in range(0, width, algebra.lanes):
+            simd.store(state.messages, at + s, zero(algebra))
+        state.messages[at + best] = 0
+    return best
+
+
+@kernel
+def set_unary(
+    algebra: Algebra, layout: Layout, unary: np.ndarray, offsets: np.ndarray, state: VectorState
+) -> tuple[float, int]:
+    """Load a ragged column of logarithms.
+
+    Returns the log of what normalising removed, and a variable with no possible state or -1.
+    """
+    removed, at = 0.0, 0
+    for position in range(len(offsets) - 1):
+        variable = layout.order[position]
+        start, states = offsets[variable], offsets[variable + 1] - offsets[variable]
+        top = -math.inf
+        for s in range(states):
+            top = unary[np.uint64(start + s)] if unary[np.uint64(start + s)] > top else top
+        if top == -math.inf:
+            return 0.0, np.int64(variable)
+        removed += top
+        for s in range(states):
+            state.unary[np.uint64(at + s)] = unary[np.uint64(start + s)] - top
+        for s in range(states, _width(algebra, states)):
+            state.unary[np.uint64(at + s)] = -math.inf
+        at += _width(algebra, states)
+    return removed, -1
+
+
+@kernel
+def start_messages(algebra: Algebra, layout: Layout, state: VectorState, chunks: int) -> None:
+    """Let each variable of the first `chunks` chunks send its unary potential."""
+    for chunk in range(chunks):
+        row = state.unary_start[chunk + 1] - state.unary_start[chunk]
+        for s in range(0, row, algebra.lanes):
+            u = from_log(algebra, simd.load(algebra, state.unary, state.unary_start[chunk] + s))
+            n = _scale(algebra, state, u, 0.0 if algebra.logarithmic else 1.0)
+            for j in range(layout.chunk_degree[chunk]):
+                simd.store(state.messages, state.message_start[chunk] + j * row + s, n)
+
+
+@kernel
+def read_beliefs(
+    algebra: Algebra, layout: Layout, state: VectorState, offsets: np.ndarray, out: np.ndarray
+) -> None:
+    """A ragged column of probabilities, by local id."""
+    at = 0
+    for position in range(len(offsets) - 1):
+        variable = layout.order[position]
+        start, states = offsets[variable], offsets[variable + 1] - offsets[variable]
+        width = _width(algebra, states)
+        peak = _peak(algebra, state.beliefs, at, width)
+        mass = 0.0
+        for s in range(states):
+            belief = np.float64(state.beliefs[np.uint64(at + s)])
+            out[np.uint64(start + s)] = math.exp(belief - peak) if algebra.logarithmic else belief
+            mass += out[np.uint64(start + s)]
+        for s in range(states):
+            out[np.uint64(start + s)] /= mass
+        at += width

@@ -1,0 +1,99 @@
+"""Choosing the fastest arithmetic in which a model can neither overflow nor underflow.
+
+Without zeros, a factor's message spans no more than its table does: R, in logarithms. The product
+of a variable's messages spans at most S, the sum of its factors' R. An entry more than R plus the
+precision below the largest cannot affect the next message, so probabilities are exact to rounding
+whenever S + R + precision fits the exponent range. All other models run in logarithms.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from distbp.kernels.algebra import LOG_FLOOR, Algebra
+from distbp.loopy.structure import Structure
+
+# By bits, in natural logarithms: the precision, and the usable exponent range.
+_PRECISION = {32: 17.0, 64: 37.0}
+_RANGE = {32: 85.0, 64: 700.0}
+_LANES = (4, 8, 16)
+
+# Rounding in float32 keeps residuals near 1e-6, and higher at variables of high degree.
+_FLOAT32_TOLERANCE = 5e-6
+_FLOAT32_DEGREE = 64
+_SMALL = 20_000  # message entries: smaller models share the float64 kernels of one width
+_BINARY_SPREAD = 1e4  # past this, splitting a table into coupling and unaries loses digits
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """What one shard's factors demand."""
+
+    binary: bool
+    spread: float  # R
+    strength: float  # S, or a bound on it that already allows float32
+    growth: float  # the log of the largest product of a variable's unscaled messages
+    degree: int
+    entries: int
+    vectors: tuple[int, ...]  # how many the messages fill, for each of _LANES
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    algebra: Algebra
+    binary: bool
+    floor: float  # the smallest entry of a message, in the algebra
+
+
+def profile(structure: Structure) -> Profile:
+    layout, groups = structure.layout, structure.factors
+    states = layout.chunk_states.astype(np.int64)
+    slots = np.diff(layout.chunk_slot)
+    degree = int(layout.chunk_degree.max(initial=0))
+    spread = max((float(factors.ranges[1].max()) for factors in groups), default=0.0)
+    strength = degree * spread
+    if spread < _RANGE[64] and not _fits(32, strength, spread):
+        terms = [(structure.slots_of(factors), factors.ranges[1]) for factors in groups]
+        strength = float(structure.sum_by_variable(terms).max())
+    sums = [math.prod(f.parameters.shape[1:]) // min(f.parameters.shape[1:] or [1]) for f in groups]
+    return Profile(
+        binary=bool((states == 2).all()) and all(factors.arity == 2 for factors in groups),
+        spread=spread,
+        strength=strength,
+        growth=degree * math.log(max([*sums, states.max(initial=1)])),
+        degree=degree,
+        entries=int(slots @ states),
+        vectors=tuple(int(slots @ -(-states // lanes)) for lanes in _LANES),
+    )
+
+
+def _fits(bits: int, strength: float, spread: float) -> bool:
+    return strength + spread + _PRECISION[bits] <= _RANGE[bits]
+
+
+def choose(profiles: Sequence[Profile], maximising: bool, tolerance: float) -> Arithmetic:
+    spread = max(shard.spread for shard in profiles)
+    strength = max(shard.strength for shard in profiles)
+    binary = all(shard.binary for shard in profiles) and spread <= _BINARY_SPREAD
+    growth = 0.0 if binary else max(shard.growth for shard in profiles)
+    small = sum(shard.entries for shard in profiles) < _SMALL
+    coarse = tolerance >= _FLOAT32_TOLERANCE and not small
+    coarse &= max(shard.degree for shard in profiles) <= _FLOAT32_DEGREE
+
+    candidates = [] if maximising else [32, 64] if coarse else [64]
+    fitting = [b for b in candidates if _fits(b, strength, spread) and growth <= _RANGE[b]]
+    bits, logarithmic = (fitting[0], False) if fitting else (64, True)
+
+    # An operation on a vector costs a fixed part, and a part for each cache line.
+    vectors = np.sum([shard.vectors for shard in profiles], axis=0)
+    cheapest = _LANES[np.argmin(vectors * (0.5 + np.array(_LANES) * bits / 512))]
+    lanes = max(_LANES) if binary else min(_LANES) if small else cheapest
+
+    floor = -(spread + _PRECISION[bits])
+    if not logarithmic:
+        floor = math.exp(floor)
+    elif not binary:
+        floor = LOG_FLOOR
+    return Arithmetic(Algebra(bits, lanes, logarithmic, maximising), binary, floor)

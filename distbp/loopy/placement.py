@@ -1,0 +1,73 @@
+"""Splitting a graph, and starting the team that will hold its shards."""
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from distbp.loopy import splitting
+from distbp.loopy.pieces import Division
+from distbp.model.graph import FactorGraph
+from distbp.model.groups import FactorGroup
+from distbp.options import Options
+from distbp.runtime.team import Team, cores
+from distbp.runtime.threads import ThreadTeam
+
+if TYPE_CHECKING:
+    from distbp.runtime.cluster import Cluster
+
+_THREAD_WORK = 150_000  # binary messages that make a thread worth starting
+_DETERMINISTIC_SHARDS = 8  # the most; it must not depend on the machine
+
+# The latest METIS partition of each graph, with what it was made for.
+_partitions: weakref.WeakKeyDictionary[FactorGraph, tuple[tuple[int, ...], np.ndarray]]
+_partitions = weakref.WeakKeyDictionary()
+
+
+def divide(graph: FactorGraph, groups: Sequence[FactorGroup], options: Options) -> Division:
+    count, shards = graph.num_variables, options.shards
+    states = graph.offsets[-1] / max(count, 1)
+    if shards is None:
+        worthwhile = max(1, splitting.total_work(groups, states) // _THREAD_WORK)
+        if options.deterministic:
+            shards = min(_DETERMINISTIC_SHARDS, 1 << worthwhile.bit_length() - 1)
+        else:
+            shards = min(options.workers or cores(), worthwhile)
+        return Division(graph.offsets, splitting.quick_parts(count, groups, states, shards), shards)
+    purpose = (count, len(graph.groups), shards, options.seed)
+    if graph not in _partitions or _partitions[graph][0] != purpose:
+        parts = splitting.metis_parts(count, groups, states, shards, options.seed)
+        _partitions[graph] = (purpose, parts)
+    return Division(graph.offsets, _partitions[graph][1], shards)
+
+
+def connect(options: Options) -> "Cluster | None":
+    """Only here is Ray imported. An embedded one starts while the graph is partitioned."""
+    if options.shards is None:
+        return None
+    from distbp.runtime import cluster
+
+    return cluster.connect(options.address)
+
+
+def start_team(
+    cluster: "Cluster | None", division: Division, groups: Sequence[FactorGroup], options: Options
+) -> Team:
+    if cluster is None:
+        return ThreadTeam(division.shards, min(options.workers or cores(), division.shards))
+    from distbp.runtime.actors import RayTeam
+
+    memory = _memory(division.offsets, groups)
+    return RayTeam(cluster, division.shards, options.workers, memory, options.placement_timeout)
+
+
+def _memory(offsets: np.ndarray, groups: Sequence[FactorGroup]) -> int:
+    """Bytes that all shards need together at their peak, if they compute in float64."""
+    variables, states = len(offsets) - 1, int(offsets[-1])
+    width = 1 if states == 2 * variables else -(-states // max(4 * variables, 1)) * 4
+    needed = 48 * variables + 32 * states
+    for group in groups:
+        tables = len(group.parameters) * group.entries * (group.arity + 1)
+        needed += group.scopes.size * (32 + 16 * max(width, group.arity - 1)) + 8 * tables
+    return needed

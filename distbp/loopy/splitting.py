@@ -1,0 +1,101 @@
+"""Which shard owns each variable."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+import partitioner
+from distbp.kernels import cutting
+from distbp.model.groups import FactorGroup
+from partitioner.traversal import breadth_first
+
+_SAMPLE = 1 << 13  # factors that stand for the whole graph
+_LOCAL_CUT = 0.02  # runs of ids that cut a smaller share of the work make good shards
+
+
+def slot_work(group: FactorGroup, states: float) -> int:
+    """The cost of one message of `group`, in binary pairwise messages."""
+    return max(1, int(max(group.entries, 2 * states)) // 4)
+
+
+def total_work(groups: Sequence[FactorGroup], states: float) -> int:
+    return sum(group.scopes.size * slot_work(group, states) for group in groups)
+
+
+def rings(count: int, scopes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Compressed rows that link each variable to the next one in each of its factors."""
+    starts = np.zeros(count + 2, np.uint32)
+    for block in scopes:
+        cutting.count_scopes(block, 1, starts[2:])
+    np.cumsum(starts, out=starts)
+    neighbours = np.empty(starts[-1], np.uint32)
+    for block in scopes:
+        cutting.link_rings(block, starts[1:], neighbours)
+    return starts[:-1], neighbours
+
+
+def is_forest(count: int, groups: Sequence[FactorGroup]) -> bool:
+    joins = sum(len(group) * (group.arity - 1) for group in groups)
+    if joins >= count:
+        return False
+    components = breadth_first(*rings(count, [group.scopes for group in groups])).component
+    return bool(joins == count - 1 - components[-1])
+
+
+def metis_parts(
+    count: int, groups: Sequence[FactorGroup], states: float, shards: int, seed: int
+) -> np.ndarray:
+    """Parts of equal work with few factors between them."""
+    if shards == 1:
+        return np.zeros(count, np.int32)
+    links = [group.scopes for group in groups if group.arity == 2]
+    for group in groups:
+        if group.arity > 2:
+            following = np.roll(group.scopes, -1, axis=1)
+            links.append(np.stack((group.scopes, following), axis=-1).reshape(-1, 2))
+    weights = _work(count, groups, states)
+    graph = partitioner.Graph(*rings(count, links), np.empty(0, np.uint32), weights)
+    return partitioner.partition(graph, shards, seed=seed).parts
+
+
+def quick_parts(
+    count: int, groups: Sequence[FactorGroup], states: float, shards: int
+) -> np.ndarray:
+    """Parts for threads, where a cut costs too little to pay for METIS.
+
+    They are runs of ids where that cuts little, otherwise runs of the breadth-first order.
+    """
+    factors = sum(len(group) for group in groups)
+    if shards == 1 or not factors:
+        return np.zeros(count, np.int32)
+    targets = np.arange(1, shards) / shards
+    random = np.random.default_rng(0)
+    samples = [
+        group.scopes[random.integers(len(group), size=1 + _SAMPLE * len(group) // factors)]
+        for group in groups
+    ]
+    weights = [np.full(s.shape, slot_work(g, states)) for g, s in zip(groups, samples, strict=True)]
+    ends, work = (np.concatenate(arrays, axis=None) for arrays in (samples, weights))
+    bounds = np.quantile(ends, targets, weights=work, method="inverted_cdf").astype(np.int64)
+    cut = sum(
+        weight[np.ptp(np.searchsorted(bounds, sample, side="right"), axis=1) > 0].sum()
+        for sample, weight in zip(samples, weights, strict=True)
+    )
+    if cut <= _LOCAL_CUT * work.sum():
+        return _runs(bounds, count)
+    order = breadth_first(*rings(count, [group.scopes for group in groups])).order
+    passed = np.cumsum(_work(count, groups, states)[order])
+    parts = np.empty(count, np.int32)
+    parts[order] = _runs(np.searchsorted(passed, targets * passed[-1]), count)
+    return parts
+
+
+def _runs(bounds: np.ndarray, count: int) -> np.ndarray:
+    return np.arange(len(bounds) + 1, dtype=np.int32).repeat(np.diff([0, *bounds, count]))
+
+
+def _work(count: int, groups: Sequence[FactorGroup], states: float) -> np.ndarray:
+    work = np.ones(count, np.int64)
+    for group in groups:
+        cutting.count_scopes(group.scopes, slot_work(group, states), work)
+    return work

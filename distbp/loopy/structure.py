@@ -1,0 +1,184 @@
+"""A shard's structure: its layout, factors and links, whatever form its messages take."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from distbp.errors import InputError
+from distbp.kernels import layout as kernels
+from distbp.kernels import rows
+from distbp.kernels.layout import COARSE, Layout, padded
+from distbp.kernels.simd import MAX_LANES
+from distbp.loopy.pieces import Piece, PieceGroup
+from distbp.loopy.splitting import rings
+from distbp.model.potentials import LogTable, Potential
+from partitioner.traversal import breadth_first, sort_by
+
+_BLOCK_ENTRIES = 2048  # message entries in a block of a large shard
+_FEW_VARIABLES = 1024  # up to here, update one variable at a time: it oscillates less
+
+
+def check_size(entries: int) -> None:
+    if entries >= 2**32 - MAX_LANES:
+        raise InputError(f"a shard would hold {entries:,} numbers, past 2^32; use more shards")
+
+
+@dataclasses.dataclass
+class Factors:
+    """The factors of one group in a shard."""
+
+    number: int
+    arity: int
+    kind: type[Potential]
+    parameters: np.ndarray
+    rows: np.ndarray  # as in `PieceGroup`
+    first_slots: np.ndarray  # (factors,) the slot of each scope's first variable
+
+    @property
+    def shared(self) -> bool:
+        return len(self.rows) == 1
+
+    @functools.cached_property
+    def ranges(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each of `rows`: the largest log potential, and its lead on the smallest."""
+        if self.kind is not LogTable:
+            weights = self.parameters[self.rows]
+            return np.maximum(-weights, 0), np.abs(weights)
+        top, spread = np.empty(len(self.rows)), np.empty(len(self.rows))
+        rows.table_ranges(self.parameters.reshape(len(self.parameters), -1), self.rows, top, spread)
+        return top, spread
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """What a shard exchanges with one neighbour. Both list the messages in the factors' order."""
+
+    exports: np.ndarray  # own slots that the neighbour has ghosts of
+    blocks: slice  # the blocks of the ghosts that the neighbour owns
+
+
+class Structure:
+    def __init__(self, piece: Piece) -> None:
+        check_size(sum(group.scopes.size for group in piece.groups))
+        self.variables = piece.variables
+        self.states = piece.states[: self.variables]
+        order, chunks, cursor = _form_chunks(piece)
+        chunk_position, chunk_slot, chunk_degree, chunk_states = chunks
+        self.chunks = int(np.searchsorted(chunk_position, np.uint32(self.variables)))
+        self.slots = int(chunk_slot[self.chunks])  # these two count no ghosts
+
+        partner = padded(chunk_slot[-1], np.uint32)
+        self.factors: list[Factors] = []
+        exports = [self._assign(group, piece, cursor, partner) for group in piece.groups]
+        del cursor
+        slots, targets = np.concatenate([np.empty((0, 2), np.uint32), *exports]).T
+
+        owners, counts = np.unique(piece.ghost_owner, return_counts=True)
+        link_position = self.variables + np.concatenate(([0], np.cumsum(counts)))
+        link_chunk = np.searchsorted(chunk_position, link_position.astype(np.uint32))
+        block_chunk = _form_blocks(chunk_slot, chunk_states[:-1], link_chunk)
+        link_block = np.searchsorted(block_chunk, link_chunk).tolist()
+        self.blocks: int = link_block[0]
+        self.links = {
+            int(owner): Link(slots[targets == owner], slice(*link_block[at : at + 2]))
+            for at, owner in enumerate(owners)
+        }
+        pairwise = all(factors.arity == 2 for factors in self.factors)
+        readers = self._find_readers(chunk_slot[block_chunk], partner, pairwise)
+        self.layout = Layout(
+            order,
+            chunk_position,
+            chunk_slot,
+            chunk_degree[:-1],
+            chunk_states[:-1],
+            partner,
+            block_chunk,
+            *readers,
+        )
+
+    def slots_of(self, factors: Factors) -> np.ndarray:
+        """(arity, factors): the slots along each axis."""
+        slots = [factors.first_slots]
+        for _ in range(factors.arity - 1):
+            slots.append(self.layout.partner[slots[-1]])
+        return np.stack(slots)
+
+    def slot_positions(self) -> np.ndarray:
+        """The position of the variable or ghost that each slot belongs to."""
+        positions = np.empty(self.layout.chunk_slot[-1], np.uint32)
+        kernels.slot_positions(self.layout, positions)
+        return positions
+
+    def sum_by_variable(self, terms: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        """By position, the sums of values given as pairs (slots, values that broadcast)."""
+        values = np.zeros(self.layout.chunk_slot[-1])
+        for slots, given in terms:
+            values[slots] = given
+        return np.bincount(self.slot_positions(), values, self.variables)[: self.variables]
+
+    def own_share(self, factors: Factors, values: np.ndarray) -> float:
+        """The sum of a value per factor, where each of a factor's variables carries equal parts."""
+        if not values.any():
+            return 0.0
+        owned = (self.slots_of(factors) < self.slots).sum(axis=0)
+        return float((owned * values).sum() / factors.arity)
+
+    def _assign(
+        self, group: PieceGroup, piece: Piece, cursor: np.ndarray, partner: np.ndarray
+    ) -> np.ndarray:
+        count, arity = group.scopes.shape
+        first_slots = np.empty(count, np.uint32)
+        room = min(count * arity, len(piece.ghost_owner)) * (arity - 1)
+        exports = np.empty((room, 2), np.uint32)
+        found = kernels.assign_slots(
+            group.scopes, cursor, piece.ghost_owner, partner, first_slots, exports
+        )
+        self.factors.append(
+            Factors(group.number, arity, group.kind, group.parameters, group.rows, first_slots)
+        )
+        return exports[:found].copy()
+
+    def _find_readers(
+        self, block_slot: np.ndarray, partner: np.ndarray, pairwise: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        blocks = len(block_slot) - 1
+        ticks = (block_slot.astype(np.int64) + (1 << COARSE) - 1) >> COARSE
+        coarse = np.arange(blocks, dtype=np.uint32).repeat(np.diff(ticks))
+        pairs = sum(len(f.first_slots) * f.arity * (f.arity - 1) for f in self.factors)
+        starts = np.zeros(blocks + 1, np.uint32)
+        readers = np.empty(min(pairs, blocks * blocks) + 1, np.uint32)
+        stamp = np.full(blocks, -1, np.int32)
+        kernels.find_readers(block_slot, coarse, partner, pairwise, stamp, starts, readers)
+        return starts, readers[: starts[-1]].copy()
+
+
+def _form_chunks(piece: Piece) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The order, the chunks as rows (position, slot, degree, states), and the slot cursors."""
+    own, count = piece.variables, len(piece.states)
+    starts, neighbours = rings(count, [group.scopes for group in piece.groups])
+    order, level = breadth_first(starts, neighbours)[:2]
+    del neighbours
+    keys = np.empty(own, np.uint32)
+    kernels.shape_keys(order, level, starts, piece.states, own, keys)
+    by_shape, levels = sort_by(keys, order[:own], level[:own])
+    order[:own], level[:own] = sort_by(levels, by_shape, levels)
+    del keys, by_shape, levels
+    by_owner = np.argsort(piece.ghost_owner, kind="stable")
+    order[own:] = own + by_owner
+    level[own:] = count + piece.ghost_owner[by_owner]
+
+    chunks, cursor = np.empty((count + 1, 4), np.uint32), np.empty((count, 2), np.uint32)
+    width = 1 if own <= _FEW_VARIABLES else MAX_LANES
+    made = kernels.form_chunks(order, level, starts, piece.states, width, chunks, cursor)
+    return order, chunks[: made + 1].T.copy(), cursor
+
+
+def _form_blocks(chunk_slot: np.ndarray, states: np.ndarray, breaks: np.ndarray) -> np.ndarray:
+    """The first chunk of each block. A block starts at each of `breaks`."""
+    entries = np.diff(chunk_slot).astype(np.int64) * states
+    passed = np.cumsum(entries) - entries
+    size = min(_BLOCK_ENTRIES, math.ceil((entries.sum() + 1) / 64))
+    starts = np.flatnonzero(np.diff(passed // size, prepend=-1))
+    return np.union1d(starts, breaks).astype(np.uint32)

@@ -1,0 +1,1 @@
+"""Factor graphs, potentials and evidence."""

@@ -1,0 +1,73 @@
+"""Random models, for trials and benchmarks."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from distbp.errors import InputError
+from distbp.model.graph import FactorGraph
+from distbp.model.grids import grid_edges
+from distbp.model.potentials import LogTable, Potts
+
+_MAX_NUMBERS = 2**32  # in all tables together
+
+
+def grid(
+    shape: Sequence[int], states: int = 2, coupling: float = 0.4, field: float = 0.5, seed: int = 0
+) -> FactorGraph:
+    """A Potts model of weight `coupling`, with normal log unaries of deviation `field`."""
+    _check_size(math.prod(shape) * (states + 2 * len(shape)))
+    graph = FactorGraph()
+    x = graph.add_variables(shape, states)
+    graph.add_unary(x, _normal(np.random.default_rng(seed), field, (*x.shape, states)))
+    graph.add_factors(grid_edges(x), Potts(coupling))
+    return graph
+
+
+def random_graph(
+    variables: int,
+    degree: float = 4.0,
+    states: tuple[int, int] = (2, 2),
+    arity: int = 2,
+    coupling: float = 0.4,
+    field: float = 0.5,
+    seed: int = 0,
+) -> FactorGraph:
+    """Factors on random scopes, each with its own normal log table of deviation `coupling`.
+
+    A variable is in `degree` factors on average; its state count is uniform over `states`.
+    """
+    if not (1 <= arity <= min(variables, 32) and 0 <= degree < math.inf):
+        raise InputError("need a finite degree of 0 or more, and an arity from 1 to the variables")
+    if not 1 <= states[0] <= states[1]:
+        raise InputError(f"state counts must rise from 1 or more, not {states[0]} to {states[1]}")
+    factors = round(variables * degree / arity)
+    _check_size(variables * states[1] + factors * (arity + states[1] ** arity))
+    random = np.random.default_rng(seed)
+    graph = FactorGraph()
+    counts = random.integers(states[0], states[1] + 1, variables)
+    x = graph.add_variables(variables, counts)
+    for count in np.unique(counts):
+        members = x[counts == count]
+        graph.add_unary(members, _normal(random, field, (len(members), count)))
+
+    scopes = np.empty((factors, arity), np.int64)
+    for axis in range(arity):  # draw among the variables left, then step over those taken
+        scopes[:, axis] = random.integers(variables - axis, size=factors)
+        for taken in np.sort(scopes[:, :axis], axis=1).T:
+            scopes[:, axis] += scopes[:, axis] >= taken
+    shapes, kinds = np.unique(counts[scopes], axis=0, return_inverse=True)
+    for kind, shape in enumerate(shapes):
+        alike = scopes[kinds == kind]
+        graph.add_factors(alike, _normal(random, coupling, (len(alike), *shape)))
+    return graph
+
+
+def _normal(random: np.random.Generator, deviation: float, shape: tuple[int, ...]) -> LogTable:
+    return LogTable(deviation * random.standard_normal(shape))
+
+
+def _check_size(numbers: int) -> None:
+    if numbers > _MAX_NUMBERS:
+        raise InputError(f"this model would hold {numbers:,} numbers; the limit is 2^32")

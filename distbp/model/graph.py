@@ -1,0 +1,279 @@
+"""The factor graph: variables, unary potentials and groups of factors, all in columns."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError
+from distbp.kernels import rows
+from distbp.model.groups import FactorGroup
+from distbp.model.potentials import LogTable, Potential
+
+MAX_VARIABLES = 2**31 - 1
+MAX_STATES = 2**20  # of one variable
+MAX_TOTAL_STATES = 2**33  # of all variables together
+
+
+def integers(values: Any, what: str) -> np.ndarray:
+    """`values` as int64, refusing whatever would have to be rounded."""
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError(f"{what} must form a rectangular array") from None
+    if array.size and array.dtype.kind not in "iu":
+        raise InputError(f"{what} must be integers, not {array.dtype.name}")
+    return array.astype(np.int64, order="C", copy=False)
+
+
+class FactorGraph:
+    """A product of non-negative factors over discrete variables.
+
+    Variables have the ids 0, 1, ... in the order of their creation, and optionally names.
+    """
+
+    def __init__(self) -> None:
+        self.groups: list[FactorGroup] = []
+        self.log_constant = 0.0  # a factor of no variables
+        self._count = 0
+        self._offsets = np.zeros(1, np.int64)
+        self._log_unary = np.zeros(0)
+        self._state_counts: set[int] = set()
+        self._ids: dict[str, int] = {}
+        self._names: dict[int, str] = {}
+        self._labels: list[tuple[int, int, tuple[str, ...]]] = []  # first id, last id + 1, labels
+
+    @property
+    def num_variables(self) -> int:
+        return self._count
+
+    @property
+    def num_factors(self) -> int:
+        return sum(len(group) for group in self.groups)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Variable v owns entries offsets[v] to offsets[v + 1] of every per-state column."""
+        return self._offsets[: self._count + 1]
+
+    @property
+    def states(self) -> np.ndarray:
+        """The number of states of each variable."""
+        return np.diff(self.offsets)
+
+    @property
+    def uniform_states(self) -> int | None:
+        """The state count, if all variables have the same."""
+        return next(iter(self._state_counts)) if len(self._state_counts) == 1 else None
+
+    @property
+    def log_unary(self) -> np.ndarray:
+        """The per-state column of what `add_unary` and `set_unary` were given."""
+        return self._log_unary[: self._offsets[self._count]]
+
+    @property
+    def has_names(self) -> bool:
+        return bool(self._names)
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self._labels)
+
+    def __repr__(self) -> str:
+        return f"FactorGraph({self.num_variables:,} variables, {self.num_factors:,} factors)"
+
+    def add_variables(
+        self,
+        shape: int | Sequence[int],
+        states: ArrayLike | None = None,
+        *,
+        names: ArrayLike | None = None,
+        labels: Sequence[str] | Sequence[Sequence[str]] | None = None,
+    ) -> np.ndarray:
+        """Create variables and return their ids as an array of that shape.
+
+        `states` is one count or an array of counts; without it, the number of labels, or 2.
+        `labels` names the states: one list for all, or a list for each variable.
+        """
+        shape = tuple(integers(shape, "the shape").ravel().tolist())
+        first, count = self._count, math.prod(shape)
+        if min(shape, default=0) < 0 or first + count > MAX_VARIABLES:
+            raise InputError(f"a graph holds 0 to {MAX_VARIABLES:,} variables; got shape {shape}")
+        runs = _label_runs(labels, first, count)
+        if states is None:
+            lengths = [len(run[2]) for run in runs] or [2]
+            states = lengths[0] if len(lengths) == 1 else np.reshape(lengths, shape)
+        counts = _state_counts(states, shape)
+        for start, stop, run in runs:
+            if (counts[start - first : stop - first] != len(run)).any():
+                raise InputError(f"labels {list(run)} do not match the number of states")
+        new_ids = self._new_names(names, count)
+
+        distinct = counts[:1] if counts.strides == (0,) else np.flatnonzero(np.bincount(counts))
+        end = self._offsets[first]
+        total = end + (distinct[0] * count if len(distinct) == 1 else counts.sum())
+        if total > MAX_TOTAL_STATES:
+            raise InputError(f"the variables have {total:,} states in all; the limit is 2^33")
+        self._log_unary = _reserve(self._log_unary, total)
+        self._offsets = _reserve(self._offsets, first + count + 1)
+        added = self._offsets[first : first + count + 1]
+        added[1:] = counts
+        np.cumsum(added, out=added)
+        self._count += count
+        self._state_counts.update(distinct.tolist())
+        self._ids.update(new_ids)
+        self._names.update((variable, name) for name, variable in new_ids.items())
+        self._labels += runs
+        return np.arange(first, first + count).reshape(shape)
+
+    def add_unary(self, variables: ArrayLike, potential: LogTable) -> None:
+        """Multiply variables by a table of shape (states,) or (*variables.shape, states)."""
+        ids, tables = self.unary_rows(variables, potential)
+        rows.add_rows(self._log_unary, self._offsets, ids, tables.ravel())
+
+    def set_unary(self, variables: ArrayLike, potential: LogTable) -> None:
+        """Like `add_unary`, replacing what these variables were given before."""
+        ids, tables = self.unary_rows(variables, potential)
+        self._log_unary[self._offsets[ids, None] + np.arange(tables.shape[1])] = tables
+
+    def add_factors(self, scopes: ArrayLike, potential: Potential) -> int:
+        """Add a factor for each row of `scopes`, (factors, arity); return the group's number."""
+        if not isinstance(potential, Potential):
+            raise InputError("wrap the potential: Table(values), LogTable(values) or Potts(weight)")
+        ids = self._resolve(scopes)
+        if ids.shape == (0,):
+            ids = ids.reshape(0, potential.arity or max(potential.parameters.ndim, 1))
+        if ids.ndim == 0 or ids.shape[-1] == 0:
+            raise InputError(f"scopes must have the shape (factors, arity), not {ids.shape}")
+        arity = ids.shape[-1]
+        if potential.arity not in (None, arity):
+            raise InputError(f"{type(potential).__name__} joins {potential.arity} variables")
+        parameters = potential.rows(ids.shape[:-1], arity)
+        narrow = self._narrow(ids.reshape(-1, arity))
+        kind = LogTable if isinstance(potential, LogTable) else type(potential)
+        if kind is LogTable:
+            self._check_states(narrow, parameters.shape[1:])
+        self.groups.append(FactorGroup(narrow, kind, parameters))
+        return len(self.groups) - 1
+
+    def ids(self, variables: ArrayLike) -> np.ndarray:
+        """The ids of variables given by id or by name, in the same shape."""
+        ids = self._resolve(variables)
+        if ids.size and ids.view(np.uint64).max() >= self._count:
+            raise self._unknown(ids.ravel())
+        return ids
+
+    def name(self, variable: int) -> str | None:
+        return self._names.get(variable)
+
+    def labels(self, variable: int | str) -> tuple[str, ...] | None:
+        """The names of a variable's states, if it has them."""
+        index = int(self.ids(variable))
+        run = bisect.bisect_right(self._labels, index, key=lambda run: run[0]) - 1
+        return self._labels[run][2] if run >= 0 and index < self._labels[run][1] else None
+
+    def log_value(self, states: ArrayLike) -> float:
+        """The logarithm of the product of all factors at one assignment."""
+        chosen = integers(states, "states")
+        if chosen.shape != (self._count,) or (chosen.view(np.uint64) >= self.states).any():
+            raise InputError(f"an assignment needs a valid state for all {self._count} variables")
+        value = self.log_constant + self.log_unary[self.offsets[:-1] + chosen].sum()
+        return float(value + sum(group.log_values(chosen).sum() for group in self.groups))
+
+    def unary_rows(self, variables: ArrayLike, potential: LogTable) -> tuple[np.ndarray, ...]:
+        """Checked arguments of `add_unary`: flat ids, and logarithms (1 or ids, states)."""
+        if not isinstance(potential, LogTable):
+            raise InputError("wrap the unary potential: Table(values) or LogTable(values)")
+        ids = self.ids(variables)
+        tables = potential.rows(ids.shape, 1)
+        self._check_states(ids.reshape(-1, 1), tables.shape[1:])
+        return ids.astype(np.uint32).ravel(), tables
+
+    def _resolve(self, variables: Any) -> np.ndarray:
+        try:
+            named = np.asarray(variables).dtype.kind in "UO"
+        except ValueError:
+            raise InputError("variables must form a rectangular array") from None
+        if not named:
+            return integers(variables, "variable ids")
+        given = np.asarray(variables, object)
+        try:
+            ids = [self._ids[item] if isinstance(item, str) else item for item in given.flat]
+        except KeyError as error:
+            raise InputError(f"no variable is named {str(error.args[0])!r}") from None
+        return integers(ids, "variable ids").reshape(given.shape)
+
+    def _unknown(self, ids: np.ndarray) -> InputError:
+        bad = ids[ids.view(np.uint64) >= self._count][0]
+        return InputError(f"there is no variable {bad}: the graph has {self._count:,} variables")
+
+    def _narrow(self, scopes: np.ndarray) -> np.ndarray:
+        narrow = np.empty(scopes.shape, np.uint32)
+        row = rows.narrow_scopes(scopes, self._count, narrow)
+        if row < 0:
+            return narrow
+        if len(set(scopes[row])) < scopes.shape[1]:
+            raise InputError(f"scope {row} repeats a variable: {scopes[row].tolist()}")
+        raise InputError(f"scope {row}: {self._unknown(scopes[row])}")
+
+    def _check_states(self, scopes: np.ndarray, shape: tuple[int, ...]) -> None:
+        if set(shape) == self._state_counts and self.uniform_states:
+            return
+        wrong = self._offsets[scopes + 1] - self._offsets[scopes] != shape
+        if wrong.any():
+            row, axis = np.argwhere(wrong)[0]
+            variable = scopes[row, axis]
+            raise InputError(
+                f"variable {variable} has {self.states[variable]} states, "
+                f"but axis {axis} of its table, of shape {shape}, has {shape[axis]}"
+            )
+
+    def _new_names(self, names: ArrayLike | None, count: int) -> dict[str, int]:
+        if names is None:
+            return {}
+        listed = np.asarray(names, object).ravel()
+        if len(listed) != count or not all(isinstance(name, str) for name in listed):
+            raise InputError(f"names must be {count} strings, one for each variable")
+        ids: dict[str, int] = {}
+        for name in map(str, listed):
+            if name in ids or name in self._ids:
+                raise InputError(f"two variables are named {name!r}")
+            ids[name] = self._count + len(ids)
+        return ids
+
+
+def _state_counts(states: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    counts = integers(states, "state counts")
+    if counts.size and not 1 <= counts.min() <= counts.max() <= MAX_STATES:
+        raise InputError(f"a variable has 1 to {MAX_STATES:,} states")
+    try:
+        return np.broadcast_to(counts, shape).reshape(-1)
+    except ValueError:
+        raise InputError(f"states of shape {counts.shape} do not fit the shape {shape}") from None
+
+
+def _label_runs(labels: Any, first: int, count: int) -> list[tuple[int, int, tuple[str, ...]]]:
+    if labels is None:
+        return []
+    if all(np.isscalar(label) for label in labels):
+        runs = [(first, first + count, tuple(labels))]
+    elif len(labels) == count:
+        runs = [(first + at, first + at + 1, tuple(run)) for at, run in enumerate(labels)]
+    else:
+        raise InputError(f"give one list of labels, or {count} lists: one for each variable")
+    for _, _, run in runs:
+        if not all(isinstance(label, str) for label in run) or len(set(run)) < len(run):
+            raise InputError(f"the labels of a variable must be distinct strings, not {list(run)}")
+    return runs
+
+
+def _reserve(buffer: np.ndarray, size: int) -> np.ndarray:
+    """`buffer`, or a copy padded with zeros; doubling keeps many small additions linear."""
+    if size <= len(buffer):
+        return buffer
+    grown = np.zeros(max(size, 2 * len(buffer)), buffer.dtype)
+    grown[: len(buffer)] = buffer
+    return grown

@@ -1,0 +1,88 @@
+"""Factors in columns."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from distbp.model.potentials import LogTable, Potential
+
+_SMALL = 1 << 14  # entries: below this, a copy costs less than handling a group
+
+
+@dataclasses.dataclass(frozen=True)
+class FactorGroup:
+    """Factors of one arity and one kind of potential."""
+
+    scopes: np.ndarray  # (factors, arity), uint32
+    kind: type[Potential]
+    parameters: np.ndarray  # (1, ...) if shared, otherwise (factors, ...)
+
+    def __len__(self) -> int:
+        return len(self.scopes)
+
+    @property
+    def arity(self) -> int:
+        return self.scopes.shape[1]
+
+    @property
+    def shared(self) -> bool:
+        return len(self.parameters) == 1
+
+    @property
+    def entries(self) -> int:
+        """Parameters of one factor."""
+        return math.prod(self.parameters.shape[1:])
+
+    def log_values(self, states: np.ndarray) -> np.ndarray:
+        """(factors,): each log potential under an assignment to all variables."""
+        return self.kind.log_values(self.parameters, *states[self.scopes.T])
+
+    def log_tables(self, offsets: np.ndarray) -> np.ndarray:
+        """(1 or factors, *states), over the largest state count along each axis."""
+        if self.kind is LogTable:
+            return self.parameters
+        shape = (offsets[self.scopes + 1] - offsets[self.scopes]).max(axis=0, initial=1)
+        return self.kind.log_values(self.parameters, *np.indices(shape)[:, None])
+
+
+def merge(groups: Sequence[FactorGroup]) -> tuple[list[FactorGroup], dict[int, tuple[int, slice]]]:
+    """Join the small groups of like factors that have two variables or more.
+
+    Also returns, by the number of each group that was used, its merged group and its rows there.
+    """
+    alike: dict[Hashable, list[int]] = collections.defaultdict(list)
+    for number, group in enumerate(groups):
+        if group.arity < 2 or not len(group):
+            continue
+        key: Hashable = (group.kind, group.parameters.shape[1:])
+        if len(group) * group.entries > _SMALL or group.entries > 256:
+            key = (key, group.parameters.ctypes.data if group.shared else number)
+        alike[key].append(number)
+
+    merged: list[FactorGroup] = []
+    places = {}
+    for numbers in alike.values():
+        start = 0
+        for number in numbers:
+            places[number] = (len(merged), slice(start, start + len(groups[number])))
+            start += len(groups[number])
+        merged.append(_join([groups[number] for number in numbers]))
+    return merged, places
+
+
+def _join(groups: list[FactorGroup]) -> FactorGroup:
+    first = groups[0]
+    if len(groups) == 1:
+        return first
+    scopes = np.concatenate([group.scopes for group in groups])
+    address = first.parameters.ctypes.data
+    if all(group.shared and group.parameters.ctypes.data == address for group in groups):
+        return FactorGroup(scopes, first.kind, first.parameters)
+    rows = [
+        group.parameters.repeat(len(group), axis=0) if group.shared else group.parameters
+        for group in groups
+    ]
+    return FactorGroup(scopes, first.kind, np.concatenate(rows))

@@ -1,0 +1,75 @@
+"""Factor graphs to and from networkx."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from distbp.errors import InputError
+from distbp.model.graph import FactorGraph
+from distbp.model.potentials import LogTable, Potential
+
+
+def to_networkx(graph: FactorGraph) -> Any:
+    """A bipartite graph that `from_networkx` turns back into the same model.
+
+    Variables (bipartite=0) go by name or id and carry `states`, `unary` and any `labels`.
+    Factors (bipartite=1) are ("factor", number) and carry `scope` and `potential`.
+    """
+    import networkx
+
+    network = networkx.Graph(log_constant=graph.log_constant)
+    nodes = [v if graph.name(v) is None else graph.name(v) for v in range(graph.num_variables)]
+    for variable, unary in enumerate(np.split(graph.log_unary, graph.offsets[1:])[:-1]):
+        network.add_node(nodes[variable], bipartite=0, states=len(unary), unary=LogTable(unary))
+        if labels := graph.labels(variable):
+            network.nodes[nodes[variable]]["labels"] = labels
+    for group in graph.groups:
+        potentials = [group.kind.from_row(row) for row in group.parameters]
+        for row, ids in enumerate(group.scopes.tolist()):
+            factor, scope = ("factor", len(network) - len(nodes)), tuple(nodes[v] for v in ids)
+            potential = potentials[0 if group.shared else row]
+            network.add_node(factor, bipartite=1, scope=scope, potential=potential)
+            network.add_edges_from((factor, node) for node in scope)
+    return network
+
+
+def from_networkx(network: Any, states: int = 2, potential: Potential | None = None) -> FactorGraph:
+    """Read what `to_networkx` writes, or a pairwise model with a factor on each edge.
+
+    Nodes may carry `states`, `labels` and `unary`, and edges `potential`; the arguments stand in
+    where they do not. An edge's table has its axes in the order of the edge's `scope` if it has
+    one, otherwise as `network.edges` lists its ends. Nodes 0 to n - 1 keep their numbers as ids.
+    Any others get ids in the order of `network.nodes`, and str(node) as their name.
+    """
+    factors = {node: data for node, data in network.nodes(data=True) if "scope" in data}
+    nodes = [node for node in network if node not in factors]
+    if set(nodes) == set(range(len(nodes))):
+        nodes.sort()
+    graph = FactorGraph()
+    graph.log_constant = float(network.graph.get("log_constant", 0.0))
+    ids: dict[Hashable, int] = {}
+    for node in nodes:
+        data = network.nodes[node]
+        labels, name = data.get("labels"), None if node == len(ids) else str(node)
+        count = data.get("states", states if labels is None else None)
+        ids[node] = int(graph.add_variables((), count, names=name, labels=labels))
+        if "unary" in data:
+            graph.add_unary(ids[node], data["unary"])
+
+    pairs = [
+        {"scope": (a, b), **data}
+        for a, b, data in network.edges(data=True)
+        if a not in factors and b not in factors
+    ]
+    sharing: dict[tuple[Potential, int], list[list[int]]] = {}
+    for data in (*factors.values(), *pairs):
+        scope, own = data["scope"], data.get("potential", potential)
+        if not isinstance(own, Potential):
+            raise InputError(f"the factor on {scope} needs a Table, LogTable or Potts as potential")
+        if not all(node in ids for node in scope):
+            raise InputError(f"the scope {scope} names a node that is not a variable")
+        sharing.setdefault((own, len(scope)), []).append([ids[node] for node in scope])
+    for (own, _), scopes in sharing.items():
+        graph.add_factors(scopes, own)
+    return graph

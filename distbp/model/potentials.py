@@ -1,0 +1,118 @@
+"""Potentials. Each holds its own checked copy of its parameters, as natural logarithms."""
+
+import abc
+import math
+from typing import ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError
+from distbp.kernels.algebra import LOG_FLOOR
+
+
+class Potential(abc.ABC):
+    """A function of a factor's states, shared by a group of factors or given per factor.
+
+    The class methods take `parameters` with a leading axis: one row, or a row per factor.
+    """
+
+    arity: ClassVar[int | None] = None  # None: any
+    parameters: np.ndarray
+
+    @abc.abstractmethod
+    def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
+        """The parameters with that leading axis, for factors arranged in the shape `factors`."""
+
+    @classmethod
+    @abc.abstractmethod
+    def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
+        """The log potentials at `states`: an array per axis, with the factors along axis 0."""
+
+    @classmethod
+    def from_row(cls, row: np.ndarray) -> Self:
+        """The potential with one row of parameters."""
+        potential = cls.__new__(cls)
+        potential.parameters = np.asarray(row)
+        return potential
+
+    def _rows(self, factors: tuple[int, ...], own_axes: int) -> np.ndarray:
+        shape = self.parameters.shape
+        lead = len(shape) - own_axes
+        if lead < 0 or shape[:lead] not in ((), (1,), factors, (math.prod(factors),)):
+            each = f"{own_axes} axes of states" if own_axes else "one number"
+            raise InputError(
+                f"{type(self).__name__} of shape {shape} does not fit factors of shape {factors}: "
+                f"give {each}, either once or for every factor"
+            )
+        return self.parameters.reshape(math.prod(shape[:lead]), *shape[lead:])
+
+
+def _numbers(values: ArrayLike, what: str, copy: bool | None = True) -> np.ndarray:
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("they are complex")
+        return np.array(values, np.float64, order="C", copy=copy)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be an array of real numbers: {error}") from None
+
+
+def _refuse(values: np.ndarray, valid: np.ndarray, rule: str) -> InputError:
+    place = tuple(int(index) for index in np.argwhere(~valid)[0])
+    return InputError(f"{rule}; found {values[place]}" + (f" at {place}" if place else ""))
+
+
+def _logarithms(values: ArrayLike, what: str, sign: int = 1) -> np.ndarray:
+    """A copy in which sign * value is a log potential: -inf is a zero, and +inf is refused."""
+    array = _numbers(values, what)
+    low, high = sorted((sign * array.min(initial=0), sign * array.max(initial=0)))
+    if not high <= -LOG_FLOOR:
+        rule = f"{what} must not be NaN, {sign * np.inf:+} or past {-sign * LOG_FLOOR:+g}"
+        raise _refuse(array, sign * array <= -LOG_FLOOR, rule)
+    if low < LOG_FLOOR:
+        array[np.isfinite(array) & (sign * array < LOG_FLOOR)] = sign * LOG_FLOOR
+    return array
+
+
+class LogTable(Potential):
+    """Log potentials: shape (*states) if shared, (*factors, *states) if given per factor."""
+
+    def __init__(self, values: ArrayLike) -> None:
+        self.parameters = _logarithms(values, "log potentials")
+
+    def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
+        return self._rows(factors, arity)
+
+    @classmethod
+    def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
+        rows = np.arange(len(parameters)).reshape(-1, *[1] * (states[0].ndim - 1))
+        return parameters[(rows, *states)]
+
+
+class Table(LogTable):
+    """Non-negative potentials, shaped like a `LogTable`."""
+
+    def __init__(self, values: ArrayLike) -> None:
+        array = _numbers(values, "potentials", copy=None)
+        if not (array.min(initial=0) >= 0 and array.max(initial=0) < np.inf):
+            rule = "potentials must be finite and not negative (LogTable takes logarithms)"
+            raise _refuse(array, (array >= 0) & (array < np.inf), rule)
+        with np.errstate(divide="ignore"):
+            self.parameters = np.asarray(np.log(array))
+
+
+class Potts(Potential):
+    """The log potential -weight * [a != b]. An infinite weight demands equality."""
+
+    arity = 2
+
+    def __init__(self, weight: ArrayLike) -> None:
+        self.parameters = _logarithms(weight, "Potts weights", sign=-1)
+
+    def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
+        return self._rows(factors, 0)
+
+    @classmethod
+    def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
+        a, b = states
+        return np.where(a != b, -parameters.reshape(-1, *[1] * (a.ndim - 1)), 0.0)

@@ -1,0 +1,55 @@
+"""The options of a solve, the same in every function and command."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from distbp.errors import InputError
+from distbp.runtime.worker import Progress
+
+METHODS = ("auto", "loopy")
+SCHEDULES = ("sweep", "synchronous", "priority")
+MAX_SHARDS = 4096
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    method: str = "auto"
+    schedule: str = "sweep"
+    tolerance: float = 1e-5  # on the residual
+    damping: float | None = None  # None: start without, and raise it if the run oscillates
+    max_iterations: int = 10_000  # sweeps' worth of message updates
+    time_limit: float | None = None  # seconds of message passing
+    deterministic: bool = False
+    shards: int | None = None  # None: threads in this process; otherwise Ray actors
+    workers: int | None = None  # the most threads or actors; None: one a core
+    address: str | None = None  # of a Ray cluster
+    placement_timeout: float = 300.0  # seconds to wait for room on the cluster
+    seed: int = 0  # for METIS
+    progress: Callable[[Progress], None] | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("method", METHODS), ("schedule", SCHEDULES)):
+            if getattr(self, name) not in choices:
+                listed = ", ".join(choices)
+                raise InputError(f"{name} must be one of {listed}; got {getattr(self, name)!r}")
+        self._check("tolerance", float, lambda x: 0 < x < math.inf, "a positive number")
+        self._check("damping", float, lambda x: 0 <= x < 1, "at least 0 and below 1")
+        self._check("max_iterations", int, lambda n: n > 0, "a positive integer")
+        self._check("time_limit", float, lambda x: x > 0, "a positive number of seconds")
+        self._check("shards", int, lambda n: 0 < n <= MAX_SHARDS, f"from 1 to {MAX_SHARDS}")
+        self._check("workers", int, lambda n: n > 0, "a positive integer")
+        self._check("placement_timeout", float, lambda x: x > 0, "a positive number of seconds")
+        self._check("seed", int, lambda n: 0 <= n < 2**31, "an integer from 0 to 2^31 - 1")
+        if self.address is not None and self.shards is None:
+            raise InputError("an address needs shards: without them the solve runs in this process")
+
+    def _check(self, name: str, kind: type, valid: Callable[[Any], bool], rule: str) -> None:
+        value = getattr(self, name)
+        if value is None and getattr(Options, name) is None:
+            return
+        if not (isinstance(value, numbers.Integral if kind is int else numbers.Real) and valid(value)):
+            raise InputError(f"{name} must be {rule}; got {value!r}")
+        object.__setattr__(self, name, kind(value))

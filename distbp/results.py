@@ -1,0 +1,117 @@
+"""What a solve returns."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from distbp.model.graph import FactorGraph
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a result is, and what it took."""
+
+    method: str
+    exact: bool
+    converged: bool
+    residual: float  # the largest change, in logarithms, of one more undamped update
+    reason: str  # why the run ended: converged, stalled, iteration limit or time limit
+    iterations: float  # updates per message
+    updates: int
+    damping: float  # the highest that a shard reached
+    shards: int
+    workers: int
+    seconds: dict[str, float]  # by phase
+
+    def __str__(self) -> str:
+        outcome = "converged" if self.converged else f"NOT converged ({self.reason})"
+        return (
+            f"{'exact' if self.exact else 'approximate'} ({self.method}), {outcome}, "
+            f"residual {self.residual:.2g} after {self.iterations:.1f} iterations"
+        )
+
+
+class Beliefs:
+    """The variables' distributions, indexed by an id, a name, a slice or an array of them.
+
+    beliefs[x] has the shape (*x.shape, states), padded with zeros to the largest count in x.
+    """
+
+    def __init__(self, graph: FactorGraph, values: np.ndarray) -> None:
+        self._graph, self._width = graph, graph.uniform_states
+        self.offsets = graph.offsets
+        self.values = values  # variable v has values[offsets[v] : offsets[v + 1]]
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Any:
+        return (self[variable] for variable in range(len(self)))
+
+    def __getitem__(self, variables: Any) -> np.ndarray:
+        ids = _ids(self._graph, variables, len(self))
+        if self._width:
+            return self.values.reshape(-1, self._width).take(ids, axis=0)
+        starts = self.offsets[ids][..., None]
+        counts = self.offsets[ids + 1][..., None] - starts
+        states = np.arange(counts.max(initial=0))
+        return np.where(states < counts, self.values[starts + np.minimum(states, counts - 1)], 0.0)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __repr__(self) -> str:
+        return f"Beliefs({len(self):,} variables)"
+
+
+def _ids(graph: FactorGraph, variables: Any, count: int) -> np.ndarray:
+    if isinstance(variables, slice):
+        return np.arange(*variables.indices(count))
+    return graph.ids(variables)
+
+
+class States(np.ndarray):
+    """An array with a state for each variable, which names can index too."""
+
+    _graph: FactorGraph | None = None
+
+    def __getitem__(self, index: Any) -> Any:
+        listed = isinstance(index, str | list | np.ndarray)
+        if self._graph is not None and listed and np.asarray(index).dtype.kind in "UO":
+            index = self._graph.ids(index)
+        return self.view(np.ndarray)[index]
+
+    @classmethod
+    def of(cls, graph: FactorGraph, states: np.ndarray) -> np.ndarray:
+        if not graph.has_names:
+            return states
+        named = states.view(cls)
+        named._graph = graph
+        return named
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Marginals:
+    graph: FactorGraph
+    beliefs: Beliefs
+    log_z: float  # with evidence, of the model times the evidence
+    report: Report
+    # On request: for each of graph.groups, an array (factors, *states).
+    factor_beliefs: list[np.ndarray] | None = None
+
+    def __repr__(self) -> str:
+        return f"Marginals({len(self.beliefs):,} variables, log_z={self.log_z:.8g}; {self.report})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Assignment:
+    graph: FactorGraph
+    states: np.ndarray
+    log_value: float  # of the model times the evidence, at `states`
+    bound: float | None  # on the best log value, where the method proves one
+    report: Report
+
+    def __repr__(self) -> str:
+        value = f"log_value={self.log_value:.8g}"
+        return f"Assignment({len(self.states):,} variables, {value}; {self.report})"

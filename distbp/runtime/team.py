@@ -1,0 +1,99 @@
+"""A team of workers, as the driver sees it. Boundaries never pass through here."""
+
+import abc
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distbp.runtime.worker import Progress, Shard, Status
+
+Watcher = Callable[[Progress], None]
+
+_POLL = 0.2  # seconds between reports of progress
+_epochs = itertools.count(1)  # never repeats, since actors outlive a team
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def terminated(before: Sequence[Status] | None, now: Sequence[Status]) -> bool:
+    """Whether two successive polls show all workers idle and each link's latest buffer applied.
+
+    A poll is no snapshot, but counters only rise: if two agree, they held at once in between.
+    """
+    if before is None or not all(status.idle for status in (*before, *now)):
+        return False
+    if any((a.sent, a.applied) != (b.sent, b.applied) for a, b in zip(before, now, strict=True)):
+        return False
+    sent = {route: last for status in now for route, last in status.sent.items()}
+    return sent == {route: last for status in now for route, last in status.applied.items()}
+
+
+class Team(abc.ABC):
+    """Subclasses say how a worker's method is started and how its result is awaited."""
+
+    interval = 0.0  # seconds of work between sends to other workers
+
+    def __init__(self, shards: int, workers: int) -> None:
+        self.shards, self.workers = shards, workers
+        # Parts with close numbers tend to be neighbours.
+        self.hosts = [shard * workers // shards for shard in range(shards)]
+
+    @abc.abstractmethod
+    def load(self, build: Callable[[int, Any], Shard], rows: Callable[[int], Any]) -> None:
+        """Make each shard by build(number, rows(number))."""
+
+    @abc.abstractmethod
+    def close(self, healthy: bool = True) -> None:
+        """Free the shards. Unless `healthy`, workers may be in the middle of anything."""
+
+    @abc.abstractmethod
+    def _start(self, worker: int, method: str, *arguments: Any) -> Any:
+        """Begin a call of a `Worker` method."""
+
+    @abc.abstractmethod
+    def _wait(self, calls: list[Any]) -> list[Any]:
+        """The results of calls, or the first failure among them."""
+
+    def _everyone(self, method: str, *arguments: Any) -> list[Any]:
+        return self._wait([self._start(w, method, *arguments) for w in range(self.workers)])
+
+    def _by_shard(self, answers: list[dict[int, Any]]) -> list[Any]:
+        return [answers[host][shard] for shard, host in enumerate(self.hosts)]
+
+    def call(self, method: str, arguments: Callable[[int], tuple[Any, ...]] | None = None) -> Any:
+        """Call a method of every shard, with arguments(shard); return the results by shard."""
+        calls = []
+        for worker in range(self.workers):
+            owned = [shard for shard, host in enumerate(self.hosts) if host == worker]
+            given = {shard: arguments(shard) if arguments else () for shard in owned}
+            calls.append(self._start(worker, "call", method, given))
+        return self._by_shard(self._wait(calls))
+
+    def round(self, method: str | None, *arguments: Any) -> list[Any]:
+        """Like `call`, after every boundary has been exchanged and with nothing in flight."""
+        return self._by_shard(self._everyone("round", next(_epochs), method, *arguments))
+
+    def run_in_rounds(self, watch: Watcher) -> None:
+        """Exchange and step in lockstep until no shard has work."""
+        while True:
+            worked, progress = zip(*self.round(None), strict=True)
+            if not any(worked):
+                return
+            watch(Progress.combine(progress))
+
+    def run_free(self, watch: Watcher) -> None:
+        """Let the workers run without waiting for each other until no shard has work."""
+        epoch = next(_epochs)
+        running = [self._start(w, "run", epoch, self.interval) for w in range(self.workers)]
+        before = None
+        while True:
+            now = self._everyone("status", epoch, _POLL)
+            if terminated(before, now) or any(status.ended for status in now):
+                break
+            watch(Progress.combine(status.progress for status in now))
+            before = now
+        self._everyone("halt", epoch)
+        self._wait(running)

@@ -1,0 +1,34 @@
+"""Envelopes as Arrow IPC buffers: one record batch, with a row for each link."""
+
+import numpy as np
+import pyarrow as pa
+
+from distbp.runtime.worker import Envelope
+
+
+def encode(envelopes: list[Envelope]) -> pa.Buffer:
+    *header, values = zip(*envelopes, strict=True)
+    starts = np.cumsum([0, *map(len, values)])
+    flat = values[0] if len(values) == 1 else np.concatenate(values)
+    columns = [_wrap(np.array(column, np.int64)) for column in header]
+    columns.append(pa.LargeListArray.from_arrays(_wrap(starts), _wrap(flat)))
+    batch = pa.RecordBatch.from_arrays(columns, names=Envelope._fields)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def decode(buffer: pa.Buffer) -> list[Envelope]:
+    """The values are read-only views of `buffer`."""
+    *header, lists = pa.ipc.open_stream(buffer).read_next_batch().columns
+    starts = lists.offsets.to_pylist()
+    flat = np.from_dlpack(lists.values)
+    values = (flat[start:stop] for start, stop in zip(starts, starts[1:], strict=False))
+    return list(map(Envelope, *(column.to_pylist() for column in header), values))
+
+
+def _wrap(array: np.ndarray) -> pa.Array:
+    # pa.array() would import pandas, where it is installed.
+    kind = pa.from_numpy_dtype(array.dtype)
+    return pa.Array.from_buffers(kind, len(array), [None, pa.py_buffer(array)])

@@ -1,0 +1,101 @@
+"""Shrinking a graph by merging vertices along heavy edges."""
+
+import numpy as np
+
+from partitioner.graph import Graph
+from partitioner.jit import inline, kernel
+from partitioner.traversal import sort_by
+
+FREE = 0xFFFFFFFF
+
+
+@inline
+def edge_weight(graph: Graph, entry: int) -> int:
+    return np.int64(graph.edge_weights[entry]) if len(graph.edge_weights) else 1
+
+
+def coarsen(graph: Graph, heaviest: int) -> tuple[Graph, np.ndarray]:
+    """About half the vertices, none merged past `heaviest`; and each old vertex's new one."""
+    clusters = np.full(graph.vertices, FREE, np.uint32)
+    weights = np.empty(graph.vertices, np.int64)
+    count = _match(graph, heaviest, clusters, weights, np.full(graph.vertices + 1, FREE, np.uint32))
+    return contract(graph, clusters, weights[:count]), clusters
+
+
+def contract(graph: Graph, clusters: np.ndarray, weights: np.ndarray) -> Graph:
+    """The graph of the clusters, without repeated edges or self-loops."""
+    (members,) = sort_by(clusters, np.arange(graph.vertices, dtype=np.uint32))
+    room = len(graph.neighbours) + 1
+    starts = np.zeros(len(weights) + 1, np.uint32)
+    coarse = Graph(starts, np.empty(room, np.uint32), np.empty(room, np.uint32), weights)
+    _merge_rows(graph, clusters, members, np.zeros(len(weights), np.uint32), coarse)
+    return Graph(starts, coarse.neighbours[: starts[-1]], coarse.edge_weights[: starts[-1]], weights)
+
+
+@kernel
+def _match(
+    graph: Graph, heaviest: int, clusters: np.ndarray, weights: np.ndarray, waiting: np.ndarray
+) -> int:
+    """Pair each vertex, in the given order, with the free neighbour that is closest for its size.
+
+    One without a free neighbour joins its closest neighbour's cluster. If that is too heavy, it
+    joins others who wanted the same neighbour, so the leaves of a hub merge, as do lone vertices.
+    """
+    count = 0
+    for vertex in range(len(clusters)):
+        if clusters[vertex] != FREE:
+            continue
+        weight = graph.vertex_weights[vertex]
+        mate, mate_score, closest, closest_score = -1, 0.0, len(clusters), 0.0
+        for entry in range(graph.starts[vertex], graph.starts[vertex + 1]):
+            other = graph.neighbours[entry]
+            if other == vertex:
+                continue
+            if clusters[other] == FREE:
+                size = graph.vertex_weights[other]
+                score = edge_weight(graph, entry) / (size + 1)
+                if score > mate_score and weight + size <= heaviest:
+                    mate, mate_score = np.int64(other), score
+            else:
+                score = edge_weight(graph, entry) / (weights[clusters[other]] + 1)
+                if score > closest_score:
+                    closest, closest_score = np.int64(other), score
+        cluster = FREE
+        if mate < 0:
+            if closest < len(clusters) and weights[clusters[closest]] + weight <= heaviest:
+                cluster = np.int64(clusters[closest])
+            elif waiting[closest] != FREE and weights[waiting[closest]] + weight <= heaviest:
+                cluster = np.int64(waiting[closest])
+            else:
+                waiting[closest] = count
+        if cluster == FREE:
+            cluster, weights[count], count = count, 0, count + 1
+        clusters[vertex] = cluster
+        weights[cluster] += weight
+        if mate >= 0:
+            clusters[mate] = cluster
+            weights[cluster] += graph.vertex_weights[mate]
+    return count
+
+
+@kernel
+def _merge_rows(
+    graph: Graph, clusters: np.ndarray, members: np.ndarray, places: np.ndarray, coarse: Graph
+) -> None:
+    """places[c] is one past where cluster c last stood in `coarse.neighbours`."""
+    end = start = np.uint32(0)
+    current = np.uint32(0)
+    for vertex in members:
+        if clusters[vertex] != current:
+            current, start = clusters[vertex], end
+        for entry in range(graph.starts[vertex], graph.starts[vertex + 1]):
+            other = clusters[graph.neighbours[entry]]
+            if other == current:
+                continue
+            if places[other] > start:
+                coarse.edge_weights[np.uint32(places[other] - 1)] += edge_weight(graph, entry)
+            else:
+                coarse.neighbours[end], coarse.edge_weights[end] = other, edge_weight(graph, entry)
+                end = np.uint32(end + 1)
+                places[other] = end
+        coarse.starts[current + 1] = end

@@ -1,0 +1,97 @@
+"""The graph that is partitioned, and the checks on the way in. METIS itself checks nothing."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from partitioner.jit import kernel
+
+_WEIGHT_TOTAL = 2**30  # edge weights are scaled to integers whose sum stays near this
+
+
+class Graph(NamedTuple):
+    """An undirected graph in compressed rows, with each edge in the rows of both its ends.
+
+    Repeated edges add up, and self-loops are ignored.
+    """
+
+    starts: np.ndarray  # (vertices + 1,) uint32
+    neighbours: np.ndarray  # uint32
+    edge_weights: np.ndarray  # uint32 like `neighbours`, or empty if all are 1
+    vertex_weights: np.ndarray  # (vertices,) int64
+
+    @property
+    def vertices(self) -> int:
+        return len(self.vertex_weights)
+
+
+def adjacency(graph: Any, weighted: bool) -> Any:
+    """A SciPy or networkx graph as a symmetric CSR array without repeated or zero entries."""
+    from scipy import sparse
+
+    if hasattr(graph, "adj"):
+        import networkx
+
+        weight = "weight" if weighted else None
+        graph = networkx.to_scipy_sparse_array(graph, weight=weight) if len(graph) else (0, 0)
+    elif not (sparse.issparse(graph) or isinstance(graph, np.ndarray)):
+        raise TypeError(f"expected a SciPy matrix or a networkx graph, not {type(graph).__name__}")
+    matrix = sparse.csr_array(graph)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"an adjacency matrix must be square, not {matrix.shape}")
+    if max(matrix.nnz, matrix.shape[0]) >= 2**31:
+        raise ValueError("a graph may have up to 2^31 - 1 vertices and as many matrix entries")
+    matrix.check_format()
+    if weighted and not (np.isfinite(matrix.data).all() and (matrix.data >= 0).all()):
+        raise ValueError("edge weights must be finite and not negative")
+    if not (matrix.has_canonical_format and matrix.data.all()):
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+    if weighted:
+        return matrix.maximum(matrix.T).tocsr()
+    if _asymmetry(_unsigned(matrix.indptr), _unsigned(matrix.indices)):
+        matrix = matrix.astype(bool)
+        return (matrix + matrix.T).tocsr()
+    return matrix
+
+
+def from_adjacency(matrix: Any, weighted: bool, vertex_weights: Any) -> Graph:
+    count = matrix.shape[0]
+    edges = _integers(matrix.data, 1) if weighted else np.empty(0)
+    if vertex_weights is None:
+        vertices = np.ones(count, np.int64)
+    else:
+        given = np.asarray(vertex_weights, np.float64)
+        if given.shape != (count,) or not (np.isfinite(given).all() and (given >= 0).all()):
+            raise ValueError(f"vertex weights must be {count} finite numbers, none negative")
+        vertices = _integers(given, 0) if given.any() else np.ones(count, np.int64)
+    rows = (_unsigned(matrix.indptr), _unsigned(matrix.indices))
+    return Graph(*rows, edges.astype(np.uint32), vertices)
+
+
+def _unsigned(indices: np.ndarray) -> np.ndarray:
+    indices = np.ascontiguousarray(indices)
+    return indices.view(np.uint32) if indices.itemsize == 4 else indices.astype(np.uint32)
+
+
+def _integers(weights: np.ndarray, least: int) -> np.ndarray:
+    shares = weights / weights.max(initial=0)
+    scaled = np.rint(shares * (_WEIGHT_TOTAL / max(shares.sum(), 1)))
+    return np.maximum(scaled, least).astype(np.int64)
+
+
+@kernel
+def _asymmetry(starts: np.ndarray, neighbours: np.ndarray) -> int:
+    """A sum of 64-bit hashes in which each entry cancels its mirror image."""
+    balance = np.uint64(0)
+    for row in range(len(starts) - 1):
+        vertex = np.uint64(row)
+        for entry in range(starts[row], starts[row + 1]):
+            other = np.uint64(neighbours[entry])
+            mixed = (min(vertex, other) << np.uint64(32)) | max(vertex, other)
+            for _ in range(2):
+                mixed *= np.uint64(0x9E3779B97F4A7C15)
+                mixed ^= mixed >> np.uint64(29)
+            balance += mixed * np.uint64(np.int64(vertex < other) - np.int64(vertex > other))
+    return np.int64(balance)

@@ -1,0 +1,84 @@
+"""Orders on graphs in compressed sparse rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from partitioner.jit import kernel
+
+
+class Traversal(NamedTuple):
+    """A breadth-first search. All arrays are indexed by the rank in `order`."""
+
+    order: np.ndarray  # vertices, as they were reached
+    level: np.ndarray  # distance from the component's root
+    component: np.ndarray  # numbered as they were reached
+
+
+def breadth_first(
+    starts: np.ndarray, neighbours: np.ndarray, roots: np.ndarray | None = None
+) -> Traversal:
+    """Search from each of `roots` in turn, then from the lowest vertex not yet reached."""
+    count = len(starts) - 1
+    found = Traversal(*(np.empty(count + 1, np.uint32) for _ in Traversal._fields))
+    roots = np.empty(0, np.uint32) if roots is None else roots.astype(np.uint32)
+    _search(starts, neighbours, roots, np.zeros(count, np.uint8), *found)
+    return Traversal(*(array[:count] for array in found))
+
+
+@kernel
+def _search(
+    starts: np.ndarray,
+    neighbours: np.ndarray,
+    roots: np.ndarray,
+    seen: np.ndarray,
+    order: np.ndarray,
+    level: np.ndarray,
+    component: np.ndarray,
+) -> None:
+    head = tail = components = 0
+    for candidate in range(len(roots) + len(seen)):
+        root = roots[candidate] if candidate < len(roots) else candidate - len(roots)
+        if seen[root]:
+            continue
+        seen[root] = 1
+        order[tail] = root
+        tail += 1
+        depth, level_end = 0, tail
+        while head < tail:
+            if head == level_end:
+                depth, level_end = depth + 1, tail
+            vertex = order[head]
+            level[head], component[head] = depth, components
+            head += 1
+            for entry in range(starts[vertex], starts[vertex + 1]):
+                other = neighbours[entry]
+                order[np.uint64(tail)] = other  # kept only if new: no branch to mispredict
+                tail += 1 - seen[other]
+                seen[other] = 1
+        components += 1
+
+
+def sort_by(keys: np.ndarray, *columns: np.ndarray) -> list[np.ndarray]:
+    """Rearrange `columns` by small unsigned `keys`: stable, in linear time."""
+    starts = np.zeros(int(keys.max(initial=0)) + 2, np.int64)
+    _count_keys(keys, starts)
+    results = [np.empty_like(column) for column in columns]
+    for column, result in zip(columns, results, strict=True):
+        _distribute(keys, starts.copy(), column, result)
+    return results
+
+
+@kernel
+def _count_keys(keys: np.ndarray, starts: np.ndarray) -> None:
+    for key in keys:
+        starts[key + 1] += 1
+    for key in range(1, len(starts)):
+        starts[key] += starts[key - 1]
+
+
+@kernel
+def _distribute(keys: np.ndarray, cursor: np.ndarray, column: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(keys)):
+        out[np.uint64(cursor[keys[row]])] = column[row]
+        cursor[keys[row]] += 1

@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import distbp
+from distbp.loopy import arithmetic, placement, structure
+from distbp.loopy.pieces import Division
+
+os.environ.pop("RAY_ADDRESS", None)  # tests never touch a real cluster
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("DISTBP_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"no public data in {folder}; set DISTBP_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stop_ray():
+    yield
+    distbp.shutdown()
+
+
+@pytest.fixture
+def scatter(monkeypatch):
+    """scatter(n) deals the variables at random to n shards on threads: the worst partition."""
+
+    def use(shards):
+        def divide(graph, groups, options):
+            parts = np.random.default_rng(shards).integers(shards, size=graph.num_variables)
+            return Division(graph.offsets, parts.astype(np.int32), shards)
+
+        monkeypatch.setattr(placement, "divide", divide)
+
+    return use
+
+
+@pytest.fixture
+def as_large(monkeypatch):
+    """Treat small models like large ones: float32, wide vectors, several variables in a chunk."""
+    monkeypatch.setattr(arithmetic, "_SMALL", 0)
+    monkeypatch.setattr(structure, "_FEW_VARIABLES", 0)
