@@ -1,10 +1,42 @@
 """Inference on factor graphs by sharded belief propagation."""
 
-from distbp.errors import ClusterError, ContradictionError, DistbpError, InputError
-from distbp.inference import Solver, map_assignment, marginals
+from distbp.errors import ClusterError, ContradictionError, DistbpError, InputError, OutputError
+from distbp.inference import Solver, map_assignment, marginals, shutdown
+from distbp.io.answers import write_result
+from distbp.io.models import read, write
+from distbp.io.uai import read_evidence
+from distbp.model import generate
 from distbp.model.graph import FactorGraph
 from distbp.model.grids import grid_edges
+from distbp.model.networks import from_networkx, to_networkx
 from distbp.model.potentials import LogTable, Potts, Table
 from distbp.options import Options
 from distbp.results import Assignment, Marginals, Report
-from distbp.inference import shutdown
+
+__all__ = [
+    "Assignment",
+    "ClusterError",
+    "ContradictionError",
+    "DistbpError",
+    "FactorGraph",
+    "InputError",
+    "LogTable",
+    "Marginals",
+    "Options",
+    "OutputError",
+    "Potts",
+    "Report",
+    "Solver",
+    "Table",
+    "from_networkx",
+    "generate",
+    "grid_edges",
+    "map_assignment",
+    "marginals",
+    "read",
+    "read_evidence",
+    "shutdown",
+    "to_networkx",
+    "write",
+    "write_result",
+]

@@ -27,3 +27,7 @@ class ContradictionError(InputError):
 
 class ClusterError(DistbpError, RuntimeError):
     """Ray could not be reached, could not place the actors, or lost one."""
+
+
+class OutputError(DistbpError, OSError):
+    """A file could not be written. What was there before is untouched."""

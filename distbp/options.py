@@ -50,6 +50,8 @@ class Options:
         value = getattr(self, name)
         if value is None and getattr(Options, name) is None:
             return
-        if not (isinstance(value, numbers.Integral if kind is int else numbers.Real) and valid(value)):
+        if not (
+            isinstance(value, numbers.Integral if kind is int else numbers.Real) and valid(value)
+        ):
             raise InputError(f"{name} must be {rule}; got {value!r}")
         object.__setattr__(self, name, kind(value))

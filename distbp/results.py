@@ -1,6 +1,7 @@
 """What a solve returns."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,14 @@ class Report:
     shards: int
     workers: int
     seconds: dict[str, float]  # by phase
+
+    def summary(self, **values: float | None) -> dict[str, Any]:
+        """`values` and the report, fit for JSON: None stands for what is not finite."""
+        facts = values | dataclasses.asdict(self)
+        return {
+            name: None if isinstance(fact, float) and not math.isfinite(fact) else fact
+            for name, fact in facts.items()
+        }
 
     def __str__(self) -> str:
         outcome = "converged" if self.converged else f"NOT converged ({self.reason})"
@@ -100,6 +109,21 @@ class Marginals:
     # On request: for each of graph.groups, an array (factors, *states).
     factor_beliefs: list[np.ndarray] | None = None
 
+    def summary(self) -> dict[str, Any]:
+        return self.report.summary(log_z=self.log_z)
+
+    def rows(self, variables: int, states: int) -> list[tuple[str, str]]:
+        """A table of the first `variables`, each with its most probable `states`."""
+        rows = [("variable", "probabilities")]
+        for variable in range(min(len(self.beliefs), variables)):
+            belief, titles = self.beliefs[variable], self.graph.state_titles(variable)
+            shown = np.sort(np.argsort(-belief, kind="stable")[:states])
+            cells = [f"{titles[state]}: {belief[state]:<8.6f}" for state in shown]
+            rows.append(
+                (self.graph.title(variable), "  ".join(cells + ["..."] * (len(belief) > states)))
+            )
+        return rows
+
     def __repr__(self) -> str:
         return f"Marginals({len(self.beliefs):,} variables, log_z={self.log_z:.8g}; {self.report})"
 
@@ -111,6 +135,15 @@ class Assignment:
     log_value: float  # of the model times the evidence, at `states`
     bound: float | None  # on the best log value, where the method proves one
     report: Report
+
+    def summary(self) -> dict[str, Any]:
+        return self.report.summary(log_value=self.log_value, bound=self.bound)
+
+    def rows(self, variables: int, states: int = 1) -> list[tuple[str, str]]:
+        """A table of the first `variables`."""
+        chosen = enumerate(self.states[:variables].tolist())
+        titled = [(self.graph.title(v), self.graph.state_titles(v)[state]) for v, state in chosen]
+        return [("variable", "state"), *titled]
 
     def __repr__(self) -> str:
         value = f"log_value={self.log_value:.8g}"

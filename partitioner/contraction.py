@@ -29,7 +29,9 @@ def contract(graph: Graph, clusters: np.ndarray, weights: np.ndarray) -> Graph:
     starts = np.zeros(len(weights) + 1, np.uint32)
     coarse = Graph(starts, np.empty(room, np.uint32), np.empty(room, np.uint32), weights)
     _merge_rows(graph, clusters, members, np.zeros(len(weights), np.uint32), coarse)
-    return Graph(starts, coarse.neighbours[: starts[-1]], coarse.edge_weights[: starts[-1]], weights)
+    return Graph(
+        starts, coarse.neighbours[: starts[-1]], coarse.edge_weights[: starts[-1]], weights
+    )
 
 
 @kernel

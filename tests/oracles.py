@@ -123,7 +123,9 @@ def plain_bp(model, tolerance=1e-11):
         raise AssertionError("the reference did not converge")
     beliefs = [np.exp(total - logsumexp(total)) for total in totals]
     degrees = np.bincount([v for scope, _ in model.factors for v in scope], minlength=len(totals))
-    log_z = sum((b * (t - np.log(b))).sum() for b, (_, t) in zip(joints, model.factors, strict=True))
+    log_z = sum(
+        (b * (t - np.log(b))).sum() for b, (_, t) in zip(joints, model.factors, strict=True)
+    )
     for belief, unary, degree in zip(beliefs, model.unaries, degrees, strict=True):
         log_z += (belief * (unary + (degree - 1) * np.log(belief))).sum()
     return padded(beliefs), log_z

@@ -165,7 +165,7 @@ def place_tables(
     entries = parameters.shape[1]
     for factor in range(len(first_slots)):
         slot, leading = first_slots[factor], 1
-        row = rows[factor] if shared_start < 0 else np.uint32(0)
+        row = rows[factor if shared_start < 0 else 0]
         for axis in range(len(shape)):
             leading *= shape[axis]
             if shared_start >= 0:

@@ -67,3 +67,14 @@ def take_spans(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: n
         for entry in range(sizes[span]):
             out[np.uint64(at + entry)] = values[np.uint64(starts[span] + entry)]
         at += sizes[span]
+
+
+@kernel
+def hash_rows(values: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
+    """A 64-bit hash of each row of integers."""
+    for row in range(len(out)):
+        mixed = np.uint64(offsets[row + 1] - offsets[row])
+        for entry in range(offsets[row], offsets[row + 1]):
+            mixed = (mixed + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(29))) + np.uint64(values[entry])
+        out[row] = mixed

@@ -241,7 +241,9 @@ def store_where(typing: Any, mask: Any, array: Any, start: Any, vector: Any) -> 
 
     def body(e: _Emitter) -> None:
         name = f"llvm.masked.store.{_suffix(vector)}.p0"
-        e.call(name, ir.VoidType(), e.values[3], e.address(1, 2, vector.lanes), _I32(4), e.values[0])
+        e.call(
+            name, ir.VoidType(), e.values[3], e.address(1, 2, vector.lanes), _I32(4), e.values[0]
+        )
 
     assert array.dtype == vector.element
     return types.void(mask, array, start, vector), _codegen(body)

@@ -152,12 +152,15 @@ class LoopyEngine:
                     size, -1, *[1] * (group.arity - 1)
                 )
             merged.append(_normalise(joint))
-        return [
-            merged[self._places[number][0]][self._places[number][1]]
-            if number in self._places
-            else beliefs[group.scopes[:, 0]]
-            for number, group in enumerate(self._graph.groups)
-        ]
+        joints = []
+        for number, group in enumerate(self._graph.groups):
+            if number in self._places:
+                joined, rows = self._places[number]
+                shape = group.shape(self._graph.offsets)
+                joints.append(merged[joined][(rows, *map(slice, shape))])
+            else:
+                joints.append(beliefs[group.scopes[:, 0]])
+        return joints
 
 
 def _normalise(logs: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from distbp.model.potentials import LogTable, Potential
 MAX_VARIABLES = 2**31 - 1
 MAX_STATES = 2**20  # of one variable
 MAX_TOTAL_STATES = 2**33  # of all variables together
+MAX_ARITY = 60  # of a table: NumPy's arrays have up to 64 axes
 
 
 def integers(values: Any, what: str) -> np.ndarray:
@@ -169,6 +170,15 @@ class FactorGraph:
     def name(self, variable: int) -> str | None:
         return self._names.get(variable)
 
+    def title(self, variable: int) -> str:
+        """The variable's name, or else its id as text."""
+        return self._names.get(variable, str(variable))
+
+    def state_titles(self, variable: int) -> tuple[str, ...]:
+        """The variable's labels, or else its states' numbers as text."""
+        count = self._offsets[variable + 1] - self._offsets[variable]
+        return self.labels(variable) or tuple(map(str, range(count)))
+
     def labels(self, variable: int | str) -> tuple[str, ...] | None:
         """The names of a variable's states, if it has them."""
         index = int(self.ids(variable))
@@ -182,6 +192,28 @@ class FactorGraph:
             raise InputError(f"an assignment needs a valid state for all {self._count} variables")
         value = self.log_constant + self.log_unary[self.offsets[:-1] + chosen].sum()
         return float(value + sum(group.log_values(chosen).sum() for group in self.groups))
+
+    def dense_blocks(self, limit: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The whole model as pairs: scopes, and log tables (1 or factors, *states) that fit them.
+
+        Refuses a model whose factors have more than `limit` entries in all.
+        """
+        states = self.states
+        entries = sum(states[g.scopes].prod(axis=1, dtype=float).sum() for g in self.groups)
+        if entries > limit:
+            raise InputError(f"as tables, the factors have {entries:.3g} entries; limit {limit:,}")
+        blocks = [(np.empty((1, 0), np.uint32), np.array([self.log_constant]))]
+        blocks = blocks if self.log_constant else []
+        for count in sorted(self._state_counts):
+            ids = np.flatnonzero(states == count)
+            tables = self.log_unary[self.offsets[ids, None] + np.arange(count)]
+            given = tables.any(axis=1)
+            blocks.append((ids[given, None].astype(np.uint32), tables[given]))
+        for group in self.groups:
+            blocks += [
+                (part.scopes, part.log_tables(self.offsets)) for part in group.by_shape(states)
+            ]
+        return [block for block in blocks if len(block[0])]
 
     def unary_rows(self, variables: ArrayLike, potential: LogTable) -> tuple[np.ndarray, ...]:
         """Checked arguments of `add_unary`: flat ids, and logarithms (1 or ids, states)."""

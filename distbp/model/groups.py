@@ -40,12 +40,30 @@ class FactorGroup:
         """(factors,): each log potential under an assignment to all variables."""
         return self.kind.log_values(self.parameters, *states[self.scopes.T])
 
+    def shape(self, offsets: np.ndarray) -> tuple[int, ...]:
+        """The largest state count along each axis."""
+        if self.kind is LogTable:
+            return self.parameters.shape[1:]
+        counts = offsets[self.scopes + 1] - offsets[self.scopes]
+        return tuple(counts.max(axis=0, initial=1).tolist())
+
+    def take(self, rows: np.ndarray) -> "FactorGroup":
+        parameters = self.parameters if self.shared else self.parameters[rows]
+        return FactorGroup(self.scopes[rows], self.kind, parameters)
+
+    def by_shape(self, states: np.ndarray) -> list["FactorGroup"]:
+        """Parts in which all factors have the same state counts."""
+        counts = states[self.scopes[: 1 if self.kind is LogTable else None]]
+        if (counts == counts[:1]).all():
+            return [self]
+        shapes, kinds = np.unique(counts, axis=0, return_inverse=True)
+        return [self.take(np.flatnonzero(kinds == kind)) for kind in range(len(shapes))]
+
     def log_tables(self, offsets: np.ndarray) -> np.ndarray:
-        """(1 or factors, *states), over the largest state count along each axis."""
+        """(1 or factors, *shape)"""
         if self.kind is LogTable:
             return self.parameters
-        shape = (offsets[self.scopes + 1] - offsets[self.scopes]).max(axis=0, initial=1)
-        return self.kind.log_values(self.parameters, *np.indices(shape)[:, None])
+        return self.kind.log_values(self.parameters, *np.indices(self.shape(offsets))[:, None])
 
 
 def merge(groups: Sequence[FactorGroup]) -> tuple[list[FactorGroup], dict[int, tuple[int, slice]]]:

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from distbp.columns import to_arrow, to_numpy
 from distbp.runtime.worker import Envelope
 
 
@@ -10,8 +11,8 @@ def encode(envelopes: list[Envelope]) -> pa.Buffer:
     *header, values = zip(*envelopes, strict=True)
     starts = np.cumsum([0, *map(len, values)])
     flat = values[0] if len(values) == 1 else np.concatenate(values)
-    columns = [_wrap(np.array(column, np.int64)) for column in header]
-    columns.append(pa.LargeListArray.from_arrays(_wrap(starts), _wrap(flat)))
+    columns = [to_arrow(np.array(column, np.int64)) for column in header]
+    columns.append(pa.LargeListArray.from_arrays(to_arrow(starts), to_arrow(flat)))
     batch = pa.RecordBatch.from_arrays(columns, names=Envelope._fields)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
@@ -23,12 +24,6 @@ def decode(buffer: pa.Buffer) -> list[Envelope]:
     """The values are read-only views of `buffer`."""
     *header, lists = pa.ipc.open_stream(buffer).read_next_batch().columns
     starts = lists.offsets.to_pylist()
-    flat = np.from_dlpack(lists.values)
+    flat = to_numpy(lists.values)
     values = (flat[start:stop] for start, stop in zip(starts, starts[1:], strict=False))
     return list(map(Envelope, *(column.to_pylist() for column in header), values))
-
-
-def _wrap(array: np.ndarray) -> pa.Array:
-    # pa.array() would import pandas, where it is installed.
-    kind = pa.from_numpy_dtype(array.dtype)
-    return pa.Array.from_buffers(kind, len(array), [None, pa.py_buffer(array)])

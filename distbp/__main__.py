@@ -1,0 +1,3 @@
+from distbp.cli import main
+
+main()

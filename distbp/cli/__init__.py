@@ -1,0 +1,42 @@
+"""The `distbp` command. Each subcommand is the `command` of the module with its name."""
+
+import importlib
+import sys
+
+import click
+
+from distbp.cli import terminal
+from distbp.errors import DistbpError, InputError
+
+_COMMANDS = ("solve", "info", "generate")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return importlib.import_module(f"distbp.cli.{cmd_name}").command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="distbp")
+def distbp() -> None:
+    """Inference on factor graphs by sharded belief propagation.
+
+    Exit status: 0 done, 2 bad input, 3 not converged (the result is still written), 1 otherwise.
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with terminal.notices():
+            distbp(arguments, prog_name="distbp")
+    except DistbpError as error:
+        terminal.say(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except MemoryError as error:
+        terminal.say(f"error: out of memory. {error}")
+        sys.exit(1)

@@ -1,0 +1,40 @@
+"""Options that several commands share, with the names and defaults of `Options`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from distbp.options import METHODS, SCHEDULES, Options
+
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "method": (click.Choice(METHODS), "auto picks by the model and the task."),
+    "schedule": (click.Choice(SCHEDULES), "The order of loopy updates."),
+    "tolerance": (float, "Stop at this residual."),
+    "damping": (float, "From 0 to below 1.  [default: rises if the run oscillates]"),
+    "max_iterations": (int, "Sweeps' worth of updates."),
+    "time_limit": (float, "Seconds of message passing."),
+    "deterministic": (bool, "The same bits on every run with this shard count."),
+    "shards": (int, "Run on Ray, in this many shards.  [default: threads in this process]"),
+    "workers": (int, "The most actors or threads.  [default: one a core]"),
+    "address": (str, "A Ray cluster.  [default: RAY_ADDRESS, else an embedded Ray]"),
+    "placement_timeout": (float, "Seconds to wait for room on the cluster."),
+    "seed": (int, "For partitioning and other random choices."),
+}
+PLACEMENT = ("shards", "workers", "address", "placement_timeout")
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def options(*names: str) -> Callable[[Any], Any]:
+    """Add the named options, or all."""
+
+    def decorate(command: Any) -> Any:
+        for name in reversed(names or list(_OPTIONS)):
+            kind, text = _OPTIONS[name]
+            flag = "--" + name.replace("_", "-")
+            given = {"default": getattr(Options, name), "show_default": True, "help": text}
+            command = click.option(flag, type=kind, is_flag=kind is bool, **given)(command)
+        return command
+
+    return decorate

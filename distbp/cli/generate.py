@@ -1,0 +1,63 @@
+import re
+from typing import Any
+
+import click
+
+import distbp
+from distbp.cli import terminal
+from distbp.io import models
+from distbp.io.files import check_output
+
+
+@click.group("generate")
+def command() -> None:
+    """Write a random model."""
+
+
+def _shared(function: Any) -> Any:
+    for option in (
+        click.option("--coupling", default=0.4, show_default=True, help="Of the factors."),
+        click.option("--field", default=0.5, show_default=True, help="Deviation of log unaries."),
+        click.option("--seed", type=click.IntRange(0), default=0, show_default=True),
+        click.option("--out", metavar="FILE", required=True, help=", ".join(models.WRITTEN)),
+    ):
+        function = option(function)
+    return function
+
+
+def _whole_numbers(text: str, separator: str, example: str) -> list[int]:
+    if not re.fullmatch(rf"[0-9]{{1,18}}({separator}[0-9]{{1,18}})*", text, re.IGNORECASE):
+        raise distbp.InputError(f"expected something like {example}, not {text!r}")
+    return [int(number) for number in re.findall("[0-9]+", text)]
+
+
+def _write(graph: distbp.FactorGraph, out: str) -> None:
+    distbp.write(graph, out)
+    terminal.say(
+        f"wrote {graph.num_variables:,} variables and {graph.num_factors:,} factors to {out}"
+    )
+
+
+@command.command()
+@click.argument("shape", nargs=-1, required=True)
+@click.option("--states", default=2, show_default=True)
+@_shared
+def grid(shape: tuple[str, ...], out: str, **parameters: Any) -> None:
+    """A Potts model on a grid, such as 1000x1000 or 50x50x50."""
+    check_output(out, models.WRITTEN)
+    sides = _whole_numbers("x".join(shape), "[x,]", "1000x1000")
+    _write(distbp.generate.grid(sides, **parameters), out)
+
+
+@command.command()
+@click.argument("variables", type=int)
+@click.option("--degree", default=4.0, show_default=True, help="Factors per variable.")
+@click.option("--states", default="2", show_default=True, help="A count, or a range such as 3-7.")
+@click.option("--arity", default=2, show_default=True)
+@_shared
+def random(variables: int, states: str, out: str, **parameters: Any) -> None:
+    """Random scopes, with a random table each."""
+    check_output(out, models.WRITTEN)
+    counts = _whole_numbers(states, "-", "3-7")
+    graph = distbp.generate.random_graph(variables, states=(counts[0], counts[-1]), **parameters)
+    _write(graph, out)

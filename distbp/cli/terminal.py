@@ -1,0 +1,117 @@
+"""What commands show: results on standard output, progress and notices on standard error."""
+
+import contextlib
+import json
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from distbp.runtime.worker import Progress
+
+_LOG_INTERVAL = 2.0  # seconds between lines of progress where there is no terminal
+
+
+def plain(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return re.sub("[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+class _Notices(logging.Handler):
+    """Shows each distinct message of the library once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._seen:
+            self._seen.add(message)
+            say(message)
+
+
+@contextlib.contextmanager
+def notices() -> Iterator[None]:
+    handler, logs = _Notices(), [logging.getLogger(name) for name in ("distbp", "partitioner")]
+    for log in logs:
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        for log in logs:
+            log.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[Progress], None]]:
+    """A live line on a terminal; elsewhere a line now and then."""
+    with status("working") as show:
+        yield lambda now: show(f"iteration {now.sweeps:,.1f}, residual {now.residual:.2e}")
+
+
+@contextlib.contextmanager
+def status(text: str) -> Iterator[Callable[[str], None]]:
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status(text) as live:
+            yield lambda update: live.update(Text(plain(update)))
+        return
+    due = time.monotonic() + _LOG_INTERVAL
+
+    def show(update: str) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _LOG_INTERVAL
+            say(update)
+
+    yield show
+
+
+def table(rows: Iterable[Sequence[str]]) -> None:
+    """Aligned columns."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def summary(facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(facts, allow_nan=False))
+    else:
+        table(
+            (name.replace("_", " "), _show(fact))
+            for name, fact in facts.items()
+            if fact is not None
+        )
+
+
+def _show(fact: Any, digits: int = 10) -> str:
+    if isinstance(fact, bool):
+        return "yes" if fact else "no"
+    if isinstance(fact, dict):
+        return ", ".join(f"{name}: {_show(value, 3)}" for name, value in fact.items())
+    if isinstance(fact, list):
+        return ", ".join(map(_show, fact))
+    if isinstance(fact, float):
+        return f"{fact:.{digits}g}"
+    return f"{fact:,}" if isinstance(fact, int) else str(fact)
+
+
+def finish(facts: dict[str, Any], as_json: bool) -> None:
+    """Print the summary of a solve, and exit with status 3 unless it converged."""
+    summary(facts, as_json)
+    if not facts["converged"]:
+        say(f"not converged ({facts['reason']}): the result may be far from the answer")
+        sys.exit(3)

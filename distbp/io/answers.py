@@ -1,0 +1,112 @@
+"""Results as Parquet, CSV, or the UAI competition's MAR, PR and MAP files."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from distbp.columns import to_arrow
+from distbp.io.files import PathLike, check_output, ending, writing
+from distbp.io.tokens import write_line
+from distbp.model.graph import FactorGraph
+from distbp.results import Assignment, Marginals
+
+FORMAT_VERSION = 1
+ENDINGS = {
+    "marginals": (".parquet", ".csv", ".MAR", ".PR"),
+    "logz": (".parquet", ".csv", ".MAR", ".PR"),
+    "map": (".parquet", ".csv", ".MAP"),
+}
+
+
+def write_result(result: Marginals | Assignment, path: PathLike) -> None:
+    """Write a result in the format that the file's ending names."""
+    check_output(path, ENDINGS["map" if isinstance(result, Assignment) else "marginals"])
+    with writing(path) as file:
+        if ending(path) == ".parquet":
+            write_parquet(file, _wide(result), result.summary())
+        elif ending(path) == ".csv":
+            write_csv(file, _wide(result) if isinstance(result, Assignment) else _long(result))
+        elif isinstance(result, Assignment):
+            file.write(b"MAP\n")
+            write_line(file, np.concatenate(([len(result.states)], result.states)))
+        elif ending(path) == ".pr":
+            file.write(f"PR\n{result.log_z / math.log(10)!r}\n".encode())
+        else:
+            offsets = result.beliefs.offsets
+            numbers = np.insert(result.beliefs.values, offsets[:-1], np.diff(offsets))
+            file.write(b"MAR\n")
+            write_line(file, np.concatenate(([len(offsets) - 1], numbers)))
+
+
+def write_parquet(file: Any, columns: dict[str, pa.Array], summary: dict[str, Any]) -> None:
+    """The schema's metadata has the summary and the format version, as JSON under `distbp`."""
+    import pyarrow.parquet as pq
+
+    about = {"distbp": json.dumps({"format_version": FORMAT_VERSION, **summary})}
+    table = pa.Table.from_arrays(list(columns.values()), list(columns), metadata=about)
+    pq.write_table(table, file, use_dictionary=False, write_statistics=False)
+
+
+def write_csv(file: IO[bytes], columns: dict[str, pa.Array]) -> None:
+    import pyarrow.compute as pc
+    import pyarrow.csv
+
+    # A spreadsheet would run text that starts like a formula.
+    safe = [
+        pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1")
+        if pa.types.is_string(column.type)
+        else column
+        for column in columns.values()
+    ]
+    file.write(",".join(columns).encode() + b"\n")
+    options = pyarrow.csv.WriteOptions(include_header=False)
+    pyarrow.csv.write_csv(pa.Table.from_arrays(safe, list(columns)), file, options)
+
+
+def _wide(result: Marginals | Assignment) -> dict[str, pa.Array]:
+    """A row for each variable."""
+    graph = result.graph
+    columns = {"variable": _variables(graph)}
+    if isinstance(result, Assignment):
+        columns["state"] = to_arrow(np.asarray(result.states))
+        if graph.has_labels:
+            columns["label"] = _labels(graph).take(to_arrow(graph.offsets[:-1] + result.states))
+        return columns
+    offsets = to_arrow(result.beliefs.offsets)
+    columns["probabilities"] = pa.LargeListArray.from_arrays(
+        offsets, to_arrow(result.beliefs.values)
+    )
+    if graph.has_labels:
+        columns["labels"] = pa.LargeListArray.from_arrays(offsets, _labels(graph))
+    return columns
+
+
+def _long(result: Marginals) -> dict[str, pa.Array]:
+    """A row for each state."""
+    graph = result.graph
+    owners = np.arange(graph.num_variables).repeat(graph.states)
+    columns = {
+        "variable": _variables(graph).take(to_arrow(owners)),
+        "state": to_arrow(np.arange(len(owners)) - graph.offsets[owners]),
+    }
+    if graph.has_labels:
+        columns["label"] = _labels(graph)
+    return columns | {"probability": to_arrow(result.beliefs.values)}
+
+
+def _variables(graph: FactorGraph) -> pa.Array:
+    if graph.has_names:
+        return _text(map(graph.title, range(graph.num_variables)))
+    return to_arrow(np.arange(graph.num_variables))
+
+
+def _labels(graph: FactorGraph) -> pa.Array:
+    return _text(label for v in range(graph.num_variables) for label in graph.state_titles(v))
+
+
+def _text(strings: Iterable[str]) -> pa.Array:
+    return pa.array(list(strings), pa.string())

@@ -1,0 +1,161 @@
+"""Text files of numbers and words. Tokens stay in Arrow columns, and errors name the line."""
+
+import re
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from distbp.columns import to_arrow, to_numpy
+from distbp.errors import InputError
+from distbp.io.files import PathLike, read_text
+from partitioner.jit import kernel
+
+_PART, _SPACE, _COMMENT, _NEWLINE = range(4)
+_SLAB = 1 << 22  # numbers formatted at a time
+
+
+class Tokens:
+    """A file split at spaces, semicolons and commas. `#`, `%` and `//` start comments."""
+
+    def __init__(self, path: PathLike, decimals: bool = True) -> None:
+        """In a format with `decimals`, a comma between digits may be a decimal comma."""
+        self.path = path
+        text = read_text(path)
+        if not text.isascii():
+            text = re.sub("[\u00a0\u2009\u202f\ufeff]", " ", text).replace("\u2212", "-")
+        data = np.frombuffer(text.encode(), np.uint8)
+        lines = text.count("\n") + 1
+        del text
+        classes = np.zeros(256, np.uint8)
+        classes[list(b" \t\f\v\x1a;,")], classes[list(b"#%")] = _SPACE, _COMMENT
+        classes[ord("\n")] = _NEWLINE
+        # Pages of these that are never written cost nothing.
+        packed, offsets = np.empty(len(data) + 1, np.uint8), np.empty(len(data) // 2 + 3, np.int64)
+        self.line_starts = np.empty(lines + 1, np.int64)  # the first token of each line
+        count, comma = _split(data, classes, packed, offsets, self.line_starts)
+        self._packed, self._offsets = packed[: offsets[count]], offsets[: count + 1]
+        buffers = [None, pa.py_buffer(self._offsets), pa.py_buffer(self._packed)]
+        self.column = pa.Array.from_buffers(pa.large_string(), count, buffers)
+        if decimals and comma >= 0 and not (self._packed == ord(".")).any():
+            raise self.error(
+                comma,
+                f"'{self[comma]},{self[comma + 1]}' may hold a decimal comma; "
+                "write decimals with points and separate numbers with spaces",
+            )
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, token: int) -> str:
+        """A token for a message or a keyword: long ones are cut short."""
+        start, stop = self._offsets[token : token + 2]
+        return self._packed[start : min(stop, start + 40)].tobytes().decode(errors="replace")
+
+    def line(self, token: int) -> int:
+        """Counted from 1. Past the end, the last line that has a token."""
+        return max(1, int(np.searchsorted(self.line_starts, min(token, len(self) - 1), "right")))
+
+    def error(self, token: int, message: str) -> InputError:
+        return InputError(f"{self.path}:{self.line(token)}: {message}")
+
+    def numbers(self, which: np.ndarray | int = 0, dtype: type = np.float64) -> np.ndarray:
+        """The tokens at the positions `which`, in that shape, or all from position `which` on."""
+        listed = isinstance(which, np.ndarray)
+        column = self.column.take(to_arrow(np.ravel(which))) if listed else self.column[which:]
+        kind = pa.from_numpy_dtype(dtype)
+        try:
+            return to_numpy(column.cast(kind)).reshape(np.shape(which) if listed else -1)
+        except pa.ArrowInvalid:
+            low, high = 0, len(column)
+        while high - low > 1:  # Arrow does not say where it failed
+            middle = (low + high) // 2
+            try:
+                column[low:middle].cast(kind)
+                low = middle
+            except pa.ArrowInvalid:
+                high = middle
+        token = int(np.ravel(which)[low] if listed else which + low)
+        wanted = "a number" if dtype is np.float64 else "a whole number"
+        raise self.error(token, f"expected {wanted}, found {self[token]!r}")
+
+    def require(self, valid: np.ndarray, which: np.ndarray | int, rule: str) -> None:
+        """Refuse the first of the tokens `which` (as for `numbers`) that is not `valid`."""
+        if not valid.all():
+            at = int(np.argmin(valid))
+            token = int(np.ravel(which)[at] if isinstance(which, np.ndarray) else which + at)
+            raise self.error(token, f"{rule}; found {self[token]}")
+
+    def require_count(self, count: int, what: str) -> None:
+        if len(self) < count:
+            raise self.error(len(self), f"the file ends before {what}")
+
+
+@kernel
+def _split(
+    data: np.ndarray,
+    classes: np.ndarray,
+    packed: np.ndarray,
+    offsets: np.ndarray,
+    line_starts: np.ndarray,
+) -> tuple[int, int]:
+    """Returns the number of tokens, and the first that a comma joins to a digit, or -1."""
+    size, at, kept, count, line, comma = len(data), 0, 0, 0, 0, -1
+    offsets[0] = line_starts[0] = 0
+    while at < size:
+        byte = data[np.uint64(at)]
+        kind = classes[byte]
+        if kind == _COMMENT or (byte == 47 and at + 1 < size and data[at + 1] == 47):
+            while at < size and data[np.uint64(at)] != 10:
+                at += 1
+        elif kind == _PART:
+            while at < size and classes[data[np.uint64(at)]] == _PART:
+                packed[np.uint64(kept)] = data[np.uint64(at)]
+                kept, at = kept + 1, at + 1
+            if comma < 0 and at + 1 < size and data[at] == 44 and 48 <= data[at + 1] <= 57:
+                comma = count
+            count += 1
+            offsets[np.uint64(count)] = kept
+        else:
+            at += 1
+            if kind == _NEWLINE:
+                line += 1
+                line_starts[np.uint64(line)] = count
+    line_starts[line + 1] = count
+    return count, comma
+
+
+def write_rows(file: IO[bytes], *columns: np.ndarray | str) -> None:
+    """A line for each row of the columns, (rows,) or (rows, width). Numbers round-trip."""
+    import pyarrow.compute as pc
+
+    arrays = [column for column in columns if not isinstance(column, str)]
+    step = max(1, _SLAB // sum(max(array[:1].size, 1) for array in arrays))
+    for start in range(0, len(arrays[0]), step):
+        fields = [
+            column if isinstance(column, str) else _join(column[start : start + step], " ")
+            for column in columns
+        ]
+        file.write(_join_all(pc.binary_join_element_wise(*fields, " "), "\n") + b"\n")
+
+
+def write_line(file: IO[bytes], numbers: np.ndarray) -> None:
+    for start in range(0, len(numbers), _SLAB):
+        text = to_arrow(numbers[start : start + _SLAB]).cast(pa.string())
+        file.write(b" " * (start > 0) + _join_all(text, " "))
+    file.write(b"\n")
+
+
+def _join(rows: np.ndarray, separator: str) -> pa.Array:
+    import pyarrow.compute as pc
+
+    starts = to_arrow(np.arange(len(rows) + 1, dtype=np.int32) * np.int32(rows[0].size))
+    text = to_arrow(rows.ravel()).cast(pa.string())
+    return pc.binary_join(pa.ListArray.from_arrays(starts, text), separator)
+
+
+def _join_all(text: pa.Array, separator: str) -> bytes:
+    import pyarrow.compute as pc
+
+    whole = pa.ListArray.from_arrays(to_arrow(np.array([0, len(text)], np.int32)), text)
+    return pc.binary_join(whole, separator)[0].as_buffer().to_pybytes()

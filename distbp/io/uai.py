@@ -1,0 +1,152 @@
+"""The UAI competition's models and evidence. In a table the last variable changes fastest."""
+
+import numpy as np
+
+from distbp.errors import InputError
+from distbp.io.files import PathLike, ending, writing
+from distbp.io.tables import add_tables
+from distbp.io.tokens import Tokens, write_line, write_rows
+from distbp.kernels.algebra import LOG_FLOOR
+from distbp.model.graph import MAX_ARITY, MAX_STATES, FactorGraph
+from distbp.model.potentials import LogTable, Table
+from partitioner.jit import kernel
+
+_SHORT, _ARITY, _UNKNOWN, _REPEATED, _SIZE = range(1, 6)
+_MAX_SPARE_STATES = 2**27  # states that no table in the file accounts for
+_MAX_WRITTEN = 2**30  # table entries
+
+
+def read(path: PathLike) -> FactorGraph:
+    """A `.uai` model, or a `.LG` one, whose tables hold natural logarithms."""
+    tokens = Tokens(path)
+    tokens.require_count(1, "the header MARKOV or BAYES")
+    if tokens[0].upper() not in ("MARKOV", "BAYES"):
+        raise tokens.error(0, f"expected the header MARKOV or BAYES, found {tokens[0]!r}")
+    numbers = tokens.numbers(1)  # numbers[i] is token i + 1
+    count = _count(tokens, numbers, 0, "variables")
+    states = numbers[1 : 1 + count]
+    valid = (states >= 1) & (states <= MAX_STATES) & (states == np.floor(states))
+    tokens.require(valid, 2, f"a variable has 1 to {MAX_STATES:,} states")
+    if states.sum() > len(tokens) + _MAX_SPARE_STATES:
+        raise tokens.error(2, f"{states.sum():,.0f} states in all are too many for so few tables")
+    factors = _count(tokens, numbers, 1 + count, "factors")
+
+    scope_starts, table_starts = np.zeros(factors + 1, np.int64), np.empty(factors, np.int64)
+    variables = np.empty(len(numbers), np.int64)
+    fault, at, factor, size = _walk(numbers, count, scope_starts, variables, table_starts)
+    if fault:
+        found = tokens[at + 1] if at + 1 < len(tokens) else ""
+        reasons = {
+            _SHORT: "the file ends before this factor is complete",
+            _ARITY: f"a scope has 0 to {MAX_ARITY} variables; found {found}",
+            _UNKNOWN: f"there is no variable {found}: they are numbered 0 to {count - 1}",
+            _REPEATED: f"the scope repeats variable {found}",
+            _SIZE: f"the scope needs a table of {size:.0f} entries; found the count {found}",
+        }
+        raise tokens.error(at + 1, f"factor {factor}: {reasons[fault]}")
+    if at < len(numbers):
+        raise tokens.error(at + 1, f"found {tokens[at + 1]} after the last of {factors} tables")
+    if logarithms := ending(path) == ".lg":
+        tokens.require(numbers <= -LOG_FLOOR, 1, "a log potential must not be NaN or +inf")
+    else:
+        rule = "a potential must be finite and not negative (name a file of logarithms .LG)"
+        tokens.require((numbers >= 0) & (numbers < np.inf), 1, rule)
+
+    graph = FactorGraph()
+    graph.add_variables(count, states.astype(np.int64))
+    scopes = (scope_starts, variables[: scope_starts[-1]])
+    add_tables(graph, *scopes, table_starts, numbers, LogTable if logarithms else Table)
+    return graph
+
+
+def _count(tokens: Tokens, numbers: np.ndarray, at: int, what: str) -> int:
+    tokens.require_count(at + 2, f"the number of {what}")
+    if not (numbers[at] >= 0 and numbers[at] == np.floor(numbers[at])):
+        raise tokens.error(at + 1, f"expected the number of {what}, found {tokens[at + 1]}")
+    if numbers[at] >= len(numbers) - at:
+        raise tokens.error(at + 1, f"the file is too short for its {tokens[at + 1]} {what}")
+    return int(numbers[at])
+
+
+@kernel
+def _walk(
+    numbers: np.ndarray,
+    count: int,
+    scope_starts: np.ndarray,
+    variables: np.ndarray,
+    table_starts: np.ndarray,
+) -> tuple[int, int, int, float]:
+    """Find the scopes and tables. Returns a fault or 0, where it stopped, the factor, its size."""
+    at, listed = count + 2, 0
+    for factor in range(len(table_starts)):
+        if at >= len(numbers):
+            return _SHORT, at, factor, 0.0
+        if not (0 <= numbers[at] <= MAX_ARITY and numbers[at] == int(numbers[at])):
+            return _ARITY, at, factor, 0.0
+        end = at + 1 + int(numbers[at])
+        if end > len(numbers):
+            return _SHORT, end, factor, 0.0
+        for member in range(at + 1, end):
+            if not (0 <= numbers[member] < count and numbers[member] == int(numbers[member])):
+                return _UNKNOWN, member, factor, 0.0
+            for earlier in range(at + 1, member):
+                if numbers[earlier] == numbers[member]:
+                    return _REPEATED, member, factor, 0.0
+            variables[listed] = int(numbers[member])
+            listed += 1
+        at, scope_starts[factor + 1] = end, listed
+    for factor in range(len(table_starts)):
+        size = 1.0
+        for member in range(scope_starts[factor], scope_starts[factor + 1]):
+            size *= numbers[1 + variables[member]]
+        if at < len(numbers) and numbers[at] != size:
+            return _SIZE, at, factor, size
+        if at + size >= len(numbers):
+            return _SHORT, len(numbers), factor, size
+        table_starts[factor] = at + 1
+        at += 1 + int(size)
+    return 0, at, 0, 0.0
+
+
+def read_evidence(path: PathLike, graph: FactorGraph) -> tuple[np.ndarray, np.ndarray]:
+    """(variables, states) from `n variable state ...`, with or without a leading sample count."""
+    tokens = Tokens(path, decimals=False)
+    numbers = tokens.numbers(0, np.int64)
+    if not len(numbers):
+        return numbers, numbers
+    first = 1 - len(numbers) % 2  # the layouts differ in the parity of their length
+    if (first and numbers[0] != 1) or 2 * int(numbers[first]) != len(numbers) - first - 1:
+        raise tokens.error(
+            0,
+            "expected a count and that many pairs 'variable state', perhaps after a sample count "
+            f"of 1; found {tokens[0]} and {len(numbers) - 1} more numbers",
+        )
+    places = np.arange(first + 1, len(numbers), 2)
+    variables, states = numbers[places], numbers[places + 1]
+    count = graph.num_variables
+    rule = f"the model's variables are numbered 0 to {count - 1}"
+    tokens.require((variables >= 0) & (variables < count), places, rule)
+    valid = (states >= 0) & (states < graph.states[variables])
+    tokens.require(valid, places + 1, "a state must be below its variable's number of states")
+    return variables, states
+
+
+def write(graph: FactorGraph, path: PathLike) -> None:
+    """Write potentials, or logarithms if the name ends in `.LG`. Names are not kept."""
+    blocks = graph.dense_blocks(_MAX_WRITTEN)
+    logarithms = ending(path) == ".lg"
+    for _, tables in [] if logarithms else blocks:
+        if np.abs(tables[np.isfinite(tables)]).max(initial=0) > 708:
+            raise InputError(f"{path}: a potential is past the range of a double; write a .LG file")
+    with writing(path) as file:
+        file.write(b"MARKOV\n%d\n" % graph.num_variables)
+        write_line(file, graph.states)
+        file.write(b"%d\n" % sum(len(scopes) for scopes, _ in blocks))
+        for scopes, _ in blocks:
+            write_rows(file, str(scopes.shape[1]), scopes)
+        file.write(b"\n")
+        for scopes, tables in blocks:
+            flat = (tables if logarithms else np.exp(tables)).reshape(len(tables), -1)
+            write_rows(
+                file, str(flat.shape[1]), np.broadcast_to(flat, (len(scopes), flat.shape[1]))
+            )
