@@ -3,7 +3,7 @@
 import numpy as np
 
 from partitioner.graph import Graph
-from partitioner.jit import inline, kernel
+from partitioner.jit import inline, kernel, prefetch
 from partitioner.traversal import sort_by
 
 FREE = 0xFFFFFFFF
@@ -45,6 +45,10 @@ def _match(
     """
     count = 0
     for vertex in range(len(clusters)):
+        if vertex + 8 < len(clusters) and clusters[vertex + 8] == FREE:
+            for entry in range(graph.starts[vertex + 8], graph.starts[vertex + 9]):
+                prefetch(clusters, graph.neighbours[entry])
+                prefetch(graph.vertex_weights, graph.neighbours[entry])
         if clusters[vertex] != FREE:
             continue
         weight = graph.vertex_weights[vertex]
@@ -87,7 +91,20 @@ def _merge_rows(
     """places[c] is one past where cluster c last stood in `coarse.neighbours`."""
     end = start = np.uint32(0)
     current = np.uint32(0)
-    for vertex in members:
+    for rank in range(len(members)):
+        vertex = members[rank]
+        if rank + 24 < len(members):
+            prefetch(graph.starts, members[rank + 24])
+            prefetch(graph.neighbours, graph.starts[members[rank + 16]])
+            prefetch(graph.edge_weights, graph.starts[members[rank + 16]])
+            for entry in range(
+                graph.starts[members[rank + 8]], graph.starts[members[rank + 8] + 1]
+            ):
+                prefetch(clusters, graph.neighbours[entry])
+            for entry in range(
+                graph.starts[members[rank + 3]], graph.starts[members[rank + 3] + 1]
+            ):
+                prefetch(places, clusters[graph.neighbours[entry]])
         if clusters[vertex] != current:
             current, start = clusters[vertex], end
         for entry in range(graph.starts[vertex], graph.starts[vertex + 1]):

@@ -2,18 +2,22 @@
 
 import functools
 import hashlib
-import inspect
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching
+from llvmlite import ir
+from numba.core import caching, cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
 log = logging.getLogger(__name__)
+
+_ROOT = Path(__file__).parents[1]
+_IMPORT = re.compile(r"^from ((?:distbp|partitioner)[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 # Kernels allocate nothing, so they need no reference counts (_nrt).
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -38,6 +42,21 @@ def overload(stub: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
+@numba.extending.intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Ask for the cache line of array.flat[index]. An index out of range does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        data = context.make_array(array)(context, builder, values[0]).data
+        address = builder.gep(data, [context.cast(builder, values[1], index, numba.int64)])
+        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.bitcast(address, pointer), word(0), word(3), word(1)])
+
+    return numba.void(array, index), emit
+
+
 def announce() -> None:
     log.info("compiling kernels for this kind of input; later runs load them from disk")
 
@@ -51,24 +70,44 @@ def compiling() -> bool:
 
 
 @functools.cache
-def _source_digest(folder: Path) -> str:
-    sources = [Path(__file__), *sorted(folder.glob("*.py"))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+def _source(module: str) -> tuple[bytes, list[str]]:
+    """The digest of one of our modules, if there is one of that name, and what it imports."""
+    path = _ROOT.joinpath(*module.split(".")).with_suffix(".py")
+    text = path.read_bytes() if path.is_file() else b""
+    imported = []
+    for package, names in _IMPORT.findall(text.decode()):
+        imported += [package, *(f"{package}.{name}" for name in re.findall(r"\b[a-z]\w*", names))]
+    return hashlib.sha256(text).digest(), imported
+
+
+@functools.cache
+def _source_digest(module: str) -> str:
+    """Of a module and all that it imports from our packages."""
+    reached, waiting = set(), [module]
+    while waiting:
+        if (name := waiting.pop()) not in reached:
+            reached.add(name)
+            waiting += _source(name)[1]
+    return hashlib.sha256(b"".join(_source(name)[0] for name in sorted(reached))).hexdigest()
 
 
 class _SignatureCache(caching.FunctionCache):
-    """Numba's cache with an index per signature, stamped with the kernel's whole folder.
+    """Numba's cache with an index per signature, stamped with all the kernel's sources.
 
     Numba's own index is shared by all signatures without a lock, so actors that compile at once
     can claim one file, and it goes stale unnoticed when a callee in another file changes.
     """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._digest = _source_digest(function.__module__)
 
     def _select(self, sig: Any, codegen: Any) -> None:
         variant = hashlib.sha256(repr((sig, codegen.magic_tuple())).encode()).hexdigest()[:16]
         self._cache_file = caching.IndexDataCacheFile(
             self._cache_path,
             f"{self._impl.filename_base}.{variant}",
-            _source_digest(Path(inspect.getfile(self._py_func)).parent),
+            self._digest,
         )
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:

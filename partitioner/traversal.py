@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.jit import kernel
+from partitioner.jit import kernel, prefetch
 
 
 class Traversal(NamedTuple):
@@ -48,8 +48,12 @@ def _search(
         while head < tail:
             if head == level_end:
                 depth, level_end = depth + 1, tail
-            vertex = order[head]
-            level[head], component[head] = depth, components
+            if head + 24 < tail:
+                prefetch(starts, order[np.uint64(head + 24)])
+                prefetch(neighbours, starts[order[np.uint64(head + 12)]])
+                prefetch(seen, order[np.uint64(head + 12)])
+            vertex = order[np.uint64(head)]
+            level[np.uint64(head)], component[np.uint64(head)] = depth, components
             head += 1
             for entry in range(starts[vertex], starts[vertex + 1]):
                 other = neighbours[entry]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import distbp
+from distbp import cli
 from distbp.loopy import arithmetic, placement, structure
 from distbp.loopy.pieces import Division
 
@@ -44,3 +45,15 @@ def as_large(monkeypatch):
     """Treat small models like large ones: float32, wide vectors, several variables in a chunk."""
     monkeypatch.setattr(arithmetic, "_SMALL", 0)
     monkeypatch.setattr(structure, "_FEW_VARIABLES", 0)
+
+
+@pytest.fixture
+def command(capsys):
+    """Run the command in this process: (exit status, standard output, standard error)."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            cli.main([str(argument) for argument in arguments])
+        return ended.value.code, *capsys.readouterr()
+
+    return run

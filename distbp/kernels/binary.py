@@ -71,6 +71,7 @@ def update_chunk(
     layout: Layout,
     state: BinaryState,
     chunk: int,
+    forward: bool,
     damping: float,
     checking: bool,
 ) -> tuple[Vector, float, int]:

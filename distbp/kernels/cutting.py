@@ -5,7 +5,7 @@ The variables of a factor form a ring: each is linked to the next in the scope.
 
 import numpy as np
 
-from partitioner.jit import kernel
+from partitioner.jit import inline, kernel
 
 
 @kernel
@@ -37,10 +37,19 @@ def rank_in_part(parts: np.ndarray, sizes: np.ndarray, ranks: np.ndarray) -> Non
 @kernel
 def route_rows(scopes: np.ndarray, parts: np.ndarray, cursor: np.ndarray, rows: np.ndarray) -> None:
     """List each factor at the `cursor` of every part it touches. With empty `rows`, only count."""
-    factors, arity = scopes.shape
-    for row in range(factors):
+    if scopes.shape[1] == 2:  # as a constant, the arity lets the short loops unroll
+        _route_rows(scopes, 2, parts, cursor, rows)
+    else:
+        _route_rows(scopes, scopes.shape[1], parts, cursor, rows)
+
+
+@inline
+def _route_rows(
+    scopes: np.ndarray, arity: int, parts: np.ndarray, cursor: np.ndarray, rows: np.ndarray
+) -> None:
+    for row in range(len(scopes)):
         for axis in range(arity):
-            part = parts[scopes[row, axis]]
+            part = np.uint32(parts[scopes[row, axis]])
             new = True
             for earlier in range(axis):
                 new &= parts[scopes[row, earlier]] != part

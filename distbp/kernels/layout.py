@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.kernels.simd import MAX_LANES
-from partitioner.jit import kernel
+from partitioner.jit import inline, kernel, prefetch
 
 _CHUNK_ENTRIES = 4096  # a chunk's messages should stay in the first-level cache
 COARSE = 4  # the lookup from slots to blocks has an entry per 2 ** COARSE slots
@@ -43,7 +43,9 @@ def shape_keys(
     """Drop the ghosts from `order` and `level`, and key the rest by degree and state count."""
     kept = 0
     for rank in range(len(order)):
-        variable = order[rank]
+        variable, later = order[rank], order[min(rank + 32, len(order) - 1)]
+        prefetch(starts, later)
+        prefetch(states, later)
         if variable < own:
             order[kept], level[kept] = variable, level[rank]
             degree = starts[variable + 1] - starts[variable]
@@ -77,8 +79,12 @@ def form_chunks(
                 break
             count += 1
         for lane in range(count):
-            cursor[order[position + lane], 0] = slot + lane
-            cursor[order[position + lane], 1] = count
+            later = order[np.uint64(min(position + lane + 48, len(order) - 1))]
+            prefetch(cursor, 2 * later)
+            prefetch(starts, later)
+            prefetch(states, later)
+            variable = order[np.uint64(position + lane)]
+            cursor[variable, 0], cursor[variable, 1] = slot + lane, count
         chunks[made, 0], chunks[made, 1] = position, slot
         chunks[made, 2], chunks[made, 3] = degree, size
         position, slot, made = position + count, slot + count * degree, made + 1
@@ -99,37 +105,48 @@ def assign_slots(
 
     Lists in `exports` the pairs (slot, shard that has a ghost of it), and returns their number.
     """
-    factors, arity = scopes.shape
     own = len(cursor) - len(ghost_owner)
     exported = 0
-    for row in range(factors):
-        first = cursor[scopes[row, 0], 0]
-        slot, cut = first, False
-        for axis in range(arity):
-            variable = scopes[row, axis]
-            partner[slot] = cursor[variable, 0]
-            slot = cursor[variable, 0]
-            cursor[variable, 0] = slot + cursor[variable, 1]
-            cut |= variable >= own
-        partner[slot] = first
-        first_slots[row] = first
-        if not cut:
+    for row in range(len(scopes)):
+        if scopes.shape[1] == 2:  # as a constant, the arity lets the short loops unroll
+            first_slots[row], highest = _join_ring(scopes, row, 2, cursor, partner)
+        else:
+            first_slots[row], highest = _join_ring(scopes, row, scopes.shape[1], cursor, partner)
+        if highest < own:
             continue
-        for axis in range(arity):
-            slot = partner[slot]
-            if scopes[row, axis] >= own:
-                continue
+        slot = first_slots[row]
+        for variable in scopes[row]:
             listed = exported
-            for other in range(arity):
-                if scopes[row, other] >= own:
-                    shard = ghost_owner[scopes[row, other] - own]
+            for other in scopes[row]:
+                if variable < own <= other:
                     new = True
                     for earlier in range(listed, exported):
-                        new &= exports[earlier, 1] != shard
+                        new &= exports[earlier, 1] != ghost_owner[other - own]
                     if new:
-                        exports[exported, 0], exports[exported, 1] = slot, shard
+                        exports[exported, 0], exports[exported, 1] = slot, ghost_owner[other - own]
                         exported += 1
+            slot = partner[slot]
     return exported
+
+
+@inline
+def _join_ring(
+    scopes: np.ndarray, row: int, arity: int, cursor: np.ndarray, partner: np.ndarray
+) -> tuple[int, int]:
+    """Returns the factor's first slot and its highest variable."""
+    later = np.uint64(min(row + 32, len(scopes) - 1))
+    first = slot = cursor[scopes[row, 0], 0]
+    highest = np.uint32(0)
+    for axis in range(arity):
+        prefetch(partner, cursor[scopes[later, axis], 0])
+        variable = scopes[row, axis]
+        following = cursor[variable, 0]
+        if axis:
+            partner[slot] = following
+        cursor[variable, 0] = following + cursor[variable, 1]
+        slot, highest = following, max(highest, variable)
+    partner[slot] = first
+    return first, highest
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 pending[block] is the largest change among the block's inputs since its last update. For a block
 of ghosts, it is the largest change among the messages that their owner is waiting for.
+untold[block] adds up the block's own changes while they are too small to wake its readers.
 """
 
 from collections.abc import Callable
@@ -31,7 +32,13 @@ def _by_form(stub: Callable[..., Any]) -> Callable[..., Any]:
 
 @_by_form
 def update_chunk(
-    algebra: Algebra, layout: Layout, state: State, chunk: int, damping: float, checking: bool
+    algebra: Algebra,
+    layout: Layout,
+    state: State,
+    chunk: int,
+    forward: bool,
+    damping: float,
+    checking: bool,
 ) -> tuple[Vector, float, int]:
     """Recompute the messages that a chunk's variables send.
 
@@ -60,6 +67,7 @@ def sweep(
     layout: Layout,
     state: State,
     pending: np.ndarray,
+    untold: np.ndarray,
     blocks: np.ndarray,
     forward: bool,
     threshold: float,
@@ -82,7 +90,9 @@ def sweep(
         changes = simd.splat(algebra, 0.0)
         for step in range(last - first):
             chunk = np.uint32(first + step if forward else last - 1 - step)
-            moved, share, failed = update_chunk(algebra, layout, state, chunk, damping, checking)
+            moved, share, failed = update_chunk(
+                algebra, layout, state, chunk, forward, damping, checking
+            )
             if failed >= 0:
                 return updates, worst, log_z, failed
             changes = simd.maximum(moved, changes)
@@ -91,8 +101,10 @@ def sweep(
         updates += np.int64(layout.chunk_slot[last] - layout.chunk_slot[first])
         worst = max(worst, residual)
         pending[block] = residual if checking or damping > 0 else 0.0
-        if not checking and residual > threshold:
-            _wake(layout, pending, block, residual)
+        untold[block] = 0.0 if checking else untold[block] + residual
+        if not checking and untold[block] > threshold:
+            _wake(layout, pending, block, untold[block])
+            untold[block] = 0.0
     return updates, worst, log_z, -1
 
 

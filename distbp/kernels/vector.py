@@ -25,10 +25,10 @@ from distbp.kernels.algebra import (
     to_log,
     zero,
 )
-from distbp.kernels.factors import ARITY, KIND, factor_message
+from distbp.kernels.factors import ARITY, KIND, ORIGIN, TABLE, factor_message
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, kernel
+from partitioner.jit import inline, kernel, prefetch
 
 # An entry that falls when its state is already this far below the best has settled.
 _NEGLIGIBLE = -100.0
@@ -96,6 +96,7 @@ def update_chunk(
     layout: Layout,
     state: VectorState,
     chunk: int,
+    forward: bool,
     damping: float,
     checking: bool,
 ) -> tuple[Vector, float, int]:
@@ -111,7 +112,14 @@ def update_chunk(
     unary = state.unary_start[chunk]
     beliefs, belief = (state.beliefs, unary) if checking else (scratch, 2 * cavities)
 
+    ahead = max(degree * count, 16) * (1 if forward else -1)  # slots, to the next chunk
     for k in range(degree * count):
+        later = np.uint64(min(max(first + k + ahead, 0), len(state.terms) - 1))
+        prefetch(state.previous, state.terms[later, ORIGIN])
+        prefetch(state.tables, state.terms[later, TABLE])
+        prefetch(state.tables, state.terms[later, TABLE] + 16)
+        prefetch(state.previous, state.message_start[chunk] + (k + ahead) * width)
+        prefetch(state.terms, 4 * (first + k + 2 * ahead))
         factor_message(algebra, layout, state, first + k, states, k * width)
 
     for s in range(0, row, algebra.lanes):

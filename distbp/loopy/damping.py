@@ -30,6 +30,7 @@ class Damper:
         self._probe: Probe | None = None
         self._first = self._last = np.empty(0)
         self._path = 0.0
+        self._suspected = False
 
     @property
     def damping(self) -> float:
@@ -39,6 +40,7 @@ class Damper:
         """Take note of a sweep."""
         if residual < self._best / 2:
             self._best, self._stagnant, self._window, self._probe = residual, 0, _WINDOW, None
+            self._suspected = False
             return
         self._stagnant += 1
         if self._probe is not None:
@@ -54,8 +56,12 @@ class Damper:
 
     def _judge(self, residual: float) -> None:
         self._probe = None
-        if np.abs(self._last - self._first).sum() > _WANDERING * self._path:
+        drifting = np.abs(self._last - self._first).sum() > _WANDERING * self._path
+        suspected, self._suspected = self._suspected, not drifting
+        if drifting:
             self._window *= 2  # a slow cycle looks like drift through a short window
+        elif not (suspected or self.damping):
+            return  # late mail or rounding can fill one window, and damping slows the kernels
         elif len(self._levels) > 1:
             del self._levels[0]
             self._best, self._stagnant, self._window = residual, 0, _WINDOW

@@ -93,18 +93,20 @@ class LoopyEngine:
         watch = options.progress or (lambda progress: None)
         with self._naming_contradictions():
             with self._clock.phase("build"):
-                unary = observations.log_unary()
-                team.call("prepare", lambda shard: (settings, self._division.take(unary, shard)))
-                del unary
+                self._prepare(settings, observations.log_unary())
             with self._clock.phase("solve"):
                 while True:
                     (team.run_in_rounds if lockstep else team.run_free)(watch)
-                    threshold = max(threshold / 2, options.tolerance / 8)
+                    # If the check fails, changes that were too small to pass on have added up.
+                    threshold = max(threshold * 0.7, options.tolerance / 8)
                     checks: list[Check] = team.round("check", threshold)
                     progress = Progress.combine(check.progress for check in checks)
                     watch(progress)
                     if progress.residual <= options.tolerance or any(c.spent for c in checks):
                         return checks
+
+    def _prepare(self, settings: Settings, unary: np.ndarray) -> None:
+        self._team.call("prepare", lambda shard: (settings, self._division.take(unary, shard)))
 
     @contextlib.contextmanager
     def _naming_contradictions(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Cutting a graph into pieces: the rows that each shard is built from."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -84,7 +85,7 @@ class Division:
         np.cumsum(ends, out=ends)
         routed = np.empty(ends[-1], np.uint32)
         cutting.route_rows(group.scopes, self.parts, ends[:-1].copy(), routed)
-        return [routed[start:stop] for start, stop in zip(ends, ends[1:], strict=False)]
+        return [routed[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 class Cutter:

@@ -87,6 +87,7 @@ class LoopyShard:
         self._settings, self._threshold = settings, settings.threshold
         self._pending = np.full(len(self._layout.block_chunk) - 1, np.inf)
         self._own_pending = self._pending[: self._structure.blocks]
+        self._untold = np.zeros(self._structure.blocks)
         self._damper = Damper(settings.damping, self._new_probe)
         self._updates = self._steps = 0
         self._residual = self._window_residual = 0.0
@@ -198,7 +199,7 @@ class LoopyShard:
         budget = 2**62 if check else min(max(self._budget(), 1), 2**62)
         how = (forward, threshold, budget, self._damper.damping, check)
         *outcome, failed = sweep.sweep(
-            self._algebra, self._layout, state, self._pending, blocks, *how
+            self._algebra, self._layout, state, self._pending, self._untold, blocks, *how
         )
         if failed >= 0:
             raise LocalContradiction(self._number, int(self._layout.order[failed]))

@@ -9,8 +9,9 @@ from distbp.kernels import cutting
 from distbp.model.groups import FactorGroup
 from partitioner.traversal import breadth_first
 
-_SAMPLE = 1 << 13  # factors that stand for the whole graph
-_LOCAL_CUT = 0.02  # runs of ids that cut a smaller share of the work make good shards
+# Runs of ids make good shards if they cut less than this share of the work.
+_THREAD_CUT, _ACTOR_CUT = 0.02, 0.0005
+_SAMPLED_CUTS = 100  # cut factors in a sample, at that share
 
 
 def slot_work(group: FactorGroup, states: float) -> int:
@@ -46,8 +47,8 @@ def metis_parts(
     count: int, groups: Sequence[FactorGroup], states: float, shards: int, seed: int
 ) -> np.ndarray:
     """Parts of equal work with few factors between them."""
-    if shards == 1:
-        return np.zeros(count, np.int32)
+    if (parts := id_runs(count, groups, states, shards, _ACTOR_CUT)) is not None:
+        return parts  # METIS could not pay for itself
     links = [group.scopes for group in groups if group.arity == 2]
     for group in groups:
         if group.arity > 2:
@@ -65,29 +66,36 @@ def quick_parts(
 
     They are runs of ids where that cuts little, otherwise runs of the breadth-first order.
     """
+    if (parts := id_runs(count, groups, states, shards, _THREAD_CUT)) is not None:
+        return parts
+    order = breadth_first(*rings(count, [group.scopes for group in groups])).order
+    passed = np.cumsum(_work(count, groups, states)[order])
+    parts = np.empty(count, np.int32)
+    parts[order] = _runs(np.searchsorted(passed, np.arange(1, shards) / shards * passed[-1]), count)
+    return parts
+
+
+def id_runs(
+    count: int, groups: Sequence[FactorGroup], states: float, shards: int, limit: float
+) -> np.ndarray | None:
+    """Runs of ids with equal work, if they cut at most the share `limit` of a sample of it."""
     factors = sum(len(group) for group in groups)
     if shards == 1 or not factors:
-        return np.zeros(count, np.int32)
-    targets = np.arange(1, shards) / shards
-    random = np.random.default_rng(0)
+        return _runs(np.arange(1, shards) * count // shards, count)
+    random, size = np.random.default_rng(0), min(int(_SAMPLED_CUTS / limit), 16 * factors)
     samples = [
-        group.scopes[random.integers(len(group), size=1 + _SAMPLE * len(group) // factors)]
+        group.scopes[random.integers(len(group), size=1 + size * len(group) // factors)]
         for group in groups
     ]
     weights = [np.full(s.shape, slot_work(g, states)) for g, s in zip(groups, samples, strict=True)]
     ends, work = (np.concatenate(arrays, axis=None) for arrays in (samples, weights))
+    targets = np.arange(1, shards) / shards
     bounds = np.quantile(ends, targets, weights=work, method="inverted_cdf").astype(np.int64)
     cut = sum(
         weight[np.ptp(np.searchsorted(bounds, sample, side="right"), axis=1) > 0].sum()
         for sample, weight in zip(samples, weights, strict=True)
     )
-    if cut <= _LOCAL_CUT * work.sum():
-        return _runs(bounds, count)
-    order = breadth_first(*rings(count, [group.scopes for group in groups])).order
-    passed = np.cumsum(_work(count, groups, states)[order])
-    parts = np.empty(count, np.int32)
-    parts[order] = _runs(np.searchsorted(passed, targets * passed[-1]), count)
-    return parts
+    return _runs(bounds, count) if cut <= limit * work.sum() else None
 
 
 def _runs(bounds: np.ndarray, count: int) -> np.ndarray:

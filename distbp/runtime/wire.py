@@ -1,5 +1,7 @@
 """Envelopes as Arrow IPC buffers: one record batch, with a row for each link."""
 
+import itertools
+
 import numpy as np
 import pyarrow as pa
 
@@ -25,5 +27,5 @@ def decode(buffer: pa.Buffer) -> list[Envelope]:
     *header, lists = pa.ipc.open_stream(buffer).read_next_batch().columns
     starts = lists.offsets.to_pylist()
     flat = to_numpy(lists.values)
-    values = (flat[start:stop] for start, stop in zip(starts, starts[1:], strict=False))
+    values = (flat[start:stop] for start, stop in itertools.pairwise(starts))
     return list(map(Envelope, *(column.to_pylist() for column in header), values))

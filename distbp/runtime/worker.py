@@ -14,8 +14,8 @@ import numpy as np
 
 Route = tuple[int, int]  # source shard, target shard
 
-_LEAD = 4  # sweeps' worth of work on one set of boundaries before pausing for newer ones
-_PAUSE = 0.004  # seconds
+_LEAD = 1.5  # sweeps' worth of work on one set of boundaries before pausing for newer ones
+_PAUSE = 0.01  # seconds
 
 
 class Progress(NamedTuple):
@@ -131,15 +131,19 @@ class Worker:
     # Free running
 
     def run(self, epoch: int, interval: float) -> None:
-        """Work until halted, sending to other workers after `interval` seconds of work."""
+        """Work until halted, sending to other workers after `interval` seconds of work.
+
+        A long run changes slowly, so its boundaries may grow older: a share of its age.
+        """
         self.begin(epoch)
-        due, lead, heard = 0.0, _LEAD, self._progress().sweeps
+        start = time.monotonic()
+        due, patience, heard = 0.0, 1, self._progress().sweeps
         try:
             while self._halted < epoch:
-                sweeps = self._progress().sweeps
-                ahead = sweeps - heard >= lead
-                if remote := ahead or time.monotonic() >= due:
-                    due = time.monotonic() + interval
+                sweeps, now = self._progress().sweeps, time.monotonic()
+                ahead = sweeps - heard >= patience * max(_LEAD, sweeps / 6)
+                if remote := ahead or now >= due:
+                    due = now + min(max(interval, (now - start) / 20), 8 * interval)
                 busy = self.advance(remote)
                 with self._changed:
                     if not busy:
@@ -147,9 +151,9 @@ class Worker:
                     elif ahead and self._sent_abroad():
                         # Small shards outrun their mail. A silent neighbour earns fewer pauses.
                         self._changed.wait_for(self._news_from_abroad, _PAUSE)
-                        lead *= 2
+                        patience *= 2
                     if self._news_from_abroad():
-                        lead, heard = _LEAD, sweeps
+                        patience, heard = 1, sweeps
         finally:
             with self._changed:
                 self._ended = True

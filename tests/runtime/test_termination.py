@@ -1,0 +1,93 @@
+"""A seeded simulation of a network that delays, duplicates and reorders buffers."""
+
+import numpy as np
+import pytest
+
+import distbp
+from distbp.loopy import placement
+from distbp.runtime import team, wire
+from distbp.runtime.worker import Worker
+from tests import oracles
+
+
+class Simulation(team.Team):
+    """Real workers on one thread. Buffers linger in the network across rounds and runs."""
+
+    def __init__(self, shards, workers, random):
+        super().__init__(shards, workers)
+        self.random, self.network = random, []
+        self.members = [Worker(self.hosts, n, self.post) for n in range(workers)]
+
+    def post(self, host, envelopes):
+        copies = self.random.choice([1, 1, 2, 3])
+        self.network += [(host, wire.encode(envelopes))] * copies
+
+    def carry(self):
+        if self.network:
+            host, buffer = self.network.pop(self.random.integers(len(self.network)))
+            self.members[host].deliver(wire.decode(buffer))
+
+    def load(self, build, rows):
+        for shard, host in enumerate(self.hosts):
+            self.members[host].load(build, shard, rows(shard))
+
+    def close(self, healthy=True):
+        pass
+
+    def _start(self, worker, method, *arguments):
+        return getattr(self.members[worker], method)(*arguments)
+
+    def _wait(self, calls):
+        return calls
+
+    def round(self, method, *arguments):
+        epoch = next(team._epochs)
+        for member in self.members:
+            member.open_round(epoch)
+        while not all(member.has_round() for member in self.members):
+            self.carry()
+        return self._by_shard([member.close_round(method, *arguments) for member in self.members])
+
+    def run_free(self, watch):
+        epoch, before, now = next(team._epochs), None, []
+        for member in self.members:
+            member.begin(epoch)
+        chances = self.random.dirichlet([2, 2, 2]) * 0.85 + 0.05
+        while True:
+            event = self.random.choice(3, p=chances)
+            if event == 0:
+                self.carry()
+            elif event == 1:
+                self.members[self.random.integers(self.workers)].advance(self.random.random() < 0.5)
+            else:  # a poll reaches one worker at a time
+                now.append(self.members[len(now)].status(epoch, 0))
+                if len(now) == self.workers:
+                    if team.terminated(before, now):
+                        break
+                    before, now = now, []
+        for host, buffer in self.network:
+            self.members[host].deliver(wire.decode(buffer))
+        assert not any(member.advance(True) for member in self.members), "stopped with work left"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_faulty_network_never_stops_a_run_early(seed, scatter, monkeypatch):
+    random = np.random.default_rng(seed)
+    shards = int(random.integers(2, 7))
+    scatter(shards)
+    simulation = Simulation(shards, int(random.integers(2, shards + 1)), random)
+    monkeypatch.setattr(placement, "start_team", lambda *_: simulation)
+    model = oracles.random_loopy(
+        random, 24, [2] if seed % 2 else [2, 3], [2] if seed % 2 else [2, 3]
+    )
+    with distbp.Solver(model.graph(), method="loopy", tolerance=1e-6) as solver:
+        result = solver.marginals()
+        assert result.report.converged
+        np.testing.assert_allclose(result.beliefs[:], oracles.plain_bp(model)[0], atol=2e-6)
+        for member in simulation.members:
+            for shard in member._shards.values():
+                # One more undamped update, against the neighbours' present messages.
+                for neighbour in shard.neighbours:
+                    source = simulation.members[simulation.hosts[neighbour]]._shards[neighbour]
+                    shard.absorb(neighbour, source.outgoing(shard._number, True))
+                assert shard.check(1e-6).progress.residual <= 1e-6
