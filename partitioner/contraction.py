@@ -3,7 +3,7 @@
 import numpy as np
 
 from partitioner.graph import Graph
-from partitioner.jit import inline, kernel, prefetch
+from partitioner.jit import inline, int64, kernel, prefetch, uint32
 from partitioner.traversal import sort_by
 
 FREE = 0xFFFFFFFF
@@ -11,7 +11,7 @@ FREE = 0xFFFFFFFF
 
 @inline
 def edge_weight(graph: Graph, entry: int) -> int:
-    return np.int64(graph.edge_weights[entry]) if len(graph.edge_weights) else 1
+    return int64(graph.edge_weights[entry]) if len(graph.edge_weights) else 1
 
 
 def coarsen(graph: Graph, heaviest: int) -> tuple[Graph, np.ndarray]:
@@ -61,17 +61,17 @@ def _match(
                 size = graph.vertex_weights[other]
                 score = edge_weight(graph, entry) / (size + 1)
                 if score > mate_score and weight + size <= heaviest:
-                    mate, mate_score = np.int64(other), score
+                    mate, mate_score = int64(other), score
             else:
                 score = edge_weight(graph, entry) / (weights[clusters[other]] + 1)
                 if score > closest_score:
-                    closest, closest_score = np.int64(other), score
+                    closest, closest_score = int64(other), score
         cluster = FREE
         if mate < 0:
             if closest < len(clusters) and weights[clusters[closest]] + weight <= heaviest:
-                cluster = np.int64(clusters[closest])
+                cluster = int64(clusters[closest])
             elif waiting[closest] != FREE and weights[waiting[closest]] + weight <= heaviest:
-                cluster = np.int64(waiting[closest])
+                cluster = int64(waiting[closest])
             else:
                 waiting[closest] = count
         if cluster == FREE:
@@ -89,8 +89,8 @@ def _merge_rows(
     graph: Graph, clusters: np.ndarray, members: np.ndarray, places: np.ndarray, coarse: Graph
 ) -> None:
     """places[c] is one past where cluster c last stood in `coarse.neighbours`."""
-    end = start = np.uint32(0)
-    current = np.uint32(0)
+    end = start = uint32(0)
+    current = uint32(0)
     for rank in range(len(members)):
         vertex = members[rank]
         if rank + 24 < len(members):
@@ -112,9 +112,9 @@ def _merge_rows(
             if other == current:
                 continue
             if places[other] > start:
-                coarse.edge_weights[np.uint32(places[other] - 1)] += edge_weight(graph, entry)
+                coarse.edge_weights[uint32(places[other] - 1)] += edge_weight(graph, entry)
             else:
                 coarse.neighbours[end], coarse.edge_weights[end] = other, edge_weight(graph, entry)
-                end = np.uint32(end + 1)
+                end = uint32(end + 1)
                 places[other] = end
         coarse.starts[current + 1] = end

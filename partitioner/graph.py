@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from partitioner.jit import kernel
+from partitioner.jit import int64, kernel, uint64
 
 _WEIGHT_TOTAL = 2**30  # edge weights are scaled to integers whose sum stays near this
 
@@ -84,14 +84,14 @@ def _integers(weights: np.ndarray, least: int) -> np.ndarray:
 @kernel
 def _asymmetry(starts: np.ndarray, neighbours: np.ndarray) -> int:
     """A sum of 64-bit hashes in which each entry cancels its mirror image."""
-    balance = np.uint64(0)
+    balance = uint64(0)
     for row in range(len(starts) - 1):
-        vertex = np.uint64(row)
+        vertex = uint64(row)
         for entry in range(starts[row], starts[row + 1]):
-            other = np.uint64(neighbours[entry])
-            mixed = (min(vertex, other) << np.uint64(32)) | max(vertex, other)
+            other = uint64(neighbours[entry])
+            mixed = (min(vertex, other) << uint64(32)) | max(vertex, other)
             for _ in range(2):
-                mixed *= np.uint64(0x9E3779B97F4A7C15)
-                mixed ^= mixed >> np.uint64(29)
-            balance += mixed * np.uint64(np.int64(vertex < other) - np.int64(vertex > other))
-    return np.int64(balance)
+                mixed *= uint64(0x9E3779B97F4A7C15)
+                mixed ^= mixed >> uint64(29)
+            balance += mixed * uint64(int64(vertex < other) - int64(vertex > other))
+    return int64(balance)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import caching, cgutils
 from numba.core.compiler_lock import global_compiler_lock
@@ -18,6 +19,11 @@ log = logging.getLogger(__name__)
 
 _ROOT = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from ((?:distbp|partitioner)[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+# Casts in kernels. An unsigned index spares the test for a negative one.
+int64: Callable[[Any], Any] = np.int64
+uint64: Callable[[Any], Any] = np.uint64
+uint32: Callable[[Any], Any] = np.uint32
 
 # Kernels allocate nothing, so they need no reference counts (_nrt).
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}

@@ -4,7 +4,7 @@ import numpy as np
 
 from partitioner.contraction import edge_weight
 from partitioner.graph import Graph
-from partitioner.jit import kernel
+from partitioner.jit import int64, kernel
 
 _PASSES = 8
 
@@ -51,7 +51,7 @@ def _move(
         for at in range(count):
             part = touched[at]
             if part != home and loads[part] + weight <= limit and ties[part] > best_ties:
-                best, best_ties = np.int64(part), ties[part]
+                best, best_ties = int64(part), ties[part]
             ties[part] = 0
         if best < 0 or loads[home] == weight or (best_ties < held and loads[home] <= limit):
             continue

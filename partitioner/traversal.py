@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.jit import kernel, prefetch
+from partitioner.jit import kernel, prefetch, uint64
 
 
 class Traversal(NamedTuple):
@@ -49,15 +49,15 @@ def _search(
             if head == level_end:
                 depth, level_end = depth + 1, tail
             if head + 24 < tail:
-                prefetch(starts, order[np.uint64(head + 24)])
-                prefetch(neighbours, starts[order[np.uint64(head + 12)]])
-                prefetch(seen, order[np.uint64(head + 12)])
-            vertex = order[np.uint64(head)]
-            level[np.uint64(head)], component[np.uint64(head)] = depth, components
+                prefetch(starts, order[uint64(head + 24)])
+                prefetch(neighbours, starts[order[uint64(head + 12)]])
+                prefetch(seen, order[uint64(head + 12)])
+            vertex = order[uint64(head)]
+            level[uint64(head)], component[uint64(head)] = depth, components
             head += 1
             for entry in range(starts[vertex], starts[vertex + 1]):
                 other = neighbours[entry]
-                order[np.uint64(tail)] = other  # kept only if new: no branch to mispredict
+                order[uint64(tail)] = other  # kept only if new: no branch to mispredict
                 tail += 1 - seen[other]
                 seen[other] = 1
         components += 1
@@ -84,5 +84,5 @@ def _count_keys(keys: np.ndarray, starts: np.ndarray) -> None:
 @kernel
 def _distribute(keys: np.ndarray, cursor: np.ndarray, column: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(keys)):
-        out[np.uint64(cursor[keys[row]])] = column[row]
+        out[uint64(cursor[keys[row]])] = column[row]
         cursor[keys[row]] += 1

@@ -9,7 +9,7 @@ import pyarrow as pa
 from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
 from distbp.io.files import PathLike, read_text
-from partitioner.jit import kernel
+from partitioner.jit import kernel, uint64
 
 _PART, _SPACE, _COMMENT, _NEWLINE = range(4)
 _SLAB = 1 << 22  # numbers formatted at a time
@@ -103,24 +103,24 @@ def _split(
     size, at, kept, count, line, comma = len(data), 0, 0, 0, 0, -1
     offsets[0] = line_starts[0] = 0
     while at < size:
-        byte = data[np.uint64(at)]
+        byte = data[uint64(at)]
         kind = classes[byte]
         if kind == _COMMENT or (byte == 47 and at + 1 < size and data[at + 1] == 47):
-            while at < size and data[np.uint64(at)] != 10:
+            while at < size and data[uint64(at)] != 10:
                 at += 1
         elif kind == _PART:
-            while at < size and classes[data[np.uint64(at)]] == _PART:
-                packed[np.uint64(kept)] = data[np.uint64(at)]
+            while at < size and classes[data[uint64(at)]] == _PART:
+                packed[uint64(kept)] = data[uint64(at)]
                 kept, at = kept + 1, at + 1
             if comma < 0 and at + 1 < size and data[at] == 44 and 48 <= data[at + 1] <= 57:
                 comma = count
             count += 1
-            offsets[np.uint64(count)] = kept
+            offsets[uint64(count)] = kept
         else:
             at += 1
             if kind == _NEWLINE:
                 line += 1
-                line_starts[np.uint64(line)] = count
+                line_starts[uint64(line)] = count
     line_starts[line + 1] = count
     return count, comma
 

@@ -28,7 +28,7 @@ from distbp.kernels.algebra import (
 )
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, kernel
+from partitioner.jit import inline, int64, kernel
 
 
 class BinaryState(NamedTuple):
@@ -77,8 +77,8 @@ def update_chunk(
 ) -> tuple[Vector, float, int]:
     """See `sweep.update_chunk`."""
     position = layout.chunk_position[chunk]
-    count = np.int64(layout.chunk_position[chunk + 1] - position)
-    first, degree = np.int64(layout.chunk_slot[chunk]), np.int64(layout.chunk_degree[chunk])
+    count = int64(layout.chunk_position[chunk + 1] - position)
+    first, degree = int64(layout.chunk_slot[chunk]), int64(layout.chunk_degree[chunk])
     used = simd.first_lanes(algebra, count)
     field = simd.load(algebra, state.unary, position)
 
@@ -120,8 +120,8 @@ def update_chunk(
 def decide(algebra: Algebra, layout: Layout, state: BinaryState, chunk: int, lane: int) -> int:
     """See `sweep.decide`."""
     position = layout.chunk_position[chunk]
-    count = np.int64(layout.chunk_position[chunk + 1] - position)
-    slots = range(layout.chunk_slot[chunk] + lane, np.int64(layout.chunk_slot[chunk + 1]), count)
+    count = int64(layout.chunk_position[chunk + 1] - position)
+    slots = range(layout.chunk_slot[chunk] + lane, int64(layout.chunk_slot[chunk + 1]), count)
     belief = simd.splat(algebra, state.unary[position + lane])
     for slot in slots:
         w = simd.splat(algebra, state.coupling[slot & state.coupling_mask])
@@ -150,7 +150,7 @@ def set_unary(
             u1 += absorbed[position]
         top = u0 if u0 > u1 else u1
         if top == -math.inf:
-            return 0.0, np.int64(variable)
+            return 0.0, int64(variable)
         removed += top
         state.unary[position] = u1 - u0
     return removed, -1
@@ -161,7 +161,7 @@ def start_messages(algebra: Algebra, layout: Layout, state: BinaryState, chunks:
     """Let each variable of the first `chunks` chunks send its unary potential."""
     for chunk in range(chunks):
         position = layout.chunk_position[chunk]
-        count = np.int64(layout.chunk_position[chunk + 1] - position)
+        count = int64(layout.chunk_position[chunk + 1] - position)
         ratio = from_log(algebra, simd.load(algebra, state.unary, position))
         ratio = _saturate(algebra, state, ratio)
         for slot in range(layout.chunk_slot[chunk], layout.chunk_slot[chunk + 1], count):

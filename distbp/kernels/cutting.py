@@ -5,7 +5,7 @@ The variables of a factor form a ring: each is linked to the next in the scope.
 
 import numpy as np
 
-from partitioner.jit import inline, kernel
+from partitioner.jit import inline, kernel, uint32, uint64
 
 
 @kernel
@@ -49,13 +49,13 @@ def _route_rows(
 ) -> None:
     for row in range(len(scopes)):
         for axis in range(arity):
-            part = np.uint32(parts[scopes[row, axis]])
+            part = uint32(parts[scopes[row, axis]])
             new = True
             for earlier in range(axis):
                 new &= parts[scopes[row, earlier]] != part
             if new:
                 if len(rows):
-                    rows[np.uint64(cursor[part])] = row
+                    rows[uint64(cursor[part])] = row
                 cursor[part] += 1
 
 

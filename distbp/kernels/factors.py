@@ -14,7 +14,7 @@ from distbp.kernels.algebra import Algebra, from_log, plus, plus_lanes, times, z
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, kernel
+from partitioner.jit import inline, int64, kernel, uint64
 
 # Columns of `terms`: where the partner's message starts, its states, the kind, the parameters.
 ORIGIN, SIZE, KIND, TABLE = range(4)
@@ -36,7 +36,7 @@ def _contract(
     """plus over i < rows of weights[origin + i] * tables[table + i * stride + lane]"""
     result = zero(algebra)
     for i in range(rows):
-        weight = simd.splat(algebra, weights[np.uint64(origin + i)])
+        weight = simd.splat(algebra, weights[uint64(origin + i)])
         term = times(algebra, weight, simd.load(algebra, tables, table + i * stride))
         result = simd.maximum(term, result) if algebra.logarithmic else term + result
     if algebra.maximising or not algebra.logarithmic:
@@ -44,7 +44,7 @@ def _contract(
     # Knowing the largest term, a sum in logarithms needs only one log.
     mass = simd.splat(algebra, 0.0)
     for i in range(rows):
-        term = simd.load(algebra, tables, table + i * stride) + weights[np.uint64(origin + i)]
+        term = simd.load(algebra, tables, table + i * stride) + weights[uint64(origin + i)]
         mass = mass + exp(algebra, term - result)
     return result + log(algebra, mass)
 
@@ -53,14 +53,14 @@ def _contract(
 def _table_message(
     algebra: Algebra, layout: Layout, state: Any, slot: int, states: int, out: int
 ) -> None:
-    weights, origin = state.previous, np.int64(state.terms[slot, ORIGIN])
-    rows, member = np.int64(state.terms[slot, SIZE]), slot
+    weights, origin = state.previous, int64(state.terms[slot, ORIGIN])
+    rows, member = int64(state.terms[slot, SIZE]), slot
     # The outer product of the others' messages grows in alternate halves of the workspace.
-    for step in range(np.int64(state.terms[slot, KIND]) - 2):
-        member = np.int64(layout.partner[member])
-        size, half = np.int64(state.terms[member, SIZE]), (step & 1) * (len(state.workspace) // 2)
+    for step in range(int64(state.terms[slot, KIND]) - 2):
+        member = int64(layout.partner[member])
+        size, half = int64(state.terms[member, SIZE]), (step & 1) * (len(state.workspace) // 2)
         for i in range(rows):
-            weight = simd.splat(algebra, weights[np.uint64(origin + i)])
+            weight = simd.splat(algebra, weights[uint64(origin + i)])
             for s in range(0, size, algebra.lanes):
                 n = simd.load(algebra, state.previous, state.terms[member, ORIGIN] + s)
                 simd.store(state.workspace, half + i * size + s, times(algebra, weight, n))
@@ -77,7 +77,7 @@ def _potts_message(algebra: Algebra, state: Any, slot: int, states: int, out: in
 
     favoured(s) is n(s) if the potential attracts, and the plus of all other n if it repels.
     """
-    origin, size = np.int64(state.terms[slot, ORIGIN]), np.int64(state.terms[slot, SIZE])
+    origin, size = int64(state.terms[slot, ORIGIN]), int64(state.terms[slot, SIZE])
     mass = zero(algebra)
     for s in range(0, size, algebra.lanes):
         n = simd.load(algebra, state.previous, origin + s)
@@ -122,7 +122,7 @@ def factor_message(
 def describe_slots(layout: Layout, message_start: np.ndarray, terms: np.ndarray) -> None:
     """Put each slot's own message start and state count into ORIGIN and SIZE."""
     for chunk in range(len(layout.chunk_degree)):
-        first, last = np.int64(layout.chunk_slot[chunk]), np.int64(layout.chunk_slot[chunk + 1])
+        first, last = int64(layout.chunk_slot[chunk]), int64(layout.chunk_slot[chunk + 1])
         width = (message_start[chunk + 1] - message_start[chunk]) // max(last - first, 1)
         for slot in range(first, last):
             terms[slot, ORIGIN] = message_start[chunk] + (slot - first) * width
@@ -171,12 +171,12 @@ def place_tables(
             if shared_start >= 0:
                 terms[slot, TABLE] = shared_start + axis * entries
             if slot < own_slots if shared_start < 0 else factor == 0:
-                at, trailing = np.int64(terms[slot, TABLE]), entries // leading
+                at, trailing = int64(terms[slot, TABLE]), entries // leading
                 scale = top[factor]
                 for j in range(trailing):
                     for i in range(leading):
-                        value = parameters[row, np.uint64(i * trailing + j)]
-                        tables[np.uint64(at + j * leading + i)] = value - scale
+                        value = parameters[row, uint64(i * trailing + j)]
+                        tables[uint64(at + j * leading + i)] = value - scale
             slot = partner[slot]
 
 

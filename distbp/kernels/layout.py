@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.kernels.simd import MAX_LANES
-from partitioner.jit import inline, kernel, prefetch
+from partitioner.jit import inline, int64, kernel, prefetch, uint32, uint64
 
 _CHUNK_ENTRIES = 4096  # a chunk's messages should stay in the first-level cache
 COARSE = 4  # the lookup from slots to blocks has an entry per 2 ** COARSE slots
@@ -70,7 +70,7 @@ def form_chunks(
     position = slot = made = 0
     while position < len(order):
         first = order[position]
-        degree, size = np.int64(starts[first + 1] - starts[first]), np.int64(states[first])
+        degree, size = int64(starts[first + 1] - starts[first]), int64(states[first])
         most = min(width, _CHUNK_ENTRIES // max(degree * size, 1), len(order) - position)
         count = 1
         while count < most and level[position + count] == level[position]:
@@ -79,11 +79,11 @@ def form_chunks(
                 break
             count += 1
         for lane in range(count):
-            later = order[np.uint64(min(position + lane + 48, len(order) - 1))]
+            later = order[uint64(min(position + lane + 48, len(order) - 1))]
             prefetch(cursor, 2 * later)
             prefetch(starts, later)
             prefetch(states, later)
-            variable = order[np.uint64(position + lane)]
+            variable = order[uint64(position + lane)]
             cursor[variable, 0], cursor[variable, 1] = slot + lane, count
         chunks[made, 0], chunks[made, 1] = position, slot
         chunks[made, 2], chunks[made, 3] = degree, size
@@ -134,9 +134,9 @@ def _join_ring(
     scopes: np.ndarray, row: int, arity: int, cursor: np.ndarray, partner: np.ndarray
 ) -> tuple[int, int]:
     """Returns the factor's first slot and its highest variable."""
-    later = np.uint64(min(row + 32, len(scopes) - 1))
+    later = uint64(min(row + 32, len(scopes) - 1))
     first = slot = cursor[scopes[row, 0], 0]
-    highest = np.uint32(0)
+    highest = uint32(0)
     for axis in range(arity):
         prefetch(partner, cursor[scopes[later, axis], 0])
         variable = scopes[row, axis]
@@ -162,7 +162,7 @@ def find_readers(
     """List the blocks that each block shares a factor with. `stamp` starts as -1."""
     count = 0
     for block in range(len(block_slot) - 1):
-        low = high = np.uint32(0)  # the slots of the block that was found last
+        low = high = uint32(0)  # the slots of the block that was found last
         for slot in range(block_slot[block], block_slot[block + 1]):
             member = partner[slot]
             while member != slot:

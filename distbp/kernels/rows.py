@@ -5,7 +5,7 @@ A ragged column holds row v at values[offsets[v] : offsets[v + 1]].
 
 import numpy as np
 
-from partitioner.jit import kernel
+from partitioner.jit import kernel, uint64
 
 
 @kernel
@@ -14,7 +14,7 @@ def take_rows(values: np.ndarray, offsets: np.ndarray, ids: np.ndarray, out: np.
     at = 0
     for row in ids:
         for entry in range(offsets[row], offsets[row + 1]):
-            out[np.uint64(at)] = values[np.uint64(entry)]
+            out[uint64(at)] = values[uint64(entry)]
             at += 1
 
 
@@ -26,7 +26,7 @@ def add_rows(values: np.ndarray, offsets: np.ndarray, ids: np.ndarray, packed: n
         if at == len(packed):
             at = 0
         for entry in range(offsets[row], offsets[row + 1]):
-            values[np.uint64(entry)] += packed[np.uint64(at)]
+            values[uint64(entry)] += packed[uint64(at)]
             at += 1
 
 
@@ -37,7 +37,7 @@ def narrow_scopes(scopes: np.ndarray, variables: int, out: np.ndarray) -> int:
     for row in range(factors):
         for axis in range(arity):
             variable = scopes[row, axis]
-            if np.uint64(variable) >= np.uint64(variables):
+            if uint64(variable) >= uint64(variables):
                 return row
             for earlier in range(axis):
                 if scopes[row, earlier] == variable:
@@ -65,7 +65,7 @@ def take_spans(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: n
     at = 0
     for span in range(len(starts)):
         for entry in range(sizes[span]):
-            out[np.uint64(at + entry)] = values[np.uint64(starts[span] + entry)]
+            out[uint64(at + entry)] = values[uint64(starts[span] + entry)]
         at += sizes[span]
 
 
@@ -73,8 +73,8 @@ def take_spans(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: n
 def hash_rows(values: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
     """A 64-bit hash of each row of integers."""
     for row in range(len(out)):
-        mixed = np.uint64(offsets[row + 1] - offsets[row])
+        mixed = uint64(offsets[row + 1] - offsets[row])
         for entry in range(offsets[row], offsets[row + 1]):
-            mixed = (mixed + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ (mixed >> np.uint64(29))) + np.uint64(values[entry])
+            mixed = (mixed + uint64(1)) * uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> uint64(29))) + uint64(values[entry])
         out[row] = mixed

@@ -14,7 +14,7 @@ from distbp.kernels import binary, simd, vector
 from distbp.kernels.algebra import Algebra, change, log_change
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, kernel, overload
+from partitioner.jit import inline, int64, kernel, overload, uint32
 
 State = binary.BinaryState | vector.VectorState
 
@@ -86,10 +86,10 @@ def sweep(
             continue
         if updates >= budget:
             break
-        first, last = np.int64(layout.block_chunk[block]), np.int64(layout.block_chunk[block + 1])
+        first, last = int64(layout.block_chunk[block]), int64(layout.block_chunk[block + 1])
         changes = simd.splat(algebra, 0.0)
         for step in range(last - first):
-            chunk = np.uint32(first + step if forward else last - 1 - step)
+            chunk = uint32(first + step if forward else last - 1 - step)
             moved, share, failed = update_chunk(
                 algebra, layout, state, chunk, forward, damping, checking
             )
@@ -98,7 +98,7 @@ def sweep(
             changes = simd.maximum(moved, changes)
             log_z += share
         residual = log_change(algebra, np.float64(simd.largest(changes)))
-        updates += np.int64(layout.chunk_slot[last] - layout.chunk_slot[first])
+        updates += int64(layout.chunk_slot[last] - layout.chunk_slot[first])
         worst = max(worst, residual)
         pending[block] = residual if checking or damping > 0 else 0.0
         untold[block] = 0.0 if checking else untold[block] + residual
@@ -144,5 +144,5 @@ def decode(
     """Decide the variables at `positions` in turn, each given the earlier choices."""
     for position in positions:
         chunk = chunks[position]
-        lane = np.int64(position - layout.chunk_position[chunk])
+        lane = int64(position - layout.chunk_position[chunk])
         states[layout.order[position]] = decide(algebra, layout, state, chunk, lane)

@@ -28,7 +28,7 @@ from distbp.kernels.algebra import (
 from distbp.kernels.factors import ARITY, KIND, ORIGIN, TABLE, factor_message
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, kernel, prefetch
+from partitioner.jit import inline, int64, kernel, prefetch, uint64
 
 # An entry that falls when its state is already this far below the best has settled.
 _NEGLIGIBLE = -100.0
@@ -50,7 +50,7 @@ class VectorState(NamedTuple):
 
 @inline
 def _width(algebra: Algebra, states: int) -> int:
-    return (np.int64(states) + algebra.lanes - 1) & -algebra.lanes
+    return (int64(states) + algebra.lanes - 1) & -algebra.lanes
 
 
 @inline
@@ -71,14 +71,14 @@ def _scale(algebra: Algebra, state: VectorState, value: Vector, peak: float) -> 
 @inline
 def _bethe_terms(algebra: Algebra, layout: Layout, state: VectorState, chunk: int) -> float:
     """Sum over the chunk of log Z_variable - sum of (1 - 1 / arity) log Z_factor."""
-    states = np.int64(layout.chunk_states[chunk])
+    states = int64(layout.chunk_states[chunk])
     width, log_z = _width(algebra, states), 0.0
     for row in range(state.unary_start[chunk], state.unary_start[chunk + 1], width):
         mass = simd.load(algebra, state.beliefs, row)
         for s in range(algebra.lanes, width, algebra.lanes):
             mass = plus(algebra, mass, simd.load(algebra, state.beliefs, row + s))
         log_z += simd.largest(to_log(algebra, plus_lanes(algebra, mass)))
-    first = np.int64(layout.chunk_slot[chunk])
+    first = int64(layout.chunk_slot[chunk])
     for k in range(layout.chunk_slot[chunk + 1] - first):
         mass = zero(algebra)
         for s in range(0, width, algebra.lanes):
@@ -101,10 +101,10 @@ def update_chunk(
     checking: bool,
 ) -> tuple[Vector, float, int]:
     """See `sweep.update_chunk`."""
-    position = np.int64(layout.chunk_position[chunk])
+    position = int64(layout.chunk_position[chunk])
     count = layout.chunk_position[chunk + 1] - position
-    first, degree = np.int64(layout.chunk_slot[chunk]), np.int64(layout.chunk_degree[chunk])
-    states = np.int64(layout.chunk_states[chunk])
+    first, degree = int64(layout.chunk_slot[chunk]), int64(layout.chunk_degree[chunk])
+    states = int64(layout.chunk_states[chunk])
     width = _width(algebra, states)
     row, scratch = count * width, state.scratch
     # The scratch holds the m, then the new n, each (degree, count, width), then the beliefs.
@@ -114,7 +114,7 @@ def update_chunk(
 
     ahead = max(degree * count, 16) * (1 if forward else -1)  # slots, to the next chunk
     for k in range(degree * count):
-        later = np.uint64(min(max(first + k + ahead, 0), len(state.terms) - 1))
+        later = uint64(min(max(first + k + ahead, 0), len(state.terms) - 1))
         prefetch(state.previous, state.terms[later, ORIGIN])
         prefetch(state.tables, state.terms[later, TABLE])
         prefetch(state.tables, state.terms[later, TABLE] + 16)
@@ -165,8 +165,8 @@ def update_chunk(
 
 def decide(algebra: Algebra, layout: Layout, state: VectorState, chunk: int, lane: int) -> int:
     """See `sweep.decide`."""
-    count = np.int64(layout.chunk_position[chunk + 1] - layout.chunk_position[chunk])
-    first, states = np.int64(layout.chunk_slot[chunk]), np.int64(layout.chunk_states[chunk])
+    count = int64(layout.chunk_position[chunk + 1] - layout.chunk_position[chunk])
+    first, states = int64(layout.chunk_slot[chunk]), int64(layout.chunk_states[chunk])
     width, scratch = _width(algebra, states), state.scratch
     unary = state.unary_start[chunk] + lane * width
     for s in range(0, width, algebra.lanes):
@@ -203,14 +203,14 @@ def set_unary(
         start, states = offsets[variable], offsets[variable + 1] - offsets[variable]
         top = -math.inf
         for s in range(states):
-            top = unary[np.uint64(start + s)] if unary[np.uint64(start + s)] > top else top
+            top = unary[uint64(start + s)] if unary[uint64(start + s)] > top else top
         if top == -math.inf:
-            return 0.0, np.int64(variable)
+            return 0.0, int64(variable)
         removed += top
         for s in range(states):
-            state.unary[np.uint64(at + s)] = unary[np.uint64(start + s)] - top
+            state.unary[uint64(at + s)] = unary[uint64(start + s)] - top
         for s in range(states, _width(algebra, states)):
-            state.unary[np.uint64(at + s)] = -math.inf
+            state.unary[uint64(at + s)] = -math.inf
         at += _width(algebra, states)
     return removed, -1
 
@@ -240,9 +240,9 @@ def read_beliefs(
         peak = _peak(algebra, state.beliefs, at, width)
         mass = 0.0
         for s in range(states):
-            belief = np.float64(state.beliefs[np.uint64(at + s)])
-            out[np.uint64(start + s)] = math.exp(belief - peak) if algebra.logarithmic else belief
-            mass += out[np.uint64(start + s)]
+            belief = np.float64(state.beliefs[uint64(at + s)])
+            out[uint64(start + s)] = math.exp(belief - peak) if algebra.logarithmic else belief
+            mass += out[uint64(start + s)]
         for s in range(states):
-            out[np.uint64(start + s)] /= mass
+            out[uint64(start + s)] /= mass
         at += width

@@ -157,9 +157,9 @@ class LoopyEngine:
         joints = []
         for number, group in enumerate(self._graph.groups):
             if number in self._places:
-                joined, rows = self._places[number]
-                shape = group.shape(self._graph.offsets)
-                joints.append(merged[joined][(rows, *map(slice, shape))])
+                joined, span = self._places[number]
+                index: list[slice] = [span, *map(slice, group.shape(self._graph.offsets))]
+                joints.append(merged[joined][tuple(index)])
             else:
                 joints.append(beliefs[group.scopes[:, 0]])
         return joints

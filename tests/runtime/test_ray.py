@@ -55,7 +55,8 @@ def test_the_embedded_ray_is_private_even_if_ray_was_imported_first(tmp_path):
         guard(usage_lib.UsageReportClient, "report_usage_data")
 
         import distbp
-        assert distbp.marginals(distbp.generate.grid((9, 9)), method="loopy", shards=2).report.converged
+        graph = distbp.generate.grid((9, 9))
+        assert distbp.marginals(graph, method="loopy", shards=2).report.converged
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         sockets = [s for process in family for s in process.net_connections()]
         print(json.dumps([end.ip for s in sockets for end in (s.laddr, s.raddr) if end]))
@@ -106,7 +107,7 @@ def test_a_cluster_of_several_nodes():
 
         with embedded.private_settings():
             nodes = Cluster()
-            nodes.add_node(num_cpus=0, include_dashboard=False, temp_dir=os.environ["TMPDIR"] + "/r")
+            nodes.add_node(num_cpus=0, include_dashboard=False)
             nodes.add_node(num_cpus=1), nodes.add_node(num_cpus=1)
             graph = distbp.generate.grid((200, 200))
             options = {"method": "loopy", "shards": 5, "address": nodes.address}
@@ -118,7 +119,8 @@ def test_a_cluster_of_several_nodes():
 
             result = distbp.marginals(graph, **options)
             assert result.report.converged and result.report.workers == 2
-            np.testing.assert_allclose(result.beliefs[:], distbp.marginals(graph).beliefs[:], atol=2e-5)
+            local = distbp.marginals(graph)
+            np.testing.assert_allclose(result.beliefs[:], local.beliefs[:], atol=2e-5)
             first = actors()
             assert len({node for node, _ in first}) == 2
             assert ray.available_resources()["memory"] < ray.cluster_resources()["memory"] - 2**29
@@ -129,7 +131,7 @@ def test_a_cluster_of_several_nodes():
                 distbp.marginals(graph, workers=3, placement_timeout=2, **options)
             distbp.shutdown()
             nodes.shutdown()
-            shutil.rmtree(os.environ["TMPDIR"] + "/r")
+            shutil.rmtree(os.environ["TMPDIR"] + "/ray")
     """
     with script(source) as process:
         errors = process.communicate(timeout=200)[1]

@@ -1,0 +1,30 @@
+"""Print the tables of docs/accuracy.md: the public UAI models against their reference answers."""
+
+import sys
+
+import numpy as np
+from harness import DATA, ROOT
+
+import distbp
+
+sys.path.append(str(ROOT))
+from tests import corpus
+
+
+def marginals() -> None:
+    print("| Model | Run | Mean error | Largest error | Error of log10 Z |\n|---|---|---|---|---|")
+    for path, given, row in corpus.models(DATA):
+        if path.parent.name != "mar_pr":
+            continue
+        graph = distbp.read(path)
+        evidence = distbp.read_evidence(given[1], graph)
+        result = distbp.marginals(graph, evidence, method="loopy", deterministic=True)
+        counts = graph.offsets[:-1] + np.arange(graph.num_variables)
+        published = np.delete(corpus.numbers(path.with_suffix(".uai.MAR"))[1:], counts)
+        errors = np.abs(result.beliefs.values - published)
+        log_z = result.log_z / np.log(10) - float(row["published_log10_Z"])
+        figures = f"{errors.mean():.4f} | {errors.max():.4f} | {log_z:+.3f}"
+        print(f"| {path.stem} | {result.report.reason} | {figures} |")
+
+
+marginals()
