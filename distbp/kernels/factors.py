@@ -14,7 +14,7 @@ from distbp.kernels.algebra import Algebra, from_log, plus, plus_lanes, times, z
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, kernel, uint64
+from partitioner.jit import inline, int64, kernel, prefetch, uint64
 
 # Columns of `terms`: where the partner's message starts, its states, the kind, the parameters.
 ORIGIN, SIZE, KIND, TABLE = range(4)
@@ -118,6 +118,20 @@ def factor_message(
         _potts_message(algebra, state, slot, states, out)
 
 
+@inline
+def prefetch_inputs(layout: Layout, state: Any, slot: int, ahead: int) -> None:
+    """Ask for what the message `ahead` slots further on will read."""
+    last = len(state.terms) - 1
+    later = uint64(min(max(slot + ahead, 0), last))
+    prefetch(state.previous, state.terms[later, ORIGIN])
+    prefetch(state.tables, state.terms[later, TABLE])
+    prefetch(state.tables, state.terms[later, TABLE] + 16)
+    prefetch(state.terms, 4 * (slot + 2 * ahead))
+    if state.terms[later, KIND] & ARITY > 2:
+        prefetch(state.previous, state.terms[layout.partner[later], ORIGIN])
+        prefetch(state.terms, 4 * layout.partner[uint64(min(max(slot + 2 * ahead, 0), last))])
+
+
 @kernel
 def describe_slots(layout: Layout, message_start: np.ndarray, terms: np.ndarray) -> None:
     """Put each slot's own message start and state count into ORIGIN and SIZE."""
@@ -129,12 +143,25 @@ def describe_slots(layout: Layout, message_start: np.ndarray, terms: np.ndarray)
             terms[slot, SIZE] = layout.chunk_states[chunk]
 
 
+@inline
+def _prefetch_rings(
+    first_slots: np.ndarray, factor: int, partner: np.ndarray, terms: np.ndarray
+) -> None:
+    if factor + 16 < len(first_slots):
+        prefetch(partner, first_slots[factor + 16])
+        prefetch(terms, 4 * first_slots[factor + 16])
+        prefetch(partner, partner[first_slots[factor + 10]])
+        prefetch(terms, 4 * partner[first_slots[factor + 10]])
+
+
 @kernel
 def link_terms(
     first_slots: np.ndarray, partner: np.ndarray, arity: int, entries: int, terms: np.ndarray
 ) -> None:
     """Turn ORIGIN and SIZE into the partner's, and ask for `entries` of table space per slot."""
-    for slot in first_slots:
+    for factor in range(len(first_slots)):
+        slot = first_slots[factor]
+        _prefetch_rings(first_slots, factor, partner, terms)
         origin, size = terms[slot, ORIGIN], terms[slot, SIZE]
         for axis in range(arity):
             following = partner[slot]
@@ -152,7 +179,7 @@ def place_tables(
     parameters: np.ndarray,
     rows: np.ndarray,
     top: np.ndarray,
-    shape: np.ndarray,
+    rotations: np.ndarray,
     shared_start: int,
     own_slots: int,
     terms: np.ndarray,
@@ -161,23 +188,23 @@ def place_tables(
     """Write each factor's rotated log tables, less their `top`, where TABLE points.
 
     With `shared_start` >= 0 there is one table: its rotations go there and TABLE points to them.
+    `rotations` is (arity, entries): where each entry of a rotated table comes from.
     """
-    entries = parameters.shape[1]
+    arity, entries = rotations.shape
     for factor in range(len(first_slots)):
-        slot, leading = first_slots[factor], 1
+        _prefetch_rings(first_slots, factor, partner, terms)
+        slot, later = first_slots[factor], first_slots[min(factor + 5, len(first_slots) - 1)]
         row = rows[factor if shared_start < 0 else 0]
-        for axis in range(len(shape)):
-            leading *= shape[axis]
+        for axis in range(arity):
             if shared_start >= 0:
                 terms[slot, TABLE] = shared_start + axis * entries
             if slot < own_slots if shared_start < 0 else factor == 0:
-                at, trailing = int64(terms[slot, TABLE]), entries // leading
-                scale = top[factor]
-                for j in range(trailing):
-                    for i in range(leading):
-                        value = parameters[row, uint64(i * trailing + j)]
-                        tables[uint64(at + j * leading + i)] = value - scale
-            slot = partner[slot]
+                at, scale = uint64(terms[slot, TABLE]), top[factor]
+                for entry in range(entries):
+                    tables[at + uint64(entry)] = parameters[row, rotations[axis, entry]] - scale
+            for entry in range(0, min(entries + 15, 64), 16):
+                prefetch(tables, terms[later, TABLE] + entry)
+            slot, later = partner[slot], partner[later]
 
 
 @kernel

@@ -5,7 +5,8 @@ A ragged column holds row v at values[offsets[v] : offsets[v + 1]].
 
 import numpy as np
 
-from partitioner.jit import kernel, uint64
+from distbp.kernels import simd
+from partitioner.jit import int64, kernel, uint64
 
 
 @kernel
@@ -47,14 +48,22 @@ def narrow_scopes(scopes: np.ndarray, variables: int, out: np.ndarray) -> int:
 
 
 @kernel
-def table_ranges(tables: np.ndarray, rows: np.ndarray, top: np.ndarray, spread: np.ndarray) -> None:
+def table_ranges(
+    form: simd.Format, tables: np.ndarray, rows: np.ndarray, top: np.ndarray, spread: np.ndarray
+) -> None:
     """For `rows` of logarithms: the largest (0 if all are -inf) and its lead on the smallest."""
     for at in range(len(rows)):
-        high, low = -np.inf, np.inf
-        for entry in range(tables.shape[1]):
-            value = tables[rows[at], entry]
-            high = value if value > high else high
-            low = value if value < low else low
+        highs, lows = simd.splat(form, -np.inf), simd.splat(form, np.inf)
+        start, entries = int64(rows[at]) * tables.shape[1], tables.shape[1]
+        if entries < form.lanes:
+            for entry in range(entries):
+                highs = simd.maximum(tables[rows[at], entry], highs)
+                lows = simd.minimum(tables[rows[at], entry], lows)
+        else:
+            for entry in range(0, entries, form.lanes):  # the last vector overlaps the one before
+                values = simd.load(form, tables, start + min(entry, entries - form.lanes))
+                highs, lows = simd.maximum(values, highs), simd.minimum(values, lows)
+        high, low = simd.largest(highs), -simd.largest(0.0 - lows)
         top[at] = high if high > -np.inf else 0.0
         spread[at] = top[at] - low
 

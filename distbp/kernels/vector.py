@@ -25,7 +25,7 @@ from distbp.kernels.algebra import (
     to_log,
     zero,
 )
-from distbp.kernels.factors import ARITY, KIND, ORIGIN, TABLE, factor_message
+from distbp.kernels.factors import ARITY, KIND, factor_message, prefetch_inputs
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
 from partitioner.jit import inline, int64, kernel, prefetch, uint64
@@ -114,12 +114,8 @@ def update_chunk(
 
     ahead = max(degree * count, 16) * (1 if forward else -1)  # slots, to the next chunk
     for k in range(degree * count):
-        later = uint64(min(max(first + k + ahead, 0), len(state.terms) - 1))
-        prefetch(state.previous, state.terms[later, ORIGIN])
-        prefetch(state.tables, state.terms[later, TABLE])
-        prefetch(state.tables, state.terms[later, TABLE] + 16)
+        prefetch_inputs(layout, state, first + k, ahead)
         prefetch(state.previous, state.message_start[chunk] + (k + ahead) * width)
-        prefetch(state.terms, 4 * (first + k + 2 * ahead))
         factor_message(algebra, layout, state, first + k, states, k * width)
 
     for s in range(0, row, algebra.lanes):

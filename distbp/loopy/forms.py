@@ -170,7 +170,13 @@ class VectorForm(Form):
                 parameters = self._potts_parameters(group, terms)
                 rows, top = np.arange(len(parameters), dtype=np.uint32), np.zeros(len(parameters))
                 shape = (2, 1)  # rotating such a table changes nothing
-            placing = (parameters, rows, top, np.array(shape), shared_start if group.shared else -1)
+            placing = (
+                parameters,
+                rows,
+                top,
+                _rotations(shape),
+                shared_start if group.shared else -1,
+            )
             factors.place_tables(group.first_slots, partner, *placing, own, terms, tables)
         factors.leave_logarithms(self.algebra, tables)
         return tables
@@ -205,6 +211,12 @@ class VectorForm(Form):
             values = self.state.messages[starts[:, None] + np.minimum(states, counts - 1)]
             axes.append(np.where(states < counts, self.logarithms(values), -np.inf))
         return axes
+
+
+def _rotations(shape: tuple[int, ...]) -> np.ndarray:
+    """(axes, entries): the order of a table's entries once that axis has been rotated to the end."""
+    entries = np.arange(math.prod(shape), dtype=np.uint32)
+    return np.stack([entries.reshape(leading, -1).T.ravel() for leading in np.cumprod(shape)])
 
 
 def _starts(sizes: np.ndarray) -> np.ndarray:

@@ -123,6 +123,8 @@ class LoopyShard:
         updates, self._residual, _ = self._sweep(state, blocks, forward, threshold, False)
         if self._settings.schedule == "synchronous":
             self._own_pending[:] = self._residual
+        if self._residual <= self._threshold:
+            self._untold[:] = 0  # or rounding errors would add up and wake the blocks for ever
         self._updates += updates
         self._steps += 1
         self._observe()

@@ -10,7 +10,7 @@ from distbp.errors import InputError
 from distbp.kernels import layout as kernels
 from distbp.kernels import rows
 from distbp.kernels.layout import COARSE, Layout, padded
-from distbp.kernels.simd import MAX_LANES
+from distbp.kernels.simd import MAX_LANES, Format
 from distbp.loopy.pieces import Piece, PieceGroup
 from distbp.loopy.splitting import rings
 from distbp.model.potentials import LogTable, Potential
@@ -47,7 +47,8 @@ class Factors:
             weights = self.parameters[self.rows]
             return np.maximum(-weights, 0), np.abs(weights)
         top, spread = np.empty(len(self.rows)), np.empty(len(self.rows))
-        rows.table_ranges(self.parameters.reshape(len(self.parameters), -1), self.rows, top, spread)
+        tables = self.parameters.reshape(len(self.parameters), -1)
+        rows.table_ranges(Format(64, 8), tables, self.rows, top, spread)
         return top, spread
 
 

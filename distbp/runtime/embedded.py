@@ -16,7 +16,7 @@ from unittest import mock
 
 import ray
 from ray._private import node, ray_constants, worker
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from distbp.errors import ClusterError
 

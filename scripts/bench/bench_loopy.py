@@ -19,14 +19,13 @@ from harness import (
     fastest,
     goal,
     measure,
-    peak_bytes,
     phases,
     size,
     times,
 )
 
 BINARY = {"weak": (0.4, 0.5), "near-critical": (0.67, 0.1)}  # Potts weight, unary deviation
-BEST_ERROR = 1e-5  # peers in float32 are not asked for more than this
+ERROR = 1e-5  # in any belief: each side stops as early as this allows
 
 
 def grid_model(side: int, table: np.ndarray, field: float) -> dict:
@@ -41,11 +40,17 @@ def grid_model(side: int, table: np.ndarray, field: float) -> dict:
 def random_model(**parameters: Any) -> dict:
     import distbp
 
-    graph = distbp.generate.random_graph(50_000, **parameters)
+    graph = distbp.generate.random_graph(100_000, **parameters)
     used = np.arange(graph.states.max()) < graph.states[:, None]
     unary = np.zeros(used.shape)
     unary[used] = graph.log_unary
-    factors = [(group.scopes.astype(np.int64), group.parameters) for group in graph.groups]
+    scopes = np.sort(np.concatenate([group.scopes for group in graph.groups]), axis=1)
+    first = np.isin(np.arange(len(scopes)), np.unique(scopes, axis=0, return_index=True)[1])
+    kept = np.split(first, np.cumsum([len(group) for group in graph.groups]))  # PGMax refuses twins
+    factors = [
+        (group.scopes[rows].astype(np.int64), group.parameters[rows])
+        for group, rows in zip(graph.groups, kept, strict=False)
+    ]
     return {"counts": graph.states, "unary": unary, "factors": factors}
 
 
@@ -84,18 +89,19 @@ def solve_ours(path: str) -> dict:
         result = distbp.marginals(graph, **options)
         return result.beliefs[x], result.report
 
-    seconds, (beliefs, report) = fastest(solve, 9)
-    assert report.converged
-    peak = peak_bytes()
-    reference = solve(tolerance=1e-9)[0]
-    error = float(np.abs(beliefs - reference).max())
-    save(path, model | {"reference": reference, "error": max(error, BEST_ERROR)})
-    return {
-        "seconds": seconds,
-        "phases": report.seconds,
-        "note": f"error {error:.0e}",
-        "bytes": peak,
-    }
+    if "reference" not in model:
+        save(path, model | {"reference": solve(tolerance=1e-9)[0]})
+        return {}
+    tolerance = next(
+        loose
+        for loose in (3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 5e-6, 1e-6)
+        if np.abs(solve(tolerance=loose)[0] - model["reference"]).max() <= ERROR * 0.7
+    )
+    default = fastest(lambda: solve()[1])[0]
+    seconds, (beliefs, report) = fastest(lambda: solve(tolerance=tolerance), 9)
+    assert np.abs(beliefs - model["reference"]).max() <= ERROR
+    note = f"{duration(default)} at the default tolerance"
+    return {"seconds": seconds, "phases": report.seconds, "note": note}
 
 
 def solve_pgmax(path: str) -> dict:
@@ -105,7 +111,7 @@ def solve_pgmax(path: str) -> dict:
     jax.lib.xla_bridge = jax.extend.backend
     from pgmax import fgraph, fgroup, infer, vgroup
 
-    model, stride = load(path), 4
+    model, stride = load(path), 2
     variables = vgroup.NDVarArray(num_states=model["counts"], shape=model["counts"].shape)
     graph, listed, groups = fgraph.FactorGraph(variables), variables[:], []
     for scopes, tables in model["factors"]:
@@ -123,12 +129,12 @@ def solve_pgmax(path: str) -> dict:
     run = jax.jit(lambda state: bp.run(state, num_iters=stride, damping=0.0, temperature=1.0))
     read = jax.jit(lambda state: infer.get_marginals(bp.get_beliefs(state))[variables])
     laps, error = [], np.inf
-    while error > model["error"] and len(laps) < 500:
+    while error > ERROR and len(laps) < 1000:
         start = time.perf_counter()
         arrays = jax.block_until_ready(run(arrays))
         laps.append(time.perf_counter() - start)
         error = np.abs(np.asarray(read(arrays)) - model["reference"]).max()
-    assert error <= model["error"], error
+    assert error <= ERROR, error
     iterations = (len(laps) - 1) * stride + 1  # the fewest that it can have needed
     return {"seconds": min(laps) / stride * iterations, "note": f"{iterations} iterations"}
 
@@ -147,10 +153,13 @@ def solve_fbgbp(path: str) -> dict:
         bp.run(precision=precision, max_iter=10_000, taylor_approximation=False, n_threads=2)
         return bp.marginals()
 
-    for precision in 10 ** np.arange(0, -9, -0.5):  # the loosest that is as accurate
+    precision = 1.0
+    for _ in range(20):  # tighten it no more than the accuracy needs
         seconds, ones = fastest(lambda p=precision: solve(p), 1)
-        if np.abs(ones - model["reference"][:, 1]).max() <= model["error"]:
-            return {"seconds": min(seconds, fastest(lambda p=precision: solve(p), 2)[0])}
+        error = np.abs(ones.ravel() - model["reference"][:, 1]).max()
+        if error <= ERROR:
+            return {"seconds": min(seconds, fastest(lambda p=precision: solve(p), 1)[0])}
+        precision *= min(0.7, ERROR / error)
     raise AssertionError("fbgbp did not reach the accuracy")
 
 
@@ -158,6 +167,7 @@ def race(work: str, model: dict, **targets: float) -> Iterator[Row]:
     peers = {"fbgbp": ("fbgbp", solve_fbgbp), "pgmax": ("PGMax, iterations alone", solve_pgmax)}
     with tempfile.NamedTemporaryFile() as file:
         save(file.name, model)
+        measure(solve_ours, file.name)  # makes the reference
         ours = measure(solve_ours, file.name)
         for peer, target in targets.items():
             title, solve = peers[peer]
@@ -174,11 +184,14 @@ def binary() -> Iterator[Row]:
 def tables() -> Iterator[Row]:
     table = 0.5 * np.random.default_rng(1).standard_normal((16, 16))
     yield from race("16 states, dense table, 300 x 300", grid_model(300, table, 1.0), pgmax=100)
+
+
+def sparse() -> Iterator[Row]:
     yield from race(
-        "Random graph, 50,000 variables, 3 to 7 states", random_model(states=(3, 7)), pgmax=10
+        "Random graph, 100,000 variables, 3 to 7 states", random_model(states=(3, 7)), pgmax=10
     )
     model = random_model(states=(3, 3), arity=3, degree=3)
-    yield from race("Random graph, 50,000 variables, three-way factors", model, pgmax=10)
+    yield from race("Random graph, 100,000 variables, three-way factors", model, pgmax=10)
 
 
 def solve_grid(side: int, weight: float, field: float, options: dict, repeats: int = 1) -> dict:
@@ -296,4 +309,4 @@ def command() -> Iterator[Row]:
     yield Row("The command on a tiny file", ours, against, f"{times(warm / floor)} the time", aim)
 
 
-CASES = (binary, tables, memory, partitioning, actors, updates, command)
+CASES = (binary, tables, sparse, memory, partitioning, actors, updates, command)

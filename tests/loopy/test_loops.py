@@ -129,3 +129,10 @@ def test_graphs_without_factors(variables, shards):
     graph.add_variables(variables, 3)
     assert loopy(graph, shards=shards).log_z == pytest.approx(variables * np.log(3))
     assert distbp.map_assignment(graph, method="loopy", shards=shards).log_value == 0
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_rounding_does_not_keep_a_random_graph_awake(workers):
+    report = loopy(distbp.generate.random_graph(50_000, states=(3, 7)), workers=workers).report
+    assert (report.converged, report.damping) == (True, 0)
+    assert report.iterations < 60
