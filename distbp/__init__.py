@@ -9,7 +9,7 @@ from distbp.model import generate
 from distbp.model.graph import FactorGraph
 from distbp.model.grids import grid_edges
 from distbp.model.networks import from_networkx, to_networkx
-from distbp.model.potentials import LogTable, Potts, Table
+from distbp.model.potentials import LogTable, Potts, Table, TruncatedLinear, TruncatedQuadratic
 from distbp.options import Options
 from distbp.results import Assignment, Marginals, Report
 
@@ -28,6 +28,8 @@ __all__ = [
     "Report",
     "Solver",
     "Table",
+    "TruncatedLinear",
+    "TruncatedQuadratic",
     "from_networkx",
     "generate",
     "grid_edges",

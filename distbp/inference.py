@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from distbp.errors import InputError
 from distbp.loopy.engine import LoopyEngine
+from distbp.loopy.trws import TrwsEngine
 from distbp.model.evidence import Evidence, Observations
 from distbp.model.graph import FactorGraph
 from distbp.options import Options
@@ -18,7 +19,10 @@ def marginals(
     graph: FactorGraph, evidence: Evidence = None, *, factor_beliefs: bool = False, **options: Any
 ) -> Marginals:
     """Each variable's distribution, and log Z. `options` are the fields of `Options`."""
-    with Solver(graph, **options) as solver, solver._engine_for(evidence) as (engine, observed):
+    with (
+        Solver(graph, **options) as solver,
+        solver._engine_for(evidence, "marginals") as (engine, observed),
+    ):
         return engine.marginals(observed, False, factor_beliefs, last=True)
 
 
@@ -45,17 +49,17 @@ class Solver:
         if not isinstance(graph, FactorGraph):
             raise InputError(f"expected a FactorGraph, not {type(graph).__name__}")
         self.graph, self.options = graph, Options(**options)
-        self._engine: LoopyEngine | None = None
-        self._built_for = (0, 0)
+        self._engine: Any = None
+        self._built_for: tuple[Any, ...] = ()
 
     def marginals(
         self, evidence: Evidence = None, *, factor_beliefs: bool = False, warm: bool = True
     ) -> Marginals:
-        with self._engine_for(evidence) as (engine, observed):
+        with self._engine_for(evidence, "marginals") as (engine, observed):
             return engine.marginals(observed, warm, factor_beliefs, last=False)
 
     def map_assignment(self, evidence: Evidence = None, *, warm: bool = True) -> Assignment:
-        with self._engine_for(evidence) as (engine, observed):
+        with self._engine_for(evidence, "map") as (engine, observed):
             return engine.map_assignment(observed, warm)
 
     def close(self) -> None:
@@ -74,14 +78,24 @@ class Solver:
             self._finalizer.detach()
             engine.close(healthy)
 
+    def _choose(self, task: str) -> type:
+        method = self.options.method
+        pairwise = all(group.arity <= 2 or not len(group) for group in self.graph.groups)
+        if method == "trws" and task != "map":
+            raise InputError("trws finds MAP assignments; for marginals use auto or loopy")
+        if method == "trws" and not pairwise:
+            raise InputError("trws needs factors of at most two variables; use auto or loopy")
+        return TrwsEngine if task == "map" and pairwise and method != "loopy" else LoopyEngine
+
     @contextlib.contextmanager
-    def _engine_for(self, evidence: Evidence) -> Iterator[tuple[LoopyEngine, Observations]]:
+    def _engine_for(self, evidence: Evidence, task: str) -> Iterator[tuple[Any, Observations]]:
         observed = Observations(self.graph, evidence)
-        size = (self.graph.num_variables, len(self.graph.groups))
+        kind = self._choose(task)
+        size = (kind, self.graph.num_variables, len(self.graph.groups))
         if size != self._built_for:
             self.close()
         if self._engine is None:
-            self._engine, self._built_for = LoopyEngine(self.graph, self.options), size
+            self._engine, self._built_for = kind(self.graph, self.options), size
             self._finalizer = weakref.finalize(self, self._engine.close)
             self._finalizer.atexit = False
         try:

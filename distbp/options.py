@@ -9,7 +9,7 @@ from typing import Any
 from distbp.errors import InputError
 from distbp.runtime.worker import Progress
 
-METHODS = ("auto", "loopy")
+METHODS = ("auto", "loopy", "trws")
 SCHEDULES = ("sweep", "synchronous", "priority")
 MAX_SHARDS = 4096
 

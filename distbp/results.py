@@ -136,8 +136,13 @@ class Assignment:
     bound: float | None  # on the best log value, where the method proves one
     report: Report
 
+    @property
+    def gap(self) -> float | None:
+        """The most by which the best assignment's log value can exceed this one's."""
+        return None if self.bound is None else self.bound - self.log_value
+
     def summary(self) -> dict[str, Any]:
-        return self.report.summary(log_value=self.log_value, bound=self.bound)
+        return self.report.summary(log_value=self.log_value, bound=self.bound, gap=self.gap)
 
     def rows(self, variables: int, states: int = 1) -> list[tuple[str, str]]:
         """A table of the first `variables`."""
@@ -147,4 +152,5 @@ class Assignment:
 
     def __repr__(self) -> str:
         value = f"log_value={self.log_value:.8g}"
+        value += "" if self.gap is None else f", gap={self.gap:.3g}"
         return f"Assignment({len(self.states):,} variables, {value}; {self.report})"

@@ -31,7 +31,7 @@ def scatter(monkeypatch):
     """scatter(n) deals the variables at random to n shards on threads: the worst partition."""
 
     def use(shards):
-        def divide(graph, groups, options):
+        def divide(graph, *_):
             parts = np.random.default_rng(shards).integers(shards, size=graph.num_variables)
             return Division(graph.offsets, parts.astype(np.int32), shards)
 

@@ -23,6 +23,7 @@ LOG_FLOOR = -1e250
 class Algebra(Format):
     logarithmic: bool
     maximising: bool
+    banded: bool = False  # whether to compile the messages of `distances`
 
 
 @inline

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from distbp.kernels import simd
-from distbp.kernels.algebra import Algebra, from_log, plus, plus_lanes, times, zero
+from distbp.kernels import distances, simd
+from distbp.kernels.algebra import Algebra, from_log, plus, times, zero
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, kernel, prefetch, uint64
+from partitioner.jit import inline, int64, kernel, overload, prefetch, uint64
 
 # Columns of `terms`: where the partner's message starts, its states, the kind, the parameters.
 ORIGIN, SIZE, KIND, TABLE = range(4)
 # A kind holds the arity in its low bits; a dense table has no others.
 ARITY = 0xFF
-ATTRACTIVE, REPULSIVE = 0x102, 0x202
+POTTS, LINEAR, QUADRATIC = 0x102, 0x202, 0x302
 
 
 @inline
@@ -73,38 +73,26 @@ def _table_message(
 
 @inline
 def _potts_message(algebra: Algebra, state: Any, slot: int, states: int, out: int) -> None:
-    """m(s) = low * (plus of all n) + gain * favoured(s), where low + gain = 1.
-
-    favoured(s) is n(s) if the potential attracts, and the plus of all other n if it repels.
-    """
+    """m(s) = low * (plus of all n) + gain * n(s), where low + gain = 1. Attractive only."""
     origin, size = int64(state.terms[slot, ORIGIN]), int64(state.terms[slot, SIZE])
-    mass = zero(algebra)
-    for s in range(0, size, algebra.lanes):
-        n = simd.load(algebra, state.previous, origin + s)
-        n = simd.where(simd.first_lanes(algebra, size - s), n, zero(algebra))
-        mass = n if s == 0 else plus(algebra, mass, n)
-    mass = plus_lanes(algebra, mass)
-
-    favoured, beyond = state.previous, zero(algebra)
-    if state.terms[slot, KIND] == REPULSIVE:
-        favoured, beyond = state.workspace, mass
-        for s in range(size):
-            favoured[s] = simd.largest(zero(algebra))
-        for direction in range(2):  # the states below s, then those above
-            passed = zero(algebra)
-            for step in range(size):
-                s = size - 1 - step if direction else step
-                favoured[s] = simd.largest(plus(algebra, simd.splat(algebra, favoured[s]), passed))
-                passed = plus(algebra, passed, simd.splat(algebra, state.previous[origin + s]))
-        origin = 0
-
     table = state.terms[slot, TABLE]
+    mass = distances.mass(algebra, state.previous, origin, size)
     base = times(algebra, mass, simd.splat(algebra, state.tables[table]))
     gain = simd.splat(algebra, state.tables[table + 1])
     for s in range(0, states, algebra.lanes):
-        n = simd.load(algebra, favoured, origin + min(s, size - 1))
-        n = simd.where(simd.first_lanes(algebra, size - s), n, beyond)
+        n = distances.entries(algebra, state.previous, origin, size, s)
         simd.store(state.scratch, out + s, plus(algebra, base, times(algebra, gain, n)))
+
+
+def _banded_message(algebra: Algebra, state: Any, slot: int, states: int, out: int) -> None:
+    origin, size = int64(state.terms[slot, ORIGIN]), int64(state.terms[slot, SIZE])
+    table, squared = int64(state.terms[slot, TABLE]), state.terms[slot, KIND] == QUADRATIC
+    distances.message(algebra, state, origin, size, table, squared, states, out)
+
+
+@overload(_banded_message)
+def _only_if_banded(algebra: Any, *rest: Any) -> Any:
+    return _banded_message if algebra.constants["banded"] else lambda algebra, *rest: None
 
 
 @inline
@@ -112,10 +100,27 @@ def factor_message(
     algebra: Algebra, layout: Layout, state: Any, slot: int, states: int, out: int
 ) -> None:
     """Write to scratch[out:] what the factor at `slot` tells the slot's variable."""
+    slot = uint64(slot)
     if state.terms[slot, KIND] <= ARITY:
-        _table_message(algebra, layout, state, slot, states, out)
-    else:
+        _table_message(algebra, layout, state, int64(slot), states, out)
+    elif state.terms[slot, KIND] == POTTS:
         _potts_message(algebra, state, slot, states, out)
+    else:
+        _banded_message(algebra, state, slot, states, out)
+
+
+@inline
+def log_row(algebra: Algebra, state: Any, slot: int, other: int, states: int, s: int) -> Vector:
+    """From state s on, a pairwise log potential given the `other` end. Max-product only."""
+    kind, table = state.terms[slot, KIND], state.terms[slot, TABLE]
+    if kind <= ARITY:
+        return simd.load(algebra, state.tables, table + other * states + s)
+    apart = simd.lane_numbers(algebra) + (s - other)
+    apart = simd.maximum(apart, 0.0 - apart)
+    if kind == POTTS:
+        return simd.where(apart > 0.0, simd.splat(algebra, state.tables[table]), 0.0)
+    weight, cap = state.tables[table], state.tables[table + 1]
+    return distances.log_potential(apart, weight, cap, kind == QUADRATIC)
 
 
 @inline
@@ -156,7 +161,12 @@ def _prefetch_rings(
 
 @kernel
 def link_terms(
-    first_slots: np.ndarray, partner: np.ndarray, arity: int, entries: int, terms: np.ndarray
+    first_slots: np.ndarray,
+    partner: np.ndarray,
+    arity: int,
+    kind: int,
+    entries: int,
+    terms: np.ndarray,
 ) -> None:
     """Turn ORIGIN and SIZE into the partner's, and ask for `entries` of table space per slot."""
     for factor in range(len(first_slots)):
@@ -168,29 +178,34 @@ def link_terms(
             last = axis == arity - 1
             terms[slot, ORIGIN] = origin if last else terms[following, ORIGIN]
             terms[slot, SIZE] = size if last else terms[following, SIZE]
-            terms[slot, KIND], terms[slot, TABLE] = arity, entries
+            terms[slot, KIND], terms[slot, TABLE] = kind, entries
             slot = following
 
 
 @kernel
 def place_tables(
+    algebra: Algebra,
+    doubles: simd.Format,
     first_slots: np.ndarray,
     partner: np.ndarray,
     parameters: np.ndarray,
     rows: np.ndarray,
     top: np.ndarray,
     rotations: np.ndarray,
+    dense: bool,
     shared_start: int,
     own_slots: int,
     terms: np.ndarray,
     tables: np.ndarray,
 ) -> None:
-    """Write each factor's rotated log tables, less their `top`, where TABLE points.
+    """Write each factor's rotated parameters, less their `top`, where TABLE points.
+
+    Those of `dense` factors are logarithms, and are converted to the algebra.
 
     With `shared_start` >= 0 there is one table: its rotations go there and TABLE points to them.
-    `rotations` is (arity, entries): where each entry of a rotated table comes from.
+    `rotations` is (arity, entries and padding): where each entry of a rotated table comes from.
     """
-    arity, entries = rotations.shape
+    arity, entries = len(rotations), parameters.shape[1]
     for factor in range(len(first_slots)):
         _prefetch_rings(first_slots, factor, partner, terms)
         slot, later = first_slots[factor], first_slots[min(factor + 5, len(first_slots) - 1)]
@@ -200,8 +215,13 @@ def place_tables(
                 terms[slot, TABLE] = shared_start + axis * entries
             if slot < own_slots if shared_start < 0 else factor == 0:
                 at, scale = uint64(terms[slot, TABLE]), top[factor]
-                for entry in range(entries):
-                    tables[at + uint64(entry)] = parameters[row, rotations[axis, entry]] - scale
+                for entry in range(0, entries, algebra.lanes):
+                    order = axis * rotations.shape[1] + entry
+                    values = simd.gather(doubles, parameters[row], rotations, order) - scale
+                    values = simd.convert(algebra, values)
+                    used = simd.first_lanes(algebra, entries - entry)
+                    values = from_log(algebra, values) if dense else values
+                    simd.store_where(used, tables, int64(at) + entry, values)
             for entry in range(0, min(entries + 15, 64), 16):
                 prefetch(tables, terms[later, TABLE] + entry)
             slot, later = partner[slot], partner[later]

@@ -159,6 +159,7 @@ _define(operator.sub, lambda b, x, y: b.fsub(x, y, flags=["contract"]))
 _define(operator.mul, lambda b, x, y: b.fmul(x, y, flags=["contract"]))
 _define(operator.truediv, lambda b, x, y: b.fdiv(x, y))
 _define(operator.lt, lambda b, x, y: b.fcmp_ordered("<", x, y), compares=True)
+_define(operator.ge, lambda b, x, y: b.fcmp_ordered(">=", x, y), compares=True)
 _define(operator.gt, lambda b, x, y: b.fcmp_ordered(">", x, y), compares=True)
 
 
@@ -178,6 +179,38 @@ def first_lanes(typing: Any, form: Any, count: Any) -> Any:
         return e.ir.icmp_signed("<", numbers, e.broadcast(e.scalar(1, types.int32), lanes))
 
     return form.vector.mask(form, count), _codegen(body)
+
+
+@intrinsic
+def lane_numbers(typing: Any, form: Any) -> Any:
+    """0, 1, 2, ..."""
+
+    def body(e: _Emitter) -> Any:
+        return e.context.get_value_type(e.result)([float(n) for n in range(e.result.lanes)])
+
+    return form.vector(form), _codegen(body)
+
+
+@intrinsic
+def lane(typing: Any, vector: Any, number: Any) -> Any:
+    return vector.element(vector, number), _codegen(lambda e: e.ir.extract_element(*e.values))
+
+
+def _slide(upwards: bool) -> Callable[..., Vector]:
+    def slide(typing: Any, low: Any, high: Any, count: Any) -> Any:
+        if not isinstance(count, types.IntegerLiteral):
+            return None
+        steps = min(count.literal_value, low.lanes)
+        first = low.lanes - steps if upwards else steps
+        order = ir.VectorType(_I32, low.lanes)(list(range(first, first + low.lanes)))
+        return low(low, high, count), _codegen(lambda e: e.ir.shuffle_vector(*e.values[:2], order))
+
+    return intrinsic(prefer_literal=True)(slide)
+
+
+# (low, high, a constant count): `high` moved up with lanes of `low` following it, and the reverse.
+slide_up = _slide(True)
+slide_down = _slide(False)
 
 
 @intrinsic
@@ -215,6 +248,16 @@ def load(typing: Any, form: Any, array: Any, start: Any) -> Any:
         return _convert(e, loaded, e.kinds[1].dtype, e.result.element)
 
     return form.vector(form, array, start), _codegen(body)
+
+
+@intrinsic
+def convert(typing: Any, form: Any, vector: Any) -> Any:
+    """To the format's precision."""
+
+    def body(e: _Emitter) -> Any:
+        return _convert(e, e.values[1], vector.element, e.result.element)
+
+    return form.vector(form, vector), _codegen(body)
 
 
 def _convert(e: _Emitter, value: Any, source: Any, target: Any) -> Any:
@@ -284,6 +327,17 @@ def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
 
 largest = _reduction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 total = _reduction(lambda b, x, y: b.fadd(x, y))
+
+
+@intrinsic
+def first_true(typing: Any, mask: Any) -> Any:
+    """The lowest lane of a mask that is set, or the number of lanes."""
+
+    def body(e: _Emitter) -> Any:
+        bits = e.ir.bitcast(e.values[0], ir.IntType(mask.lanes))
+        return e.ir.zext(e.ir.cttz(bits, ir.IntType(1)(0)), ir.IntType(64))
+
+    return types.int64(mask), _codegen(body)
 
 
 def _bit_fields(kind: _VectorType) -> tuple[Any, int, int]:

@@ -49,12 +49,12 @@ class VectorState(NamedTuple):
 
 
 @inline
-def _width(algebra: Algebra, states: int) -> int:
+def width_of(algebra: Algebra, states: int) -> int:
     return (int64(states) + algebra.lanes - 1) & -algebra.lanes
 
 
 @inline
-def _peak(algebra: Algebra, array: np.ndarray, start: int, width: int) -> float:
+def peak_of(algebra: Algebra, array: np.ndarray, start: int, width: int) -> float:
     top = simd.load(algebra, array, start)
     for s in range(algebra.lanes, width, algebra.lanes):
         top = simd.maximum(simd.load(algebra, array, start + s), top)
@@ -72,7 +72,7 @@ def _scale(algebra: Algebra, state: VectorState, value: Vector, peak: float) -> 
 def _bethe_terms(algebra: Algebra, layout: Layout, state: VectorState, chunk: int) -> float:
     """Sum over the chunk of log Z_variable - sum of (1 - 1 / arity) log Z_factor."""
     states = int64(layout.chunk_states[chunk])
-    width, log_z = _width(algebra, states), 0.0
+    width, log_z = width_of(algebra, states), 0.0
     for row in range(state.unary_start[chunk], state.unary_start[chunk + 1], width):
         mass = simd.load(algebra, state.beliefs, row)
         for s in range(algebra.lanes, width, algebra.lanes):
@@ -105,7 +105,7 @@ def update_chunk(
     count = layout.chunk_position[chunk + 1] - position
     first, degree = int64(layout.chunk_slot[chunk]), int64(layout.chunk_degree[chunk])
     states = int64(layout.chunk_states[chunk])
-    width = _width(algebra, states)
+    width = width_of(algebra, states)
     row, scratch = count * width, state.scratch
     # The scratch holds the m, then the new n, each (degree, count, width), then the beliefs.
     cavities = degree * row
@@ -132,12 +132,12 @@ def update_chunk(
 
     changes = simd.splat(algebra, 0.0)
     for lane in range(count):
-        best = _peak(algebra, beliefs, belief + lane * width, width) if algebra.logarithmic else 0
+        best = peak_of(algebra, beliefs, belief + lane * width, width) if algebra.logarithmic else 0
         if best == -math.inf:
             return changes, 0.0, position + lane
         for j in range(degree):
             at = j * row + lane * width
-            peak = _peak(algebra, scratch, cavities + at, width)
+            peak = peak_of(algebra, scratch, cavities + at, width)
             for s in range(0, width, algebra.lanes):
                 new = _scale(algebra, state, simd.load(algebra, scratch, cavities + at + s), peak)
                 old = simd.load(algebra, state.previous, state.message_start[chunk] + at + s)
@@ -163,7 +163,7 @@ def decide(algebra: Algebra, layout: Layout, state: VectorState, chunk: int, lan
     """See `sweep.decide`."""
     count = int64(layout.chunk_position[chunk + 1] - layout.chunk_position[chunk])
     first, states = int64(layout.chunk_slot[chunk]), int64(layout.chunk_states[chunk])
-    width, scratch = _width(algebra, states), state.scratch
+    width, scratch = width_of(algebra, states), state.scratch
     unary = state.unary_start[chunk] + lane * width
     for s in range(0, width, algebra.lanes):
         simd.store(scratch, width + s, simd.load(algebra, state.unary, unary + s))
@@ -187,15 +187,22 @@ def decide(algebra: Algebra, layout: Layout, state: VectorState, chunk: int, lan
 
 @kernel
 def set_unary(
-    algebra: Algebra, layout: Layout, unary: np.ndarray, offsets: np.ndarray, state: VectorState
+    algebra: Algebra,
+    layout: Layout,
+    unary: np.ndarray,
+    offsets: np.ndarray,
+    floor: float,
+    out: np.ndarray,
 ) -> tuple[float, int]:
-    """Load a ragged column of logarithms.
+    """Load a ragged column of logarithms into padded rows, from 0 down to `floor`.
 
     Returns the log of what normalising removed, and a variable with no possible state or -1.
     """
     removed, at = 0.0, 0
     for position in range(len(offsets) - 1):
-        variable = layout.order[position]
+        variable, later = layout.order[position], layout.order[min(position + 8, len(offsets) - 2)]
+        prefetch(unary, offsets[later])
+        prefetch(unary, offsets[later + 1] - 1)
         start, states = offsets[variable], offsets[variable + 1] - offsets[variable]
         top = -math.inf
         for s in range(states):
@@ -204,10 +211,10 @@ def set_unary(
             return 0.0, int64(variable)
         removed += top
         for s in range(states):
-            state.unary[uint64(at + s)] = unary[uint64(start + s)] - top
-        for s in range(states, _width(algebra, states)):
-            state.unary[uint64(at + s)] = -math.inf
-        at += _width(algebra, states)
+            out[uint64(at + s)] = max(unary[uint64(start + s)] - top, floor)
+        for s in range(states, width_of(algebra, states)):
+            out[uint64(at + s)] = -math.inf
+        at += width_of(algebra, states)
     return removed, -1
 
 
@@ -232,8 +239,8 @@ def read_beliefs(
     for position in range(len(offsets) - 1):
         variable = layout.order[position]
         start, states = offsets[variable], offsets[variable + 1] - offsets[variable]
-        width = _width(algebra, states)
-        peak = _peak(algebra, state.beliefs, at, width)
+        width = width_of(algebra, states)
+        peak = peak_of(algebra, state.beliefs, at, width)
         mass = 0.0
         for s in range(states):
             belief = np.float64(state.beliefs[uint64(at + s)])

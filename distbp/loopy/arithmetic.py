@@ -23,6 +23,7 @@ _LANES = (4, 8, 16)
 # Rounding in float32 keeps residuals near 1e-6, and higher at variables of high degree.
 _FLOAT32_TOLERANCE = 5e-6
 _FLOAT32_DEGREE = 64
+_FLOAT32_UNEVEN = 30  # the largest spread over the mean
 _SMALL = 20_000  # message entries: smaller models share the float64 kernels of one width
 _BINARY_SPREAD = 1e4  # past this, splitting a table into coupling and unaries loses digits
 
@@ -32,7 +33,9 @@ class Profile:
     """What one shard's factors demand."""
 
     binary: bool
+    banded: bool
     spread: float  # R
+    mean_spread: float
     strength: float  # S, or a bound on it that already allows float32
     growth: float  # the log of the largest product of a variable's unscaled messages
     degree: int
@@ -53,14 +56,16 @@ def profile(structure: Structure) -> Profile:
     slots = np.diff(layout.chunk_slot)
     degree = int(layout.chunk_degree.max(initial=0))
     spread = max((float(factors.ranges[1].max()) for factors in groups), default=0.0)
-    strength = degree * spread
+    strength, count = degree * spread, sum(len(factors.first_slots) for factors in groups)
     if spread < _RANGE[64] and not _fits(32, strength, spread):
         terms = [(structure.slots_of(factors), factors.ranges[1]) for factors in groups]
         strength = float(structure.sum_by_variable(terms).max())
     sums = [math.prod(f.parameters.shape[1:]) // min(f.parameters.shape[1:] or [1]) for f in groups]
     return Profile(
         binary=bool((states == 2).all()) and all(factors.arity == 2 for factors in groups),
+        banded=any(factors.banded for factors in groups),
         spread=spread,
+        mean_spread=sum(f.ranges[1].mean() * len(f.first_slots) for f in groups) / max(count, 1),
         strength=strength,
         growth=degree * math.log(max([*sums, states.max(initial=1)])),
         degree=degree,
@@ -71,6 +76,27 @@ def profile(structure: Structure) -> Profile:
 
 def _fits(bits: int, strength: float, spread: float) -> bool:
     return strength + spread + _PRECISION[bits] <= _RANGE[bits]
+
+
+def _lanes(profiles: Sequence[Profile], bits: int) -> int:
+    if sum(shard.entries for shard in profiles) < _SMALL:
+        return min(_LANES)
+    # An operation on a vector costs a fixed part, and a part for each cache line.
+    vectors = np.sum([shard.vectors for shard in profiles], axis=0)
+    return _LANES[np.argmin(vectors * (0.5 + np.array(_LANES) * bits / 512))]
+
+
+def choose_for_trws(profiles: Sequence[Profile], tolerance: float) -> Arithmetic:
+    """Float32 serves large models whose factors are of one magnitude. The floor is for unaries."""
+    spread = max(shard.spread for shard in profiles)
+    degree = max(shard.degree for shard in profiles)
+    coarse = tolerance >= _FLOAT32_TOLERANCE and sum(p.entries for p in profiles) >= _SMALL
+    coarse &= 1e-20 < spread < 1e20 and degree <= _FLOAT32_DEGREE
+    coarse &= spread <= _FLOAT32_UNEVEN * max(shard.mean_spread for shard in profiles)
+    bits, banded = 32 if coarse else 64, any(shard.banded for shard in profiles)
+    # A state whose unary lies lower than all its factors could make up for is never the best.
+    floor = -1.5 * degree * spread if 0 < spread < math.inf else -math.inf
+    return Arithmetic(Algebra(bits, _lanes(profiles, bits), True, True, banded), False, floor)
 
 
 def choose(profiles: Sequence[Profile], maximising: bool, tolerance: float) -> Arithmetic:
@@ -86,14 +112,11 @@ def choose(profiles: Sequence[Profile], maximising: bool, tolerance: float) -> A
     fitting = [b for b in candidates if _fits(b, strength, spread) and growth <= _RANGE[b]]
     bits, logarithmic = (fitting[0], False) if fitting else (64, True)
 
-    # An operation on a vector costs a fixed part, and a part for each cache line.
-    vectors = np.sum([shard.vectors for shard in profiles], axis=0)
-    cheapest = _LANES[np.argmin(vectors * (0.5 + np.array(_LANES) * bits / 512))]
-    lanes = max(_LANES) if binary else min(_LANES) if small else cheapest
-
+    lanes = max(_LANES) if binary else _lanes(profiles, bits)
     floor = -(spread + _PRECISION[bits])
     if not logarithmic:
         floor = math.exp(floor)
     elif not binary:
         floor = LOG_FLOOR
-    return Arithmetic(Algebra(bits, lanes, logarithmic, maximising), binary, floor)
+    banded = not binary and any(shard.banded for shard in profiles)
+    return Arithmetic(Algebra(bits, lanes, logarithmic, maximising, banded), binary, floor)

@@ -1,54 +1,34 @@
-"""The driver of loopy belief propagation: it builds the shards and decides when they are done."""
+"""The driver of loopy belief propagation: it decides when the shards are done."""
 
-import contextlib
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Callable
 
 import numpy as np
 
-from distbp.errors import ContradictionError
-from distbp.loopy import arithmetic, decoding, placement, splitting
-from distbp.loopy.pieces import Cutter
-from distbp.loopy.shard import Check, LocalContradiction, LoopyShard, Settings
+from distbp.loopy import arithmetic, decoding, splitting
+from distbp.loopy.shard import Check, LoopyShard, Settings
+from distbp.loopy.sharded import ShardedEngine
 from distbp.model.evidence import Observations
-from distbp.model.graph import FactorGraph
-from distbp.model.groups import merge
-from distbp.options import Options
-from distbp.results import Assignment, Beliefs, Marginals, Report, States
-from distbp.runtime.stopwatch import Stopwatch
+from distbp.results import Assignment, Beliefs, Marginals, Report
 from distbp.runtime.worker import Progress
 
+_FIRST_DECODING = 30  # iterations; a max-product run that lasts longer is decoded now and then
 
-class LoopyEngine:
-    """The shards of one graph, kept between solves. After a failure, only `close` is safe."""
 
-    def __init__(self, graph: FactorGraph, options: Options) -> None:
-        self._graph, self._options, self._clock = graph, options, Stopwatch()
-        with self._clock.phase("start"):
-            cluster = placement.connect(options)
-        with self._clock.phase("partition"):
-            self._groups, self._places = merge(graph.groups)
-            self._division = placement.divide(graph, self._groups, options)
-            self._forest = splitting.is_forest(graph.num_variables, self._groups)
-        with self._clock.phase("start"):
-            self._team = placement.start_team(cluster, self._division, self._groups, options)
-        try:
-            with self._clock.phase("build"):
-                cutter = Cutter(self._division, self._groups, compact=options.shards is not None)
-                self._team.load(LoopyShard, cutter.piece)
-                del cutter
-                self._profiles = self._team.call("profile")
-        except BaseException:
-            self.close(healthy=False)
-            raise
+class LoopyEngine(ShardedEngine):
+    shard_class = LoopyShard
+    tolerates_cuts = True
 
-    def close(self, healthy: bool = True) -> None:
-        self._team.close(healthy)
+    @functools.cached_property
+    def _forest(self) -> bool:
+        return splitting.is_forest(self._graph.num_variables, self._groups)
 
     def marginals(
         self, observations: Observations, warm: bool, factor_beliefs: bool, last: bool
     ) -> Marginals:
         """With `last`, the shards are freed before the result is put together."""
-        checks = self._solve(observations, warm, maximising=False)
+        checks = self._solve(observations, warm)
         with self._clock.phase("collect"):
             parts = self._team.call("beliefs")
             messages = self._team.call("log_messages") if factor_beliefs else None
@@ -60,79 +40,72 @@ class LoopyEngine:
             beliefs = Beliefs(self._graph, values)
             joint = None if messages is None else self._factor_beliefs(messages, beliefs)
         log_z = self._graph.log_constant + sum(check.log_z for check in checks)
-        return Marginals(self._graph, beliefs, log_z, self._report(checks), joint)
+        return Marginals(self._graph, beliefs, log_z, self._summarise(checks), joint)
 
     def map_assignment(self, observations: Observations, warm: bool) -> Assignment:
-        checks = self._solve(observations, warm, maximising=True)
-        with self._clock.phase("collect"):
+        best, top = np.empty(0), -math.inf
+
+        def decode() -> None:
+            nonlocal best, top
             plans = decoding.take_turns(self._team.call("begin_decoding"))
             self._team.call("plan_decoding", plans.__getitem__)
             for turn in range(1 + max(turns.max(initial=0) for turns, _ in plans)):
                 self._team.round("decode", turn)
-            states = np.empty(self._graph.num_variables, np.int64)
-            for shard, part in enumerate(self._team.call("end_decoding")):
-                states[self._division.members(shard)] = part
-            value = observations.log_value(states)
-        named = States.of(self._graph, states)
-        return Assignment(self._graph, named, value, None, self._report(checks))
+            states = self._gather_states(self._team.call("end_decoding"))
+            if (value := observations.log_value(states)) >= top:
+                best, top = states, value
 
-    def _solve(self, observations: Observations, warm: bool, maximising: bool) -> list[Check]:
+        checks = self._solve(observations, warm, decode)
+        with self._clock.phase("collect"):
+            decode()
+        report = self._summarise(checks)
+        optimal = self._forest and report.converged and top > -math.inf
+        return self._assignment(observations, best, top, None, report, optimal)
+
+    def _solve(
+        self, observations: Observations, warm: bool, decode: Callable[[], None] | None = None
+    ) -> list[Check]:
+        """Run max-product if there is something to `decode` with, otherwise sum-product."""
         options, team = self._options, self._team
-        threshold = options.tolerance / 2
+        threshold, limit = options.tolerance / 2, options.max_iterations
+        allowed = min(_FIRST_DECODING, limit) if decode and not self._forest else limit
         settings = Settings(
-            arithmetic=arithmetic.choose(self._profiles, maximising, options.tolerance),
+            arithmetic=arithmetic.choose(self._profiles, bool(decode), options.tolerance),
             schedule=options.schedule,
             threshold=threshold,
             damping=options.damping,
-            max_iterations=options.max_iterations,
+            allowed=allowed,
             time_limit=options.time_limit,
             forest=self._forest,
             warm=warm,
         )
         lockstep = options.deterministic or options.schedule == "synchronous"
-        watch = options.progress or (lambda progress: None)
         with self._naming_contradictions():
             with self._clock.phase("build"):
-                self._prepare(settings, observations.log_unary())
+                self._prepare(observations, settings)
             with self._clock.phase("solve"):
                 while True:
-                    (team.run_in_rounds if lockstep else team.run_free)(watch)
+                    (team.run_in_rounds if lockstep else team.run_free)(self._watch)
                     # If the check fails, changes that were too small to pass on have added up.
                     threshold = max(threshold * 0.7, options.tolerance / 8)
                     checks: list[Check] = team.round("check", threshold)
                     progress = Progress.combine(check.progress for check in checks)
-                    watch(progress)
-                    if progress.residual <= options.tolerance or any(c.spent for c in checks):
+                    self._watch(progress)
+                    spent = {check.spent for check in checks} - {None}
+                    if progress.residual <= options.tolerance:
+                        return checks
+                    if decode and spent == {"iteration limit"} and allowed < limit:
+                        decode()
+                        allowed = min(allowed + allowed // 3, limit)
+                        team.round("allow", allowed)
+                    elif spent:
                         return checks
 
-    def _prepare(self, settings: Settings, unary: np.ndarray) -> None:
-        self._team.call("prepare", lambda shard: (settings, self._division.take(unary, shard)))
-
-    @contextlib.contextmanager
-    def _naming_contradictions(self) -> Iterator[None]:
-        try:
-            yield
-        except LocalContradiction as error:
-            shard, local = error.args
-            ids = np.arange(self._graph.num_variables)[self._division.members(shard)]
-            raise ContradictionError(int(ids[local]), self._graph.name(ids[local])) from None
-
-    def _report(self, checks: list[Check]) -> Report:
+    def _summarise(self, checks: list[Check]) -> Report:
         progress = Progress.combine(check.progress for check in checks)
         converged = progress.residual <= self._options.tolerance
-        return Report(
-            method="loopy",
-            exact=False,
-            converged=converged,
-            residual=progress.residual,
-            reason="converged" if converged else next(c.spent for c in checks if c.spent),
-            iterations=progress.sweeps,
-            updates=progress.updates,
-            damping=max(check.damping for check in checks),
-            shards=self._team.shards,
-            workers=self._team.workers,
-            seconds=self._clock.read(),
-        )
+        reason = "converged" if converged else max(check.spent or "" for check in checks)
+        return self._report("loopy", progress, reason, max(check.damping for check in checks))
 
     def _factor_beliefs(
         self, messages: list[dict[int, list[np.ndarray]]], beliefs: Beliefs

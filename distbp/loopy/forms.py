@@ -1,16 +1,15 @@
 """The two forms of a shard's messages: a ratio each if binary, otherwise a vector each."""
 
 import abc
-import math
 from typing import Any
 
 import numpy as np
 
 from distbp.kernels import binary, factors, vector
-from distbp.kernels.layout import padded
 from distbp.kernels.simd import MAX_LANES
+from distbp.loopy import terms
 from distbp.loopy.arithmetic import Arithmetic
-from distbp.loopy.structure import Factors, Structure, check_size
+from distbp.loopy.structure import Factors, Structure
 from distbp.model.potentials import LogTable
 
 
@@ -54,8 +53,7 @@ class Form(abc.ABC):
         return starts + (slots - first[chunks]) * widths, widths, chunks
 
     def _array(self, size: int) -> np.ndarray:
-        check_size(size)
-        return padded(size, self.algebra.dtype)
+        return terms.array(size, self.algebra)
 
     def _uniform_messages(self) -> np.ndarray:
         messages = self._array(self.message_start[-1])
@@ -113,7 +111,8 @@ def _split_binary(group: Factors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """log psi(a, b) = constant + fields[0] a + fields[1] b - weight [a != b]"""
     parameters = group.parameters[group.rows]
     if group.kind is not LogTable:
-        return parameters, np.zeros(1), np.zeros((2, 1))
+        weight = -group.kind.log_values(parameters, np.zeros(1, int), np.ones(1, int))
+        return weight, np.zeros(1), np.zeros((2, 1))
     (t00, t01), (t10, t11) = parameters.transpose(1, 2, 0)
     weight = (t00 + t11 - t01 - t10) / 2
     return weight, t00, np.stack((t10, t01)) - t00 + weight
@@ -122,77 +121,29 @@ def _split_binary(group: Factors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 class VectorForm(Form):
     def __init__(self, structure: Structure, arithmetic: Arithmetic) -> None:
         super().__init__(structure, arithmetic)
-        layout, lanes = self.layout, self.algebra.lanes
-        widths = -(-layout.chunk_states.astype(np.int64) // lanes) * lanes
-        rows = np.diff(layout.chunk_position) * widths
-        self.message_start = _starts(rows * layout.chunk_degree)
-        unary_start = _starts(rows[: structure.chunks])
-        self._offsets = _starts(structure.states)
-        self.log_scale = sum(structure.own_share(f, f.ranges[0]) for f in structure.factors)
-
+        layout = self.layout
+        rows = np.diff(layout.chunk_position) * terms.widths(layout.chunk_states, self.algebra)
+        self.message_start = terms.starts(rows * layout.chunk_degree)
+        unary_start = terms.starts(rows[: structure.chunks])
+        self._offsets = terms.starts(structure.states)
+        self.log_scale = structure.log_scale()
         messages = self._uniform_messages()
-        terms = np.empty((layout.chunk_slot[-1], 4), np.uint32)
-        factors.describe_slots(layout, self.message_start, terms)
-        products = [math.prod(f.parameters.shape[1:]) for f in structure.factors if f.arity > 2]
         self.state = vector.VectorState(
-            messages=messages,
-            previous=messages,
-            unary=self._array(unary_start[-1]),
-            beliefs=self._array(unary_start[-1]),
-            message_start=self.message_start,
-            unary_start=unary_start,
-            terms=terms,
-            tables=self._place_tables(terms),
+            messages,
+            messages,
+            self._array(unary_start[-1]),
+            self._array(unary_start[-1]),
+            self.message_start,
+            unary_start,
+            *terms.build(structure, self.algebra, self.message_start),
             scratch=self._array((rows * (2 * layout.chunk_degree + 2)).max(initial=0)),
-            workspace=self._array(2 * max([*products, widths.max(initial=0)]) + MAX_LANES),
+            workspace=terms.workspace(structure, self.algebra),
             floor=arithmetic.floor,
         )
 
-    def _place_tables(self, terms: np.ndarray) -> np.ndarray:
-        """Tables of single factors stand in the order of their slots, so sweeps stream them."""
-        partner, own = self.layout.partner, self.structure.slots
-        groups = self.structure.factors
-        sizes = [group.parameters[0].size if group.kind is LogTable else 2 for group in groups]
-        for group, size in zip(groups, sizes, strict=True):
-            space = 0 if group.shared else size
-            factors.link_terms(group.first_slots, partner, group.arity, space, terms)
-        starts = _starts(terms[:own, factors.TABLE])
-        shared = [size * f.arity * f.shared for f, size in zip(groups, sizes, strict=True)]
-        shared_starts = starts[-1] + _starts(np.array(shared, np.int64))
-        tables = self._array(shared_starts[-1] + MAX_LANES)
-        terms[:own, factors.TABLE] = starts[:-1]
-
-        for group, shared_start in zip(groups, shared_starts, strict=False):
-            if group.kind is LogTable:
-                parameters = group.parameters.reshape(len(group.parameters), -1)
-                rows, top, shape = group.rows, group.ranges[0], group.parameters.shape[1:]
-            else:
-                parameters = self._potts_parameters(group, terms)
-                rows, top = np.arange(len(parameters), dtype=np.uint32), np.zeros(len(parameters))
-                shape = (2, 1)  # rotating such a table changes nothing
-            placing = (
-                parameters,
-                rows,
-                top,
-                _rotations(shape),
-                shared_start if group.shared else -1,
-            )
-            factors.place_tables(group.first_slots, partner, *placing, own, terms, tables)
-        factors.leave_logarithms(self.algebra, tables)
-        return tables
-
-    def _potts_parameters(self, group: Factors, terms: np.ndarray) -> np.ndarray:
-        """Set the kinds, and return rows of the logarithms (low, gain)."""
-        weights = group.parameters[group.rows]
-        kinds = np.where(weights < 0, factors.REPULSIVE, factors.ATTRACTIVE)
-        terms[self.structure.slots_of(group), factors.KIND] = kinds
-        low = -np.abs(weights)
-        with np.errstate(divide="ignore"):
-            gain = np.zeros_like(low) if self.algebra.maximising else np.log(-np.expm1(low))
-        return np.stack((low, gain), axis=-1)
-
     def set_unary(self, unary: np.ndarray) -> tuple[float, int]:
-        return vector.set_unary(self.algebra, self.layout, unary, self._offsets, self.state)
+        given = (unary, self._offsets, -np.inf)
+        return vector.set_unary(self.algebra, self.layout, *given, self.state.unary)
 
     def start_messages(self) -> None:
         vector.start_messages(self.algebra, self.layout, self.state, self.structure.chunks)
@@ -211,15 +162,3 @@ class VectorForm(Form):
             values = self.state.messages[starts[:, None] + np.minimum(states, counts - 1)]
             axes.append(np.where(states < counts, self.logarithms(values), -np.inf))
         return axes
-
-
-def _rotations(shape: tuple[int, ...]) -> np.ndarray:
-    """(axes, entries): the order of a table's entries once that axis has been rotated to the end."""
-    entries = np.arange(math.prod(shape), dtype=np.uint32)
-    return np.stack([entries.reshape(leading, -1).T.ravel() for leading in np.cumprod(shape)])
-
-
-def _starts(sizes: np.ndarray) -> np.ndarray:
-    starts = np.zeros(len(sizes) + 1, np.int64)
-    starts[1:] = sizes
-    return np.cumsum(starts, out=starts)

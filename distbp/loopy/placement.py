@@ -25,7 +25,9 @@ _partitions: weakref.WeakKeyDictionary[FactorGraph, tuple[tuple[int, ...], np.nd
 _partitions = weakref.WeakKeyDictionary()
 
 
-def divide(graph: FactorGraph, groups: Sequence[FactorGroup], options: Options) -> Division:
+def divide(
+    graph: FactorGraph, groups: Sequence[FactorGroup], options: Options, tolerates_cuts: bool
+) -> Division:
     count, shards = graph.num_variables, options.shards
     states = graph.offsets[-1] / max(count, 1)
     if shards is None:
@@ -34,7 +36,11 @@ def divide(graph: FactorGraph, groups: Sequence[FactorGroup], options: Options) 
             shards = min(_DETERMINISTIC_SHARDS, 1 << worthwhile.bit_length() - 1)
         else:
             shards = min(options.workers or cores(), worthwhile)
-        return Division(graph.offsets, splitting.quick_parts(count, groups, states, shards), shards)
+        parts = splitting.id_runs(count, groups, states, shards, splitting.THREAD_CUT)
+        if parts is None:
+            shards = shards if tolerates_cuts else 1
+            parts = splitting.breadth_first_runs(count, groups, states, shards)
+        return Division(graph.offsets, parts, shards)
     purpose = (count, len(graph.groups), shards, options.seed)
     if graph not in _partitions or _partitions[graph][0] != purpose:
         parts = splitting.metis_parts(count, groups, states, shards, options.seed)

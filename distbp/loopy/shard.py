@@ -31,7 +31,7 @@ class Settings:
     schedule: str
     threshold: float  # blocks pending below this rest
     damping: float | None
-    max_iterations: int
+    allowed: int  # iterations
     time_limit: float | None
     forest: bool  # messages on a forest cannot oscillate
     warm: bool
@@ -158,6 +158,9 @@ class LoopyShard:
         log_z += self._log_scale + self._ready.log_scale
         return Check(self.progress(), log_z, self._damper.damping, self._spent())
 
+    def allow(self, iterations: int) -> None:
+        self._settings = dataclasses.replace(self._settings, allowed=iterations)
+
     def beliefs(self) -> np.ndarray:
         return self._ready.beliefs()
 
@@ -186,7 +189,7 @@ class LoopyShard:
         return self._form
 
     def _budget(self) -> int:
-        return self._settings.max_iterations * self._structure.slots - self._updates
+        return self._settings.allowed * self._structure.slots - self._updates
 
     def _spent(self) -> str | None:
         if self._damper.stalled:

@@ -10,7 +10,7 @@ from distbp.model.groups import FactorGroup
 from partitioner.traversal import breadth_first
 
 # Runs of ids make good shards if they cut less than this share of the work.
-_THREAD_CUT, _ACTOR_CUT = 0.02, 0.0005
+THREAD_CUT, _ACTOR_CUT = 0.02, 0.0005
 _SAMPLED_CUTS = 100  # cut factors in a sample, at that share
 
 
@@ -59,15 +59,10 @@ def metis_parts(
     return partitioner.partition(graph, shards, seed=seed).parts
 
 
-def quick_parts(
+def breadth_first_runs(
     count: int, groups: Sequence[FactorGroup], states: float, shards: int
 ) -> np.ndarray:
-    """Parts for threads, where a cut costs too little to pay for METIS.
-
-    They are runs of ids where that cuts little, otherwise runs of the breadth-first order.
-    """
-    if (parts := id_runs(count, groups, states, shards, _THREAD_CUT)) is not None:
-        return parts
+    """Parts for threads, where a cut costs too little to pay for METIS."""
     order = breadth_first(*rings(count, [group.scopes for group in groups])).order
     passed = np.cumsum(_work(count, groups, states)[order])
     parts = np.empty(count, np.int32)

@@ -13,7 +13,8 @@ from distbp.kernels.layout import COARSE, Layout, padded
 from distbp.kernels.simd import MAX_LANES, Format
 from distbp.loopy.pieces import Piece, PieceGroup
 from distbp.loopy.splitting import rings
-from distbp.model.potentials import LogTable, Potential
+from distbp.model.graph import MAX_STATES
+from distbp.model.potentials import LogTable, Potential, Potts
 from partitioner.traversal import breadth_first, sort_by
 
 _BLOCK_ENTRIES = 2048  # message entries in a block of a large shard
@@ -41,11 +42,20 @@ class Factors:
         return len(self.rows) == 1
 
     @functools.cached_property
+    def banded(self) -> bool:
+        """Whether the messages need `kernels.distances`."""
+        if self.kind is Potts:
+            return bool(self.parameters[self.rows].min() < 0)
+        return self.kind is not LogTable
+
+    @functools.cached_property
     def ranges(self) -> tuple[np.ndarray, np.ndarray]:
         """For each of `rows`: the largest log potential, and its lead on the smallest."""
         if self.kind is not LogTable:
-            weights = self.parameters[self.rows]
-            return np.maximum(-weights, 0), np.abs(weights)
+            # The far end of a potential of the distance, whose other end is 0.
+            ends = np.zeros(1, int), np.full(1, MAX_STATES)
+            far = self.kind.log_values(self.parameters[self.rows], *ends)
+            return np.maximum(far, 0), np.abs(far)
         top, spread = np.empty(len(self.rows)), np.empty(len(self.rows))
         tables = self.parameters.reshape(len(self.parameters), -1)
         rows.table_ranges(Format(64, 8), tables, self.rows, top, spread)
@@ -125,6 +135,10 @@ class Structure:
             return 0.0
         owned = (self.slots_of(factors) < self.slots).sum(axis=0)
         return float((owned * values).sum() / factors.arity)
+
+    def log_scale(self) -> float:
+        """This shard's share of what scaling each factor to a largest entry of 1 removes."""
+        return sum(self.own_share(factors, factors.ranges[0]) for factors in self.factors)
 
     def _assign(
         self, group: PieceGroup, piece: Piece, cursor: np.ndarray, partner: np.ndarray

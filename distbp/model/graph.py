@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from distbp.errors import InputError
 from distbp.kernels import rows
 from distbp.model.groups import FactorGroup
-from distbp.model.potentials import LogTable, Potential
+from distbp.model.potentials import LogTable, Potential, Truncated
 
 MAX_VARIABLES = 2**31 - 1
 MAX_STATES = 2**20  # of one variable
@@ -157,6 +157,11 @@ class FactorGraph:
         kind = LogTable if isinstance(potential, LogTable) else type(potential)
         if kind is LogTable:
             self._check_states(narrow, parameters.shape[1:])
+        elif isinstance(potential, Truncated):
+            states = self.uniform_states or (self._offsets[narrow + 1] - self._offsets[narrow]).max(
+                initial=1
+            )
+            parameters = potential.within(parameters, int(states))
         self.groups.append(FactorGroup(narrow, kind, parameters))
         return len(self.groups) - 1
 

@@ -1,16 +1,36 @@
 """The edges of grids."""
 
+import itertools
+
 import numpy as np
 from numpy.typing import ArrayLike
 
+from distbp.errors import InputError
 from distbp.model.graph import integers
 
+_SPANS = {0: slice(None), 1: slice(None, -1), -1: slice(1, None)}  # of the cells with such a step
 
-def grid_edges(variables: ArrayLike) -> np.ndarray:
-    """(edges, 2): the neighbours along axis 0, then along axis 1 and so on, each in C order."""
+
+def grid_edges(
+    variables: ArrayLike, neighbours: int | None = None, mask: ArrayLike | None = None
+) -> np.ndarray:
+    """(edges, 2): the neighbours along axis 0, then along axis 1 and so on, each in C order.
+
+    `neighbours` is 4 or 8 in two dimensions, and 6, 18 or 26 in three; diagonal edges come last.
+    With a `mask`, only the cells where it is true are joined.
+    """
     ids = integers(variables, "a grid's variables")
-    before = [(slice(None),) * axis for axis in range(ids.ndim)]
-    pairs = [(ids[(*axes, slice(-1))], ids[(*axes, slice(1, None))]) for axes in before]
+    pairs = []
+    for step in _steps(ids.ndim, neighbours):
+        here, there = (tuple(_SPANS[sign * move] for move in step) for sign in (1, -1))
+        first, second = ids[here], ids[there]
+        if mask is not None:
+            inside = np.asarray(mask, bool)
+            if inside.shape != ids.shape:
+                raise InputError(f"the mask has the shape {inside.shape}, the grid {ids.shape}")
+            kept = inside[here] & inside[there]
+            first, second = first[kept], second[kept]
+        pairs.append((first, second))
     edges = np.empty((sum(first.size for first, _ in pairs), 2), np.int64)
     start = 0
     for first, second in pairs:
@@ -18,3 +38,23 @@ def grid_edges(variables: ArrayLike) -> np.ndarray:
         np.stack((first, second), axis=-1, out=edges[start:stop].reshape(*first.shape, 2))
         start = stop
     return edges
+
+
+def _steps(dimensions: int, neighbours: int | None) -> list[list[int]]:
+    """One of each pair of opposite steps, those along fewer axes first."""
+    steps: list[list[int]] = []
+    counts = []
+    for moved in range(1, dimensions + 1):
+        for axes in itertools.combinations(range(dimensions), moved):
+            for signs in itertools.product((1, -1), repeat=moved - 1):
+                moves = dict(zip(axes, (1, *signs), strict=True))
+                steps.append([moves.get(axis, 0) for axis in range(dimensions)])
+        counts.append(2 * len(steps))
+        if neighbours in (None, counts[-1]):
+            return steps
+        if counts[-1] > 1000:
+            break
+    if neighbours is None:
+        return steps
+    listed = " or ".join(map(str, counts))
+    raise InputError(f"a cell in {dimensions} dimensions has {listed} neighbours, not {neighbours}")

@@ -40,7 +40,7 @@ class Potential(abc.ABC):
         shape = self.parameters.shape
         lead = len(shape) - own_axes
         if lead < 0 or shape[:lead] not in ((), (1,), factors, (math.prod(factors),)):
-            each = f"{own_axes} axes of states" if own_axes else "one number"
+            each = f"{own_axes} axes of states" if isinstance(self, LogTable) else "the parameters"
             raise InputError(
                 f"{type(self).__name__} of shape {shape} does not fit factors of shape {factors}: "
                 f"give {each}, either once or for every factor"
@@ -116,3 +116,54 @@ class Potts(Potential):
     def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
         a, b = states
         return np.where(a != b, -parameters.reshape(-1, *[1] * (a.ndim - 1)), 0.0)
+
+
+class Truncated(Potential):
+    """The log potential -weight * min(|a - b| ** power, cap). Parameters are rows (weight, cap)."""
+
+    arity = 2
+    power: ClassVar[int]
+
+    def __init__(self, weight: ArrayLike, cap: ArrayLike = np.inf) -> None:
+        weights, caps = _numbers(weight, "weights"), _numbers(cap, "caps")
+        if not (valid := np.abs(weights) <= 1e200).all():
+            raise _refuse(weights, valid, "weights must be finite (Potts takes an infinite one)")
+        if not (caps >= 0).all():
+            raise _refuse(caps, caps >= 0, "caps must not be negative")
+        try:
+            self.parameters = np.stack(np.broadcast_arrays(weights, caps), axis=-1)
+        except ValueError:
+            raise InputError(
+                f"weights {weights.shape} and caps {caps.shape} differ in shape"
+            ) from None
+
+    def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
+        return self._rows(factors, 1)
+
+    @classmethod
+    def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
+        a, b = states
+        weight, cap = parameters.T.reshape(2, -1, *[1] * (a.ndim - 1))
+        return -weight * np.minimum(np.abs(a - b) ** cls.power, cap)
+
+    @classmethod
+    def within(cls, parameters: np.ndarray, states: int) -> np.ndarray:
+        """The same potentials for up to `states` states, with no cap past the largest distance."""
+        reach = (states - 1) ** cls.power
+        return (
+            np.minimum(parameters, [np.inf, reach])
+            if parameters[:, 1].max(initial=0) > reach
+            else parameters
+        )
+
+
+class TruncatedLinear(Truncated):
+    """The log potential -weight * min(|a - b|, cap)."""
+
+    power = 1
+
+
+class TruncatedQuadratic(Truncated):
+    """The log potential -weight * min((a - b)^2, cap)."""
+
+    power = 2

@@ -1,0 +1,201 @@
+"""Search over whole assignments: annealed local moves, and backtracking past hard constraints."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from partitioner.jit import inline, int64, kernel, uint64
+
+TABLE, POTTS, LINEAR, QUADRATIC = range(4)
+FOUND, EXHAUSTED, GAVE_UP = range(3)
+
+
+class Flat(NamedTuple):
+    """All factors of two variables or more. A *member* is one variable of one scope."""
+
+    offsets: np.ndarray  # (variables + 1,)
+    unary: np.ndarray
+    member_start: np.ndarray  # (factors + 1,)
+    variable: np.ndarray  # (members,)
+    stride: np.ndarray  # (members,) in the factor's table
+    kind: np.ndarray  # (factors,)
+    table: np.ndarray  # (factors,) where its parameters start
+    parameters: np.ndarray
+    factor_start: np.ndarray  # (variables + 1,)
+    factors: np.ndarray  # the factors of each variable
+
+
+@inline
+def _value(model: Flat, factor: int, states: np.ndarray) -> float:
+    first, at, kind = model.member_start[factor], model.table[factor], model.kind[factor]
+    if kind == TABLE:
+        for member in range(first, model.member_start[factor + 1]):
+            at += states[model.variable[uint64(member)]] * model.stride[uint64(member)]
+        return model.parameters[uint64(at)]
+    apart = abs(states[model.variable[first]] - states[model.variable[first + 1]])
+    if kind == POTTS:
+        return -model.parameters[at] if apart else 0.0
+    return -model.parameters[at] * min(
+        apart * apart if kind == QUADRATIC else apart, model.parameters[at + 1]
+    )
+
+
+@kernel
+def resample(
+    model: Flat, states: np.ndarray, temperature: float, noise: np.ndarray, shift: int
+) -> tuple[int, float]:
+    """Redraw each variable given the others; at temperature 0, take its best state.
+
+    `noise` has 2^k Gumbel variates. Returns the moves made and the summed leads of the winners.
+    """
+    moves, leads = 0, 0.0
+    for variable in range(len(states)):
+        start, old = model.offsets[variable], states[variable]
+        count = model.offsets[variable + 1] - start
+        best, top, second = old, -math.inf, -math.inf
+        for step in range(count):  # the old state first, so that it wins ties
+            state = old + step if old + step < count else old + step - count
+            states[variable], score = state, model.unary[uint64(start + state)]
+            for entry in range(model.factor_start[variable], model.factor_start[variable + 1]):
+                score += _value(model, model.factors[uint64(entry)], states)
+            score += temperature * noise[uint64((shift + start + state) & (len(noise) - 1))]
+            if score > top:
+                best, top, second = state, score, top
+            elif score > second:
+                second = score
+        states[variable] = best
+        moves += best != old
+        leads += min(top - second, 1e4) if second > -math.inf else 0.0
+    return moves, leads
+
+
+class Search(NamedTuple):
+    alive: np.ndarray  # by state: whether it is still in its variable's domain
+    left: np.ndarray  # (variables,) the sizes of the domains
+    trail: np.ndarray  # (states, 2) the variables and states removed, in order
+    decisions: np.ndarray  # (variables, 3): the place in the order, the state, the trail's length
+    queue: np.ndarray  # (factors,) a stack of those to revise
+    queued: np.ndarray
+    hard: np.ndarray  # (factors,) whether it has a zero
+    supported: np.ndarray  # by state
+    blame: np.ndarray  # (variables,) the dead ends that each was part of
+    counts: np.ndarray  # the trail's length, the queue's, the work done
+
+
+@inline
+def _enqueue(model: Flat, search: Search, variable: int) -> None:
+    for entry in range(model.factor_start[variable], model.factor_start[variable + 1]):
+        factor = model.factors[entry]
+        if search.hard[factor] and not search.queued[factor]:
+            search.queued[factor], search.queue[search.counts[1]] = True, factor
+            search.counts[1] += 1
+
+
+@inline
+def _remove(model: Flat, search: Search, variable: int, state: int) -> None:
+    search.alive[model.offsets[variable] + state] = False
+    search.left[variable] -= 1
+    search.trail[search.counts[0], 0], search.trail[search.counts[0], 1] = variable, state
+    search.counts[0] += 1
+    _enqueue(model, search, variable)
+
+
+@inline
+def _advance(model: Flat, search: Search, variable: int, state: int) -> int:
+    """The variable's first living state after `state`, or -1."""
+    for following in range(state + 1, model.offsets[variable + 1] - model.offsets[variable]):
+        if search.alive[model.offsets[variable] + following]:
+            return following
+    return -1
+
+
+@inline
+def _propagate(model: Flat, search: Search, states: np.ndarray) -> int:
+    """Remove states that some factor cannot support. Returns a variable left with none, or -1."""
+    failed = -1
+    while search.counts[1]:
+        search.counts[1] -= 1
+        factor = search.queue[search.counts[1]]
+        scope = model.variable[model.member_start[factor] : model.member_start[factor + 1]]
+        more = failed < 0
+        for variable in scope:
+            states[variable] = _advance(model, search, variable, -1)
+            for state in range(model.offsets[variable], model.offsets[variable + 1]):
+                search.supported[state] = not more
+        while more:  # over all combinations of living states
+            search.counts[2] += len(scope)
+            if _value(model, factor, states) > -math.inf:
+                for variable in scope:
+                    search.supported[model.offsets[variable] + states[variable]] = True
+            for variable in scope:
+                states[variable] = _advance(model, search, variable, states[variable])
+                more = states[variable] >= 0
+                if more:
+                    break
+                states[variable] = _advance(model, search, variable, -1)
+        for variable in scope:
+            start = model.offsets[variable]
+            for state in range(model.offsets[variable + 1] - start):
+                if search.alive[start + state] and not search.supported[start + state]:
+                    _remove(model, search, int64(variable), state)
+                    search.blame[variable] += search.left[variable] == 0
+                    failed = int64(variable) if search.left[variable] == 0 else failed
+        search.queued[factor] = False
+    return failed
+
+
+@kernel
+def backtrack(
+    model: Flat,
+    search: Search,
+    order: np.ndarray,
+    preferred: np.ndarray,
+    budget: int,
+    states: np.ndarray,
+) -> tuple[int, int]:
+    """Look for states of non-zero probability, keeping arc consistency; try `preferred` first.
+
+    Returns the outcome, and the variable of the last dead end.
+    """
+    for variable in order:
+        _enqueue(model, search, variable)
+    depth, place, culprit = 0, 0, 0
+    while search.counts[2] < budget:
+        failed = _propagate(model, search, states)
+        if failed >= 0:
+            culprit = failed
+            if depth == 0:
+                return EXHAUSTED, culprit
+            depth -= 1
+            place, state = search.decisions[depth, 0], search.decisions[depth, 1]
+            while search.counts[0] > search.decisions[depth, 2]:
+                search.counts[0] -= 1
+                variable = search.trail[search.counts[0], 0]
+                search.alive[model.offsets[variable] + search.trail[search.counts[0], 1]] = True
+                search.left[variable] += 1
+            _remove(model, search, order[place], state)
+            continue
+        while place < len(order) and search.left[order[place]] == 1:
+            place += 1
+        if place == len(order):
+            for variable in order:
+                states[variable] = _advance(model, search, variable, -1)
+            return FOUND, culprit
+        variable, start = order[place], model.offsets[order[place]]
+        count, state = model.offsets[variable + 1] - start, preferred[variable]
+        if not search.alive[start + state]:
+            state = _advance(model, search, variable, -1)
+            for other in range(state + 1, count):
+                if (
+                    search.alive[start + other]
+                    and model.unary[start + other] > model.unary[start + state]
+                ):
+                    state = other
+        search.decisions[depth, 0], search.decisions[depth, 1] = place, state
+        search.decisions[depth, 2] = search.counts[0]
+        depth += 1
+        for other in range(count):
+            if other != state and search.alive[start + other]:
+                _remove(model, search, variable, other)
+    return GAVE_UP, culprit

@@ -1,0 +1,213 @@
+"""Sequential tree-reweighted message passing (Kolmogorov, 2006), in log potentials.
+
+An edge holds one message, towards the end that is visited next. A visit to a variable with belief
+b = u + (sum of its messages m) sends on each edge that leads onwards
+
+    n = share * b - m,    m'(t) = max over s of  n(s) + log psi(s, t),
+
+with share = 1 / max(edges in, edges out). Since log psi + n <= m' on every edge, the shifts that
+bring each n to a maximum of 0, plus what the variables keep, bound the best log value from above.
+
+A cut edge holds both ends' n, and each end works out its own m. Its earlier end is the one in the
+shard with the lower number. The bound uses the n that this end had sent before the pass.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from distbp.kernels import simd
+from distbp.kernels.algebra import Algebra
+from distbp.kernels.factors import ORIGIN, SIZE, factor_message, log_row
+from distbp.kernels.layout import Layout
+from distbp.kernels.vector import peak_of, width_of
+from partitioner.jit import inline, int64, kernel, prefetch, uint64
+
+LATER, CUT = 1, 2  # the bits of a slot's role: where the edge's other end is
+
+
+class TrwsState(NamedTuple):
+    previous: np.ndarray  # the messages; terms[slot, ORIGIN] says where
+    unary: np.ndarray  # a padded row per variable
+    unary_start: np.ndarray  # (chunks + 1,)
+    terms: np.ndarray
+    tables: np.ndarray
+    scratch: np.ndarray
+    workspace: np.ndarray
+    roles: np.ndarray  # (slots,)
+    others: np.ndarray  # (slots,) the position of the edge's other end
+    states: np.ndarray  # by position, ghosts included: the latest decoding, or -1
+
+
+@kernel
+def place_messages(algebra: Algebra, layout: Layout, state: TrwsState, own_slots: int) -> int:
+    """Set ORIGIN: the ghosts' messages in order, then each edge's. Returns the entries needed."""
+    terms, at = state.terms, 0
+    for slot in range(own_slots, len(terms)):
+        terms[layout.partner[slot], ORIGIN] = at
+        at += width_of(algebra, terms[layout.partner[slot], SIZE])
+    for slot in range(own_slots):
+        if state.roles[slot]:
+            partner = layout.partner[slot]
+            terms[partner, ORIGIN] = at
+            if not state.roles[slot] & CUT:
+                terms[slot, ORIGIN] = at
+            at += width_of(algebra, max(terms[slot, SIZE], terms[partner, SIZE]))
+    return at
+
+
+@inline
+def _add(algebra: Algebra, array: np.ndarray, at: int, vector: simd.Vector) -> None:
+    simd.store(array, at, simd.load(algebra, array, at) + vector)
+
+
+@inline
+def _choose(
+    algebra: Algebra, state: TrwsState, slots: range, unary: int, states: int, cuts: int
+) -> tuple[int, float]:
+    """The best state given the earlier choices; its unary and earlier uncut factors there."""
+    best, top, value = 0, -math.inf, -math.inf
+    for s in range(0, states, algebra.lanes):
+        settled = simd.load(algebra, state.unary, unary + s)
+        expected, cut = simd.splat(algebra, 0.0), cuts
+        for slot in slots:
+            role, other = state.roles[uint64(slot)], state.states[state.others[uint64(slot)]]
+            if role == 0:
+                settled = settled + log_row(algebra, state, uint64(slot), other, states, s)
+            elif role == LATER:
+                origin = state.terms[uint64(slot), ORIGIN]
+                expected = expected + simd.load(algebra, state.previous, origin + s)
+            elif role == CUT and other >= 0:
+                expected = expected + log_row(algebra, state, uint64(slot), other, states, s)
+            else:
+                expected = expected + simd.load(algebra, state.scratch, cut + s)
+            cut += width_of(algebra, states) if role & CUT else 0
+        score = settled + expected
+        if simd.largest(score) > top:
+            top = simd.largest(score)
+            lane = simd.first_true(score >= top)
+            best, value = s + lane, simd.lane(settled, lane)
+    return best, value
+
+
+@inline
+def _visit(
+    algebra: Algebra,
+    layout: Layout,
+    state: TrwsState,
+    slots: range,
+    position: int,
+    unary: int,
+    states: int,
+    forward: bool,
+    checking: bool,
+) -> tuple[float, float]:
+    """Returns the variable's shares of the bound (-inf: a contradiction) and of the decoded value."""
+    messages, scratch, terms = state.previous, state.scratch, state.terms
+    # The scratch holds a new message, the belief, what the variable keeps, and the cut edges' m.
+    width, belief = width_of(algebra, states), len(state.workspace) // 4
+    kept, cuts = belief + width, belief + 2 * width
+    cut, onward = cuts, 0
+    for slot in slots:
+        role = state.roles[uint64(slot)]
+        onward += (role & LATER) == forward
+        if role & CUT:
+            factor_message(algebra, layout, state, slot, states, cut)
+            cut += width
+    for s in range(0, width, algebra.lanes):
+        b = simd.load(algebra, state.unary, unary + s)
+        for slot in slots:
+            if not state.roles[uint64(slot)] & CUT:
+                b = b + simd.load(algebra, messages, terms[uint64(slot), ORIGIN] + s)
+        for at in range(cuts + s, cut, width):
+            b = b + simd.load(algebra, scratch, at)
+        simd.store(scratch, belief + s, b)
+    chains = max(onward, len(slots) - onward, 1)
+    share, bound, value = 1 / chains, 0.0, 0.0
+    if checking:
+        state.states[position], value = _choose(algebra, state, slots, unary, states, cuts)
+        for s in range(0, width, algebra.lanes):
+            b = simd.load(algebra, scratch, belief + s)
+            simd.store(
+                scratch, kept + s, simd.where(b > -math.inf, b * ((chains - onward) * share), b)
+            )
+
+    cut = cuts
+    for slot in slots:
+        role, partner = state.roles[uint64(slot)], layout.partner[uint64(slot)]
+        incoming, source = (
+            (scratch, cut) if role & CUT else (messages, int64(terms[uint64(slot), ORIGIN]))
+        )
+        cut += width if role & CUT else 0
+        if (role & LATER) != forward:
+            continue
+        target, top = int64(terms[partner, ORIGIN]), simd.splat(algebra, -math.inf)
+        for s in range(0, width, algebra.lanes):
+            b = simd.load(algebra, scratch, belief + s)
+            n = simd.where(b > -math.inf, b * share - simd.load(algebra, incoming, source + s), b)
+            if checking and role & CUT:
+                sent = simd.load(algebra, messages, target + s)
+                _add(algebra, scratch, kept + s, simd.where(sent > -math.inf, n - sent, sent))
+            simd.store(messages, target + s, n)
+            top = simd.maximum(n, top)
+        shift = simd.largest(top)
+        if shift == -math.inf:
+            return -math.inf, value
+        for s in range(0, width, algebra.lanes):
+            _add(algebra, messages, target + s, simd.splat(algebra, -shift))
+        if not role & CUT:
+            bound += shift
+            size = int64(terms[uint64(slot), SIZE])
+            factor_message(algebra, layout, state, int64(partner), size, 0)
+            for s in range(0, size, algebra.lanes):
+                simd.store(messages, target + s, simd.load(algebra, scratch, s))
+    if checking:
+        bound += peak_of(algebra, scratch, kept, width)
+    return bound, value
+
+
+@kernel
+def sweep(
+    algebra: Algebra, layout: Layout, state: TrwsState, chunks: int, forward: bool, checking: bool
+) -> tuple[float, float, int]:
+    """One pass. A forward one that is `checking` also decodes, and bounds the best log value.
+
+    Returns the bound, the decoded value without cut edges, and a contradiction's position or -1.
+    """
+    bound = value = 0.0
+    ahead, last = 64 if forward else -64, len(state.terms) - 1
+    for step in range(chunks):
+        chunk = step if forward else chunks - 1 - step
+        first = int64(layout.chunk_position[chunk])
+        count, states = layout.chunk_position[chunk + 1] - first, int64(layout.chunk_states[chunk])
+        start, stop = int64(layout.chunk_slot[chunk]), int64(layout.chunk_slot[chunk + 1])
+        width = width_of(algebra, states)
+        for turn in range(count):
+            lane = turn if forward else count - 1 - turn
+            slots, unary = range(start + lane, stop, count), state.unary_start[chunk] + lane * width
+            prefetch(state.unary, unary + ahead * 4)
+            for slot in slots:
+                prefetch(
+                    state.previous, state.terms[uint64(min(max(slot + ahead, 0), last)), ORIGIN]
+                )
+            gain, chosen = _visit(
+                algebra, layout, state, slots, first + lane, unary, states, forward, checking
+            )
+            if gain == -math.inf:
+                return bound, value, first + lane
+            bound, value = bound + gain, value + chosen
+    return bound, value, -1
+
+
+@kernel
+def cut_value(
+    algebra: Algebra, state: TrwsState, slots: np.ndarray, owners: np.ndarray, partners: np.ndarray
+) -> float:
+    """The decoded log potentials of the cut edges at `slots`, whose variables are at `owners`."""
+    value = 0.0
+    for at in range(len(slots)):
+        own, other = state.states[owners[at]], state.states[state.others[slots[at]]]
+        states = int64(state.terms[partners[at], SIZE])
+        value += simd.lane(log_row(algebra, state, slots[at], other, states, own), 0)
+    return value

@@ -1,0 +1,76 @@
+"""The driver of TRW-S: it tracks the bound and the best assignment, and decides when to stop."""
+
+import bisect
+import math
+import time
+
+from distbp.loopy import arithmetic
+from distbp.loopy.sharded import ShardedEngine
+from distbp.loopy.trws_shard import TrwsShard
+from distbp.model.evidence import Observations
+from distbp.results import Assignment
+from distbp.runtime.worker import Progress
+
+_WINDOW = 10  # the fewest iterations over which a stall is judged
+
+
+class TrwsEngine(ShardedEngine):
+    shard_class = TrwsShard
+
+    def map_assignment(self, observations: Observations, warm: bool) -> Assignment:
+        chosen = arithmetic.choose_for_trws(self._profiles, self._options.tolerance)
+        with self._naming_contradictions():
+            with self._clock.phase("build"):
+                scales, margins = zip(*self._prepare(observations, chosen, warm), strict=True)
+            with self._clock.phase("solve"):
+                bound, residual, reason, progress = self._solve(sum(margins))
+        with self._clock.phase("collect"):
+            states = self._gather_states(self._team.call("best_states"))
+            value = observations.log_value(states)
+        bound += self._graph.log_constant + sum(scales) + sum(margins)
+        report = self._report("trws", progress._replace(residual=residual), reason)
+        return self._assignment(observations, states, value, bound, report)
+
+    def _solve(self, margin: float) -> tuple[float, float, str, Progress]:
+        """Values here are scaled so that no factor exceeds 0: minus the value is the energy."""
+        options, team = self._options, self._team
+        deadline = time.monotonic() + (options.time_limit or math.inf)
+        # Threads lose nothing by working in lockstep, and then give the same answer every time.
+        run = team.run_in_rounds if options.deterministic or not options.shards else team.run_free
+        bound, best, done = math.inf, -math.inf, 0
+        history: list[tuple[int, float, float]] = []
+        while True:
+            bounds, values = zip(*team.round("iterate", True), strict=True)
+            value = sum(values) + sum(team.round("cut_value"))
+            improved, done = value >= best, done + 1
+            bound, best = min(bound, sum(bounds)), max(best, value)
+            history.append((done, bound, best))
+            residual = _residual(history, margin)
+            ending = {
+                "converged": residual <= options.tolerance,
+                "iteration limit": done >= options.max_iterations,
+                "time limit": time.monotonic() > deadline,
+            }
+            reason = next((reason for reason, holds in ending.items() if holds), None)
+            # Decoding costs about an iteration, so it grows rarer.
+            allowed = min(done + min(1 + done // 4, 4 + done // 20), options.max_iterations - 1)
+            team.call("allow", lambda _, given=(allowed, improved): given)  # type: ignore[misc]
+            progress = Progress(residual, done * self._slots, self._slots)
+            self._watch(progress)
+            if reason:
+                return bound, residual, reason, progress
+            run(lambda _: None)
+            done = max(done, allowed)
+
+
+def _residual(history: list[tuple[int, float, float]], margin: float) -> float:
+    """The gap, or what an iteration has lately taken off it, as a share of the energy."""
+    done, bound, best = history[-1]
+    energy = max(abs(bound), margin, 1e-300)
+    residual = max(bound - best, 0) / energy
+    earlier = bisect.bisect_right(history, done - max(_WINDOW, done // 5), key=lambda h: h[0]) - 1
+    if earlier >= 0:
+        then, old_bound, old_best = history[earlier]
+        gained = old_bound - bound + (best - old_best if best > old_best else 0)
+        residual = min(residual, gained / (done - then) / energy)
+    return residual

@@ -1,0 +1,154 @@
+"""One shard of a TRW-S run."""
+
+import numpy as np
+
+from distbp.kernels import factors, rows, trws, vector
+from distbp.loopy import arithmetic, terms
+from distbp.loopy.arithmetic import Arithmetic
+from distbp.loopy.pieces import Piece
+from distbp.loopy.shard import LocalContradiction
+from distbp.loopy.structure import Structure
+from distbp.runtime.worker import Progress
+
+_HARD = 1e9  # finite costs this many times the small ones would swamp them, and are capped
+
+
+class TrwsShard:
+    """A boundary holds the n of each cut edge, then the decoded state of its variable."""
+
+    def __init__(self, number: int, piece: Piece) -> None:
+        self._number = number
+        self._structure = Structure(piece)
+        self._layout = self._structure.layout
+        self.neighbours = list(self._structure.links)
+        self._arithmetic: Arithmetic | None = None
+
+    def profile(self) -> arithmetic.Profile:
+        return arithmetic.profile(self._structure)
+
+    def prepare(self, chosen: Arithmetic, warm: bool, unary: np.ndarray) -> tuple[float, float]:
+        """Returns the log of what scaling removed, and what rounding may cost the bound."""
+        structure, algebra = self._structure, chosen.algebra
+        if chosen != self._arithmetic:
+            self._arithmetic, self._algebra = chosen, algebra
+            self._build()
+        else:  # states that the last evidence ruled out may be possible again
+            messages = self._state.previous
+            messages[~np.isfinite(messages) if warm else slice(None)] = 0
+        state = self._state
+        given = (np.require(unary, requirements="W"), terms.starts(structure.states), chosen.floor)
+        removed, impossible = vector.set_unary(algebra, self._layout, *given, state.unary)
+        if impossible >= 0:
+            raise LocalContradiction(self._number, impossible)
+        largest = -chosen.floor if algebra.bits == 32 else self._cap_hard_costs()
+        state.states[:] = -1
+        self._iterations = self._allowed = 0
+        self._news: set[int] = set()
+        margin = np.finfo(algebra.dtype).eps * largest * (structure.slots + structure.variables)
+        return removed + structure.log_scale(), float(margin) / 2
+
+    def _build(self) -> None:
+        structure, layout, algebra = self._structure, self._layout, self._algebra
+        own = structure.slots
+        positions = structure.slot_positions()
+        others = positions[layout.partner[:own]]
+        roles = (others > positions[:own]).view(np.uint8)
+        for neighbour, link in structure.links.items():
+            roles[link.exports] = trws.CUT | (trws.LATER if neighbour > self._number else 0)
+        widths = terms.widths(layout.chunk_states, algebra)
+        unary_start = terms.starts((np.diff(layout.chunk_position) * widths)[: structure.chunks])
+        workspace = terms.workspace(structure, algebra)
+        scratch = len(workspace) + (widths * (layout.chunk_degree + 2)).max(initial=0)
+        state = trws.TrwsState(
+            terms.array(0, algebra),
+            terms.array(unary_start[-1], algebra),
+            unary_start,
+            *terms.build(structure, algebra, np.zeros(len(widths) + 1, np.int64)),
+            scratch=terms.array(scratch, algebra),
+            workspace=workspace,
+            roles=roles,
+            others=others,
+            states=np.empty(len(layout.order), np.int32),
+        )
+        size = trws.place_messages(algebra, layout, state, own)
+        self._state = state._replace(previous=terms.array(size, algebra))
+        self._tables = state.tables.copy() if algebra.bits == 64 else state.tables
+
+        self._exports, self._ghosts = {}, {}
+        for neighbour, link in structure.links.items():
+            sent = state.terms[layout.partner[link.exports]].astype(np.int64)
+            sizes = terms.widths(sent[:, factors.SIZE], algebra)
+            self._exports[neighbour] = (
+                sent[:, factors.ORIGIN].copy(),
+                sizes,
+                positions[link.exports],
+            )
+            first = int(others[link.exports].min())
+            self._ghosts[neighbour] = (int(state.terms[link.exports, factors.ORIGIN].min()), first)
+        slots = np.flatnonzero(roles == trws.CUT).astype(np.uint32)
+        self._cut = (slots, positions[slots], layout.partner[slots])
+
+    def _cap_hard_costs(self) -> float:
+        """Raising log potentials keeps the bound valid. Returns the largest finite cost."""
+        state = self._state
+        state.tables[:] = self._tables
+        arrays = (state.unary, state.tables)
+        costs = np.abs(np.concatenate([array[:: 1 + len(array) // 9973] for array in arrays]))
+        costs = costs[(costs > 0) & (costs < np.inf)]
+        cap = _HARD * max(np.quantile(costs, 0.1), 1.0) if len(costs) else _HARD
+        for array in arrays:
+            np.maximum(array, -cap, out=array, where=array > -np.inf)
+        return max(float(np.abs(a).max(where=a > -np.inf, initial=0)) for a in arrays)
+
+    def progress(self) -> Progress:
+        return Progress(0.0, self._iterations * self._structure.slots, self._structure.slots)
+
+    def allow(self, iterations: int, keep: bool) -> None:
+        """Let `step` run until this many iterations are done; with `keep`, note the decoding."""
+        self._allowed = iterations
+        if keep:
+            self._best = self._state.states[: self._structure.variables].copy()
+
+    def step(self) -> bool:
+        if self._iterations >= self._allowed:
+            return False
+        self.iterate(False)
+        return True
+
+    def iterate(self, checking: bool) -> tuple[float, float]:
+        """A pass there and back. If `checking`, returns shares of the bound and a decoded value."""
+        found = self._sweep(True, checking)
+        self._sweep(False, False)
+        self._iterations += 1
+        self._news = set(self.neighbours)
+        return found
+
+    def cut_value(self) -> float:
+        return trws.cut_value(self._algebra, self._state, *self._cut)
+
+    def best_states(self) -> np.ndarray:
+        states = np.empty(self._structure.variables, np.int64)
+        states[self._layout.order[: len(states)]] = self._best
+        return states
+
+    def outgoing(self, neighbour: int, always: bool) -> np.ndarray | None:
+        if not (always or neighbour in self._news):
+            return None
+        self._news.discard(neighbour)
+        starts, sizes, positions = self._exports[neighbour]
+        values = np.empty(sizes.sum() + len(sizes), self._algebra.dtype)
+        rows.take_spans(self._state.previous, starts, sizes, values)
+        values[-len(sizes) :] = self._state.states[positions]
+        return values
+
+    def absorb(self, neighbour: int, values: np.ndarray) -> None:
+        count, (start, position) = len(self._exports[neighbour][0]), self._ghosts[neighbour]
+        self._state.previous[start : start + len(values) - count] = values[:-count]
+        self._state.states[position : position + count] = values[-count:]
+
+    def _sweep(self, forward: bool, checking: bool) -> tuple[float, float]:
+        shard = (self._algebra, self._layout, self._state, self._structure.chunks)
+        bound, value, failed = trws.sweep(*shard, forward, checking)
+        if failed >= 0:
+            raise LocalContradiction(self._number, int(self._layout.order[failed]))
+        return bound, value

@@ -1,0 +1,113 @@
+"""TRW-S and local search on graphs with loops, against brute force."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import distbp
+from distbp.loopy import search
+from tests import corpus, oracles
+
+FLAVOURS = ("plain", "strong", "zeros", "ties", "constraints", "extreme")
+
+
+def assert_sound(model, **options):
+    joint = model.joint()
+    if joint.max() == -np.inf:
+        with pytest.raises(distbp.ContradictionError):
+            distbp.map_assignment(model.graph(), **options)
+        return True
+    best = distbp.map_assignment(model.graph(), **options)
+    assert best.log_value > -np.inf
+    assert best.log_value == pytest.approx(joint[tuple(best.states)])
+    if options["method"] == "trws":
+        assert best.bound >= joint.max() - 1e-12 * abs(joint.max())
+        assert best.gap >= 0
+    return best.log_value == pytest.approx(joint.max())
+
+
+def models(seed, arities, count):
+    random = np.random.default_rng(seed)
+    for flavour, _ in itertools.product(FLAVOURS, range(count)):
+        model = oracles.random_loopy(random, 8, [1, 2, 3, 5], arities, flavour, 2)
+        if all(weight > -np.inf for weight in model.potts.values()):
+            yield model
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("shards", [1, 2, 7])
+def test_the_bound_never_crosses_the_optimum(shards, large, scatter, request):
+    scatter(shards)
+    if large:
+        request.getfixturevalue("as_large")
+    for model in models(shards, [2], 6):
+        for iterations in (1, 2, 200):
+            assert_sound(model, method="trws", max_iterations=iterations)
+
+
+def test_the_bound_holds_on_asynchronous_actors():
+    assert np.mean([assert_sound(m, method="trws", shards=3) for m in models(0, [2], 2)]) > 0.8
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_the_gap_closes_where_the_relaxation_is_tight(shards, scatter, monkeypatch):
+    """Attractive binary models. Local search is off, so the decoding has to be right."""
+    scatter(shards)
+    monkeypatch.setattr(search, "_ANNEALING", 0)
+    for seed in range(5):
+        graph = distbp.generate.grid((4, 4), coupling=0.7, field=1.0, seed=seed)
+        states = np.indices([2] * 16).reshape(16, -1)
+        a, b = states[graph.groups[0].scopes.T]
+        values = graph.log_unary[2 * np.arange(16)[:, None] + states].sum(axis=0) - 0.7 * (
+            a != b
+        ).sum(axis=0)
+        best = distbp.map_assignment(graph, method="trws", tolerance=1e-8)
+        assert best.report.converged
+        assert best.log_value == pytest.approx(values.max())
+        assert best.gap < 1e-5
+
+
+def test_huge_finite_costs_do_not_swamp_the_small_ones():
+    model = oracles.random_loopy(np.random.default_rng(3), 8, [3], [2], "plain")
+    model.potts.clear()
+    for _, table in model.factors:
+        table[0, 1] = table[1, 1] = -1e30
+    assert assert_sound(model, method="trws")
+    assert distbp.map_assignment(model.graph(), method="trws").gap < 3
+
+
+def test_higher_order_assignments_are_possible_and_mostly_optimal():
+    assert np.mean([assert_sound(m, method="loopy") for m in models(1, [2, 3, 4], 8)]) > 0.9
+
+
+def test_an_impossible_assignment_is_never_passed_off_as_an_answer(monkeypatch):
+    graph = distbp.FactorGraph()
+    graph.add_variables(12, 11)  # twelve pigeons, eleven holes
+    graph.add_factors(np.transpose(np.triu_indices(12, 1)), distbp.Table(1 - np.eye(11)))
+    monkeypatch.setattr(search, "_BACKTRACKING", 0)
+    best = distbp.map_assignment(graph, method="trws")
+    assert (best.log_value, best.report.converged) == (-np.inf, False)
+    assert "no assignment" in best.report.reason
+
+
+def test_a_warm_start_forgets_old_evidence():
+    graph = distbp.FactorGraph()
+    graph.add_variables(3, 3)
+    graph.add_factors([[0, 1], [1, 2], [2, 0]], distbp.Potts(np.inf))
+    with distbp.Solver(graph, method="trws") as solver:
+        for state in (2, 1):
+            assert solver.map_assignment({0: state}).states.tolist() == [state] * 3
+
+
+def test_every_public_map_model_gets_a_possible_assignment(data):
+    for path, given, row in corpus.models(data):
+        if path.parent.name == "map":
+            graph = distbp.read(path)
+            evidence = distbp.read_evidence(given[1], graph) if given else None
+            pairwise = max(group.arity for group in graph.groups) == 2
+            best = distbp.map_assignment(graph, evidence, method="trws" if pairwise else "loopy")
+            assert best.log_value > -np.inf, path
+            if pairwise:
+                known = row["computed_optimum_log10_value"] or row["supplied_MAP_log10_value"]
+                assert best.bound >= float(known) * np.log(10) - 1e-5
