@@ -1,5 +1,8 @@
 """Inference on factor graphs by sharded belief propagation."""
 
+import importlib
+from types import ModuleType
+
 from distbp.errors import ClusterError, ContradictionError, DistbpError, InputError, OutputError
 from distbp.inference import Solver, map_assignment, marginals, shutdown
 from distbp.io.answers import write_result
@@ -42,3 +45,12 @@ __all__ = [
     "write",
     "write_result",
 ]
+
+_APPLICATIONS = ("vision",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The applications load on first use."""
+    if name not in _APPLICATIONS:
+        raise AttributeError(f"module 'distbp' has no attribute {name!r}")
+    return importlib.import_module(f"distbp.{name}")

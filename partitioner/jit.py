@@ -11,7 +11,7 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import caching, cgutils
+from numba.core import caching, cgutils, compiler, compiler_machinery, lowering, typed_passes
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
@@ -25,8 +25,47 @@ int64: Callable[[Any], Any] = np.int64
 uint64: Callable[[Any], Any] = np.uint64
 uint32: Callable[[Any], Any] = np.uint32
 
+
+class _Lower(lowering.Lower):
+    """Tells LLVM not to unroll loops of unknown length. Here most are short, and unrolling them
+    costs more in tests of their length, and in compile time, than it saves.
+    """
+
+    def post_lower(self) -> None:
+        super().post_lower()
+        hint = self.module.add_metadata(
+            [ir.MetaDataString(self.module, "llvm.loop.unroll.runtime.disable")]
+        )
+        for block in self.function.blocks:
+            if isinstance(block.terminator, ir.Branch | ir.ConditionalBranch):
+                loop = ir.MDValue(self.module, [], name=str(len(self.module.metadata)))
+                loop.operands = (loop, hint)
+                block.terminator.set_metadata("llvm.loop", loop)
+
+
+@compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(typed_passes.NativeLowering):
+    _name = "distbp_lowering"
+    lowering_class = _Lower
+
+
+class _Compiler(compiler.CompilerBase):
+    def define_pipelines(self) -> list[Any]:
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        steps = pipeline.passes
+        steps[:] = [
+            (_Lowering if s is typed_passes.NativeLowering else s, name) for s, name in steps
+        ]
+        return [pipeline]
+
+
 # Kernels allocate nothing, so they need no reference counts (_nrt).
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+    "pipeline_class": _Compiler,
+}
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:

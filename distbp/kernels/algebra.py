@@ -13,7 +13,7 @@ import math
 from distbp.kernels import simd
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.simd import Format, Vector
-from partitioner.jit import inline
+from partitioner.jit import inline, int64
 
 # Finite logarithms stop here, so that no sum of them overflows into an exact zero.
 LOG_FLOOR = -1e250
@@ -24,6 +24,18 @@ class Algebra(Format):
     logarithmic: bool
     maximising: bool
     banded: bool = False  # whether to compile the messages of `distances`
+    # What holds for a whole large model becomes a constant, and its loops and tests vanish.
+    vectors: int = 0  # in every message, if that is 1 or 2
+    band: int = 0  # the widest, if all factors are attractive, narrow and of one power
+    squared: bool = False  # that power is 2
+
+
+@inline
+def width_of(algebra: Algebra, states: int) -> int:
+    """The entries of a message: the states, rounded up to whole vectors."""
+    if algebra.vectors:
+        return algebra.vectors * algebra.lanes
+    return (int64(states) + algebra.lanes - 1) & -algebra.lanes
 
 
 @inline

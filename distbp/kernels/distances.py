@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 
 from distbp.kernels import simd
-from distbp.kernels.algebra import Algebra, from_log, plus, plus_lanes, times, zero
+from distbp.kernels.algebra import Algebra, from_log, plus, plus_lanes, times, width_of, zero
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.simd import Vector
 from partitioner.jit import inline, int64, uint64
 
-_NARROW = 4  # bands up to here cost less than the scans
+NARROW = 4  # bands up to here cost less than the scans
 
 
 @inline
 def entries(algebra: Algebra, array: np.ndarray, origin: int, size: int, s: int) -> Vector:
     """The vector at state s of a message, with zeros outside it. s is a multiple of the lanes."""
+    if algebra.vectors and not 0 <= s < width_of(algebra, size):
+        return zero(algebra)
     values = simd.load(algebra, array, origin + (s if uint64(s) < uint64(size) else 0))
     return simd.where(simd.first_lanes(algebra, size - s if s >= 0 else 0), values, zero(algebra))
 
@@ -30,7 +32,7 @@ def entries(algebra: Algebra, array: np.ndarray, origin: int, size: int, s: int)
 def mass(algebra: Algebra, array: np.ndarray, origin: int, size: int) -> Vector:
     """`plus` over a whole message, in every lane."""
     total = entries(algebra, array, origin, size, 0)
-    for s in range(algebra.lanes, size, algebra.lanes):
+    for s in range(algebra.lanes, width_of(algebra, size), algebra.lanes):
         total = plus(algebra, total, entries(algebra, array, origin, size, s))
     return plus_lanes(algebra, total)
 
@@ -89,11 +91,19 @@ def _scans(algebra: Algebra, state: Any, origin: int, size: int, width: int, rat
 @inline
 def _less(algebra: Algebra, a: Vector, b: Vector) -> Vector:
     """The x with plus(x, b) = a, for a >= b."""
-    if algebra.maximising:
-        return a
     if algebra.logarithmic:
         return a + log(algebra, 1.0 - exp(algebra, b - a))
     return a - b
+
+
+@inline
+def _gain(
+    algebra: Algebra, state: Any, gains: int, d: int, weight: float, cap: float, squared: bool
+) -> Vector:
+    """What a state at distance d adds. Only sums need it worked out beforehand."""
+    if algebra.maximising:
+        return log_potential(simd.splat(algebra, d), weight, cap, squared)
+    return simd.splat(algebra, state.workspace[uint64(gains + d)])
 
 
 @inline
@@ -110,10 +120,12 @@ def message(
     """Write to scratch[out:] the message for the `size` entries at previous[origin:]."""
     weight, cap = state.tables[uint64(table)], state.tables[uint64(table + 1)]
     band, longest = int64(state.tables[uint64(table + 2)]), max(size, states)
-    width, nothing = (longest + algebra.lanes - 1) & -algebra.lanes, zero(algebra)
+    width, nothing = width_of(algebra, longest), zero(algebra)
     far = from_log(algebra, simd.splat(algebra, min(-weight * cap, 0.0)))  # psi past the band
     attractive, whole = weight >= 0, cap >= longest - 1
-    scanned = attractive and band > _NARROW and not squared and (algebra.maximising or whole)
+    if algebra.band:
+        attractive, band, squared = True, algebra.band, algebra.squared > 0
+    scanned = attractive and band > NARROW and not squared and (algebra.maximising or whole)
     if scanned or not attractive:
         _scans(algebra, state, origin, size, width, weight if attractive else 0.0)
     base = nothing
@@ -122,22 +134,26 @@ def message(
         base = times(algebra, far, mass(algebra, state.previous, origin, size))
 
     if scanned:
-        for s in range(0, states, algebra.lanes):
+        for s in range(0, width_of(algebra, states), algebra.lanes):
             above = entries(algebra, state.workspace, width, width, s + algebra.lanes)
             above = simd.slide_down(simd.load(algebra, state.workspace, width + s), above, 1)
             m = _scan_step(algebra, simd.load(algebra, state.workspace, s), above, weight, 1)
             simd.store(state.scratch, out + s, plus(algebra, m, base))
         return
 
-    band, gains = min(band, longest - 1), 2 * width
-    for d in range(0, band + 1, algebra.lanes):
+    band, gains = algebra.band or min(band, longest - 1), 2 * width
+    for d in range(0, 0 if algebra.maximising else band + 1, algebra.lanes):
         gain = from_log(
             algebra, log_potential(simd.lane_numbers(algebra) + d, weight, cap, squared)
         )
         simd.store(state.workspace, gains + d, _less(algebra, gain, far) if attractive else gain)
-    for s in range(0, states, algebra.lanes):
+    for s in range(0, width_of(algebra, states), algebra.lanes):
         left = right = entries(algebra, state.previous, origin, size, s)
-        m = plus(algebra, base, times(algebra, left, simd.splat(algebra, state.workspace[gains])))
+        m = plus(
+            algebra,
+            base,
+            times(algebra, left, _gain(algebra, state, gains, 0, weight, cap, squared)),
+        )
         below = above = nothing
         for d in range(1, band + 1):
             if (d - 1) & (algebra.lanes - 1) == 0:
@@ -145,7 +161,7 @@ def message(
                 above = entries(algebra, state.previous, origin, size, s + (d - 1) + algebra.lanes)
             left, below = simd.slide_up(below, left, 1), simd.slide_up(nothing, below, 1)
             right, above = simd.slide_down(right, above, 1), simd.slide_down(above, nothing, 1)
-            gain = simd.splat(algebra, state.workspace[uint64(gains + d)])
+            gain = _gain(algebra, state, gains, d, weight, cap, squared)
             m = plus(algebra, m, times(algebra, gain, plus(algebra, left, right)))
         simd.store(state.scratch, out + s, m)
     if not attractive:  # the states past the band count in full, and nothing is subtracted

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distbp.kernels import distances, simd
-from distbp.kernels.algebra import Algebra, from_log, plus, times, zero
+from distbp.kernels.algebra import Algebra, from_log, plus, times, width_of, zero
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
@@ -61,11 +61,11 @@ def _table_message(
         size, half = int64(state.terms[member, SIZE]), (step & 1) * (len(state.workspace) // 2)
         for i in range(rows):
             weight = simd.splat(algebra, weights[uint64(origin + i)])
-            for s in range(0, size, algebra.lanes):
+            for s in range(0, width_of(algebra, size), algebra.lanes):
                 n = simd.load(algebra, state.previous, state.terms[member, ORIGIN] + s)
                 simd.store(state.workspace, half + i * size + s, times(algebra, weight, n))
         weights, origin, rows = state.workspace, half, rows * size
-    for s in range(0, states, algebra.lanes):
+    for s in range(0, width_of(algebra, states), algebra.lanes):
         table = state.terms[slot, TABLE] + s
         m = _contract(algebra, weights, origin, rows, state.tables, table, states)
         simd.store(state.scratch, out + s, m)
@@ -79,7 +79,7 @@ def _potts_message(algebra: Algebra, state: Any, slot: int, states: int, out: in
     mass = distances.mass(algebra, state.previous, origin, size)
     base = times(algebra, mass, simd.splat(algebra, state.tables[table]))
     gain = simd.splat(algebra, state.tables[table + 1])
-    for s in range(0, states, algebra.lanes):
+    for s in range(0, width_of(algebra, states), algebra.lanes):
         n = distances.entries(algebra, state.previous, origin, size, s)
         simd.store(state.scratch, out + s, plus(algebra, base, times(algebra, gain, n)))
 
@@ -96,14 +96,22 @@ def _only_if_banded(algebra: Any, *rest: Any) -> Any:
 
 
 @inline
+def _kind(algebra: Algebra, state: Any, slot: int) -> int:
+    if algebra.band:
+        return QUADRATIC if algebra.squared else LINEAR
+    return int64(state.terms[slot, KIND])
+
+
+@inline
 def factor_message(
     algebra: Algebra, layout: Layout, state: Any, slot: int, states: int, out: int
 ) -> None:
     """Write to scratch[out:] what the factor at `slot` tells the slot's variable."""
     slot = uint64(slot)
-    if state.terms[slot, KIND] <= ARITY:
+    kind = _kind(algebra, state, slot)
+    if kind <= ARITY:
         _table_message(algebra, layout, state, int64(slot), states, out)
-    elif state.terms[slot, KIND] == POTTS:
+    elif kind == POTTS:
         _potts_message(algebra, state, slot, states, out)
     else:
         _banded_message(algebra, state, slot, states, out)
@@ -112,7 +120,7 @@ def factor_message(
 @inline
 def log_row(algebra: Algebra, state: Any, slot: int, other: int, states: int, s: int) -> Vector:
     """From state s on, a pairwise log potential given the `other` end. Max-product only."""
-    kind, table = state.terms[slot, KIND], state.terms[slot, TABLE]
+    kind, table = _kind(algebra, state, slot), state.terms[slot, TABLE]
     if kind <= ARITY:
         return simd.load(algebra, state.tables, table + other * states + s)
     apart = simd.lane_numbers(algebra) + (s - other)

@@ -18,12 +18,13 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.kernels import simd
-from distbp.kernels.algebra import Algebra
+from distbp.kernels.algebra import Algebra, width_of
 from distbp.kernels.factors import ORIGIN, SIZE, factor_message, log_row
 from distbp.kernels.layout import Layout
-from distbp.kernels.vector import peak_of, width_of
+from distbp.kernels.vector import peak_of
 from partitioner.jit import inline, int64, kernel, prefetch, uint64
 
+Slots = tuple[int, int, int]  # of one variable: the first, the step, their number
 LATER, CUT = 1, 2  # the bits of a slot's role: where the edge's other end is
 
 
@@ -64,22 +65,23 @@ def _add(algebra: Algebra, array: np.ndarray, at: int, vector: simd.Vector) -> N
 
 @inline
 def _choose(
-    algebra: Algebra, state: TrwsState, slots: range, unary: int, states: int, cuts: int
+    algebra: Algebra, state: TrwsState, slots: Slots, mask: int, unary: int, states: int, cuts: int
 ) -> tuple[int, float]:
     """The best state given the earlier choices; its unary and earlier uncut factors there."""
     best, top, value = 0, -math.inf, -math.inf
-    for s in range(0, states, algebra.lanes):
+    for s in range(0, width_of(algebra, states), algebra.lanes):
         settled = simd.load(algebra, state.unary, unary + s)
         expected, cut = simd.splat(algebra, 0.0), cuts
-        for slot in slots:
-            role, other = state.roles[uint64(slot)], state.states[state.others[uint64(slot)]]
+        for j in range(slots[2]):
+            slot = uint64(slots[0] + j * slots[1])
+            role, other = state.roles[slot] & mask, state.states[state.others[slot]]
             if role == 0:
-                settled = settled + log_row(algebra, state, uint64(slot), other, states, s)
+                settled = settled + log_row(algebra, state, slot, other, states, s)
             elif role == LATER:
-                origin = state.terms[uint64(slot), ORIGIN]
+                origin = state.terms[slot, ORIGIN]
                 expected = expected + simd.load(algebra, state.previous, origin + s)
             elif role == CUT and other >= 0:
-                expected = expected + log_row(algebra, state, uint64(slot), other, states, s)
+                expected = expected + log_row(algebra, state, slot, other, states, s)
             else:
                 expected = expected + simd.load(algebra, state.scratch, cut + s)
             cut += width_of(algebra, states) if role & CUT else 0
@@ -96,37 +98,40 @@ def _visit(
     algebra: Algebra,
     layout: Layout,
     state: TrwsState,
-    slots: range,
+    slots: Slots,
+    mask: int,
     position: int,
     unary: int,
     states: int,
     forward: bool,
     checking: bool,
 ) -> tuple[float, float]:
-    """Returns the variable's shares of the bound (-inf: a contradiction) and of the decoded value."""
+    """Returns its shares of the bound (-inf: a contradiction) and of the decoded value."""
     messages, scratch, terms = state.previous, state.scratch, state.terms
     # The scratch holds a new message, the belief, what the variable keeps, and the cut edges' m.
     width, belief = width_of(algebra, states), len(state.workspace) // 4
     kept, cuts = belief + width, belief + 2 * width
     cut, onward = cuts, 0
-    for slot in slots:
-        role = state.roles[uint64(slot)]
+    for j in range(slots[2]):
+        slot = uint64(slots[0] + j * slots[1])
+        role = state.roles[slot] & mask
         onward += (role & LATER) == forward
         if role & CUT:
-            factor_message(algebra, layout, state, slot, states, cut)
+            factor_message(algebra, layout, state, int64(slot), states, cut)
             cut += width
     for s in range(0, width, algebra.lanes):
         b = simd.load(algebra, state.unary, unary + s)
-        for slot in slots:
-            if not state.roles[uint64(slot)] & CUT:
-                b = b + simd.load(algebra, messages, terms[uint64(slot), ORIGIN] + s)
+        for j in range(slots[2]):
+            slot = uint64(slots[0] + j * slots[1])
+            if not state.roles[slot] & mask & CUT:
+                b = b + simd.load(algebra, messages, terms[slot, ORIGIN] + s)
         for at in range(cuts + s, cut, width):
             b = b + simd.load(algebra, scratch, at)
         simd.store(scratch, belief + s, b)
-    chains = max(onward, len(slots) - onward, 1)
+    chains = max(onward, slots[2] - onward, 1)
     share, bound, value = 1 / chains, 0.0, 0.0
     if checking:
-        state.states[position], value = _choose(algebra, state, slots, unary, states, cuts)
+        state.states[position], value = _choose(algebra, state, slots, mask, unary, states, cuts)
         for s in range(0, width, algebra.lanes):
             b = simd.load(algebra, scratch, belief + s)
             simd.store(
@@ -134,11 +139,10 @@ def _visit(
             )
 
     cut = cuts
-    for slot in slots:
-        role, partner = state.roles[uint64(slot)], layout.partner[uint64(slot)]
-        incoming, source = (
-            (scratch, cut) if role & CUT else (messages, int64(terms[uint64(slot), ORIGIN]))
-        )
+    for j in range(slots[2]):
+        slot = uint64(slots[0] + j * slots[1])
+        role, partner = state.roles[slot] & mask, layout.partner[slot]
+        incoming, source = (scratch, cut) if role & CUT else (messages, int64(terms[slot, ORIGIN]))
         cut += width if role & CUT else 0
         if (role & LATER) != forward:
             continue
@@ -154,17 +158,50 @@ def _visit(
         shift = simd.largest(top)
         if shift == -math.inf:
             return -math.inf, value
-        for s in range(0, width, algebra.lanes):
-            _add(algebra, messages, target + s, simd.splat(algebra, -shift))
-        if not role & CUT:
+        size = int64(terms[slot, SIZE])
+        if role & CUT:
+            for s in range(0, width, algebra.lanes):
+                _add(algebra, messages, target + s, simd.splat(algebra, -shift))
+        else:
             bound += shift
-            size = int64(terms[uint64(slot), SIZE])
             factor_message(algebra, layout, state, int64(partner), size, 0)
-            for s in range(0, size, algebra.lanes):
-                simd.store(messages, target + s, simd.load(algebra, scratch, s))
+            for s in range(0, width_of(algebra, size), algebra.lanes):
+                simd.store(messages, target + s, simd.load(algebra, scratch, s) - shift)
     if checking:
         bound += peak_of(algebra, scratch, kept, width)
     return bound, value
+
+
+@inline
+def _visit_chunk(
+    algebra: Algebra,
+    layout: Layout,
+    state: TrwsState,
+    chunk: int,
+    degree: int,
+    mask: int,
+    forward: bool,
+    checking: bool,
+) -> tuple[float, float, int]:
+    """`mask` has the bits that the roles can have here."""
+    first, states = int64(layout.chunk_position[chunk]), int64(layout.chunk_states[chunk])
+    count, start = layout.chunk_position[chunk + uint64(1)] - first, int64(layout.chunk_slot[chunk])
+    width, ahead = width_of(algebra, states), 1 if forward else -1
+    near = min(max(start + 64 * ahead, 0), len(state.terms) - degree * count)
+    bound = value = 0.0
+    for turn in range(count):
+        lane = turn if forward else count - 1 - turn
+        slots, unary = (start + lane, count, degree), state.unary_start[chunk] + lane * width
+        prefetch(state.unary, unary + 16 * ahead * width)
+        for j in range(degree):
+            prefetch(state.previous, state.terms[uint64(near + lane + j * count), ORIGIN])
+        gain, chosen = _visit(
+            algebra, layout, state, slots, mask, first + lane, unary, states, forward, checking
+        )
+        if gain == -math.inf:
+            return bound, value, first + lane
+        bound, value = bound + gain, value + chosen
+    return bound, value, -1
 
 
 @kernel
@@ -176,27 +213,19 @@ def sweep(
     Returns the bound, the decoded value without cut edges, and a contradiction's position or -1.
     """
     bound = value = 0.0
-    ahead, last = 64 if forward else -64, len(state.terms) - 1
     for step in range(chunks):
-        chunk = step if forward else chunks - 1 - step
-        first = int64(layout.chunk_position[chunk])
-        count, states = layout.chunk_position[chunk + 1] - first, int64(layout.chunk_states[chunk])
-        start, stop = int64(layout.chunk_slot[chunk]), int64(layout.chunk_slot[chunk + 1])
-        width = width_of(algebra, states)
-        for turn in range(count):
-            lane = turn if forward else count - 1 - turn
-            slots, unary = range(start + lane, stop, count), state.unary_start[chunk] + lane * width
-            prefetch(state.unary, unary + ahead * 4)
-            for slot in slots:
-                prefetch(
-                    state.previous, state.terms[uint64(min(max(slot + ahead, 0), last)), ORIGIN]
-                )
-            gain, chosen = _visit(
-                algebra, layout, state, slots, first + lane, unary, states, forward, checking
-            )
-            if gain == -math.inf:
-                return bound, value, first + lane
-            bound, value = bound + gain, value + chosen
+        chunk = uint64(step if forward else chunks - 1 - step)
+        degree, roles = int64(layout.chunk_degree[chunk]), 0
+        for slot in range(layout.chunk_slot[chunk], layout.chunk_slot[chunk + uint64(1)]):
+            roles |= state.roles[uint64(slot)]
+        # The inside of a grid gets code of its own, in which the loops over edges unroll.
+        if algebra.bits == 32 and degree == 4 and not roles & CUT:
+            found = _visit_chunk(algebra, layout, state, chunk, 4, LATER, forward, checking)
+        else:
+            found = _visit_chunk(algebra, layout, state, chunk, degree, -1, forward, checking)
+        if found[2] >= 0:
+            return found
+        bound, value = bound + found[0], value + found[1]
     return bound, value, -1
 
 

@@ -23,6 +23,7 @@ from distbp.kernels.algebra import (
     plus_lanes,
     times,
     to_log,
+    width_of,
     zero,
 )
 from distbp.kernels.factors import ARITY, KIND, factor_message, prefetch_inputs
@@ -46,11 +47,6 @@ class VectorState(NamedTuple):
     scratch: np.ndarray
     workspace: np.ndarray  # for one factor message
     floor: float  # the smallest entry of a message, exact zeros aside
-
-
-@inline
-def width_of(algebra: Algebra, states: int) -> int:
-    return (int64(states) + algebra.lanes - 1) & -algebra.lanes
 
 
 @inline

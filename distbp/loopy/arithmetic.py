@@ -13,7 +13,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from distbp.kernels.algebra import LOG_FLOOR, Algebra
-from distbp.loopy.structure import Structure
+from distbp.kernels.distances import NARROW
+from distbp.loopy.structure import Factors, Structure
+from distbp.model.potentials import Truncated
 
 # By bits, in natural logarithms: the precision, and the usable exponent range.
 _PRECISION = {32: 17.0, 64: 37.0}
@@ -34,12 +36,14 @@ class Profile:
 
     binary: bool
     banded: bool
+    bands: set[tuple[int, float]]  # by group: the power and the band, infinite unless attractive
     spread: float  # R
     mean_spread: float
     strength: float  # S, or a bound on it that already allows float32
     growth: float  # the log of the largest product of a variable's unscaled messages
     degree: int
     entries: int
+    state_range: tuple[int, ...]  # the fewest and the most, if there are variables
     vectors: tuple[int, ...]  # how many the messages fill, for each of _LANES
 
 
@@ -64,26 +68,44 @@ def profile(structure: Structure) -> Profile:
     return Profile(
         binary=bool((states == 2).all()) and all(factors.arity == 2 for factors in groups),
         banded=any(factors.banded for factors in groups),
+        bands=set(map(_band, groups)),
         spread=spread,
         mean_spread=sum(f.ranges[1].mean() * len(f.first_slots) for f in groups) / max(count, 1),
         strength=strength,
         growth=degree * math.log(max([*sums, states.max(initial=1)])),
         degree=degree,
         entries=int(slots @ states),
+        state_range=(int(states.min()), int(states.max())) if len(states) else (),
         vectors=tuple(int(slots @ -(-states // lanes)) for lanes in _LANES),
     )
+
+
+def _band(factors: Factors) -> tuple[int, float]:
+    if not issubclass(factors.kind, Truncated) or factors.parameters[factors.rows, 0].min() < 0:
+        return 0, math.inf
+    return factors.kind.power, factors.bands.max()
 
 
 def _fits(bits: int, strength: float, spread: float) -> bool:
     return strength + spread + _PRECISION[bits] <= _RANGE[bits]
 
 
-def _lanes(profiles: Sequence[Profile], bits: int) -> int:
-    if sum(shard.entries for shard in profiles) < _SMALL:
-        return min(_LANES)
+def _vector_algebra(
+    profiles: Sequence[Profile], bits: int, logarithmic: bool, maximising: bool
+) -> Algebra:
+    banded = any(shard.banded for shard in profiles)
+    if sum(shard.entries for shard in profiles) < max(_SMALL, 1):
+        return Algebra(bits, min(_LANES), logarithmic, maximising, banded)
     # An operation on a vector costs a fixed part, and a part for each cache line.
     vectors = np.sum([shard.vectors for shard in profiles], axis=0)
-    return _LANES[np.argmin(vectors * (0.5 + np.array(_LANES) * bits / 512))]
+    lanes = _LANES[np.argmin(vectors * (0.5 + np.array(_LANES) * bits / 512))]
+    counts = {-(-states // lanes) for shard in profiles for states in shard.state_range}
+    fixed = max(counts) if counts in ({1}, {2}) and bits == 32 else 0
+    algebra = Algebra(bits, lanes, logarithmic, maximising, banded, fixed)
+    powers, bands = zip(*(band for shard in profiles for band in shard.bands), strict=True)
+    if bits == 32 and len(set(powers)) == 1 and max(bands) <= NARROW:
+        return dataclasses.replace(algebra, band=int(max(*bands, 1)), squared=powers[0] == 2)
+    return algebra
 
 
 def choose_for_trws(profiles: Sequence[Profile], tolerance: float) -> Arithmetic:
@@ -93,10 +115,9 @@ def choose_for_trws(profiles: Sequence[Profile], tolerance: float) -> Arithmetic
     coarse = tolerance >= _FLOAT32_TOLERANCE and sum(p.entries for p in profiles) >= _SMALL
     coarse &= 1e-20 < spread < 1e20 and degree <= _FLOAT32_DEGREE
     coarse &= spread <= _FLOAT32_UNEVEN * max(shard.mean_spread for shard in profiles)
-    bits, banded = 32 if coarse else 64, any(shard.banded for shard in profiles)
     # A state whose unary lies lower than all its factors could make up for is never the best.
     floor = -1.5 * degree * spread if 0 < spread < math.inf else -math.inf
-    return Arithmetic(Algebra(bits, _lanes(profiles, bits), True, True, banded), False, floor)
+    return Arithmetic(_vector_algebra(profiles, 32 if coarse else 64, True, True), False, floor)
 
 
 def choose(profiles: Sequence[Profile], maximising: bool, tolerance: float) -> Arithmetic:
@@ -112,11 +133,11 @@ def choose(profiles: Sequence[Profile], maximising: bool, tolerance: float) -> A
     fitting = [b for b in candidates if _fits(b, strength, spread) and growth <= _RANGE[b]]
     bits, logarithmic = (fitting[0], False) if fitting else (64, True)
 
-    lanes = max(_LANES) if binary else _lanes(profiles, bits)
     floor = -(spread + _PRECISION[bits])
     if not logarithmic:
         floor = math.exp(floor)
     elif not binary:
         floor = LOG_FLOOR
-    banded = not binary and any(shard.banded for shard in profiles)
-    return Arithmetic(Algebra(bits, lanes, logarithmic, maximising, banded), binary, floor)
+    if binary:
+        return Arithmetic(Algebra(bits, max(_LANES), logarithmic, maximising), True, floor)
+    return Arithmetic(_vector_algebra(profiles, bits, logarithmic, maximising), False, floor)

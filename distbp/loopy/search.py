@@ -25,6 +25,7 @@ _KINDS = {
 _ANNEALING = 60_000_000  # factor evaluations
 _SWEEPS = range(100, 2001)  # annealing with fewer is not worth starting, nor going on with more
 _BACKTRACKING = 1_000_000_000  # steps, beyond a few for each table entry
+_HEATS = (0.5, 1.0, 0.25, 2.0)  # first temperatures, in typical leads, while the budget lasts
 _DESCENT = 30  # sweeps
 
 
@@ -51,10 +52,11 @@ def improve(
         return states, value
     candidates = [states, found]
     lead = _descend(model, found) / len(found)
-    if sweeps in _SWEEPS and lead > 0:
-        random = np.random.default_rng(seed)
-        noise, annealed = random.gumbel(size=1 << 16), found.copy()
-        for temperature in np.geomspace(lead / 2, lead / 40, sweeps):
+    random = np.random.default_rng(seed)
+    noise = random.gumbel(size=1 << 16)
+    for heat in _HEATS[: int(_ANNEALING / per_sweep / sweeps)] if sweeps in _SWEEPS else ():
+        annealed = found.copy()
+        for temperature in lead * np.geomspace(heat, 1 / 40, sweeps):
             kernels.resample(model, annealed, temperature, noise, random.integers(len(noise)))
         _descend(model, annealed)
         candidates.append(annealed)

@@ -14,7 +14,7 @@ from distbp.kernels.simd import MAX_LANES, Format
 from distbp.loopy.pieces import Piece, PieceGroup
 from distbp.loopy.splitting import rings
 from distbp.model.graph import MAX_STATES
-from distbp.model.potentials import LogTable, Potential, Potts
+from distbp.model.potentials import LogTable, Potential, Potts, Truncated
 from partitioner.traversal import breadth_first, sort_by
 
 _BLOCK_ENTRIES = 2048  # message entries in a block of a large shard
@@ -47,6 +47,14 @@ class Factors:
         if self.kind is Potts:
             return bool(self.parameters[self.rows].min() < 0)
         return self.kind is not LogTable
+
+    @property
+    def bands(self) -> np.ndarray:
+        """For each of `rows` of a potential of the distance: the largest one below the cap."""
+        if not issubclass(self.kind, Truncated):
+            return np.zeros(len(self.rows))
+        caps = self.parameters[self.rows, 1]
+        return np.maximum(np.ceil(caps ** (1 / self.kind.power)) - 1, 0)
 
     @functools.cached_property
     def ranges(self) -> tuple[np.ndarray, np.ndarray]:

@@ -38,7 +38,7 @@ def workspace(structure: Structure, algebra: Algebra) -> np.ndarray:
 def build(
     structure: Structure, algebra: Algebra, message_start: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(terms, tables). Tables of single factors follow their slots' order, so sweeps stream them."""
+    """(terms, tables). Unshared tables follow their slots' order, so sweeps stream them."""
     layout, own, groups = structure.layout, structure.slots, structure.factors
     terms = np.empty((layout.chunk_slot[-1], 4), np.uint32)
     factors.describe_slots(layout, message_start, terms)
@@ -80,8 +80,7 @@ def _content(
     else:
         weight, cap = (given, np.ones_like(given)) if group.kind is Potts else given.T
         squared = group.kind is TruncatedQuadratic
-        band = np.maximum(np.ceil(np.sqrt(cap) if squared else cap) - 1, 0)
         kind = factors.QUADRATIC if squared else factors.LINEAR
-        parameters = np.stack((weight, cap, band), axis=-1)
+        parameters = np.stack((weight, cap, group.bands), axis=-1)
     order = np.tile(np.arange(parameters.shape[1], dtype=np.uint32), (2, 1))
     return kind, parameters, np.arange(len(given), dtype=np.uint32), np.zeros(len(given)), order

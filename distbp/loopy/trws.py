@@ -68,7 +68,7 @@ def _residual(history: list[tuple[int, float, float]], margin: float) -> float:
     done, bound, best = history[-1]
     energy = max(abs(bound), margin, 1e-300)
     residual = max(bound - best, 0) / energy
-    earlier = bisect.bisect_right(history, done - max(_WINDOW, done // 5), key=lambda h: h[0]) - 1
+    earlier = bisect.bisect_right(history, done - max(_WINDOW, done // 2), key=lambda h: h[0]) - 1
     if earlier >= 0:
         then, old_bound, old_best = history[earlier]
         gained = old_bound - bound + (best - old_best if best > old_best else 0)

@@ -27,4 +27,31 @@ def marginals() -> None:
         print(f"| {path.stem} | {result.report.reason} | {figures} |")
 
 
+def assignments() -> None:
+    print("| Model | Method | Run | log10 value | Bound | Reference |\n|---|---|---|---|---|---|")
+    for path, given, row in corpus.models(DATA):
+        if path.parent.name != "map":
+            continue
+        graph = distbp.read(path)
+        evidence = distbp.read_evidence(given[1], graph) if given else None
+        pairwise = max(group.arity for group in graph.groups) == 2
+        for method in ("auto", "trws" if pairwise else "loopy"):
+            best = distbp.map_assignment(graph, evidence, method=method, deterministic=True)
+            known = row["computed_optimum_log10_value"] or row["supplied_MAP_log10_value"]
+            known = float(known) if known else -282.997 / np.log(10)  # pedigree9, as published
+            proved = row["computed_optimum_log10_value"] or "published optimum" in row["note"]
+            bound = "" if best.bound is None else f"{best.bound / np.log(10):.3f}"
+            cells = [path.name.split(".")[0], best.report.method, best.report.reason]
+            cells += [
+                f"{best.log_value / np.log(10):.3f}",
+                bound,
+                f"{known:.3f}" + "*" * bool(proved),
+            ]
+            print(f"| {' | '.join(cells)} |")
+            if not best.report.exact:
+                break
+
+
 marginals()
+print()
+assignments()

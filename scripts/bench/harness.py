@@ -16,6 +16,15 @@ DATA = Path(os.environ.get("DISTBP_DATA", ROOT.parent / "shared" / "data"))
 COMMAND = Path(sys.executable).with_name("distbp")
 ENVIRONMENTS = {
     "pgmax": ["pgmax==0.6.1", "jax==0.10.2"],
+    "peers": [
+        "PyMaxflow==1.3.2",
+        "pyagrum==3.3.*",
+        "hmmlearn==0.3.3",
+        "gtsam==4.3.*",
+        "g2opy==2.3.*",
+        "pyamg==5.4.*",
+        "ldpc==2.4.1",
+    ],
     "fbgbp": ["fbgbp==0.2.1", "numpy==1.26.4"],
 }
 

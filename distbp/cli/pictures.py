@@ -1,0 +1,66 @@
+"""What the commands for images share."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from distbp.cli import common, terminal
+from distbp.errors import InputError
+from distbp.io import images
+from distbp.io.files import check_output
+from distbp.vision.labelling import TOLERANCE, Labelling
+
+
+def options(command: Any) -> Any:
+    for option in (
+        common.as_json,
+        common.options("max_iterations", "time_limit", "deterministic", *common.PLACEMENT),
+        click.option(
+            "--tolerance", default=TOLERANCE, show_default=True, help="Stop at this residual."
+        ),
+        click.option(
+            "--confidence", metavar="FILE", help="Also write a map of confidence; white is sure."
+        ),
+        click.option(
+            "--labels",
+            metavar="FILE",
+            help="Raw labels: .npy, .png or .tif.  [default: OUT as .npy]",
+        ),
+        click.option(
+            "--out", metavar="FILE", help="The picture.  [default: NAME-COMMAND.png, here]"
+        ),
+        click.option("--smoothness", type=float, help="The cost of a change between neighbours."),
+    ):
+        command = option(command)
+    return command
+
+
+def run(
+    solve: Callable[..., Labelling],
+    inputs: Sequence[str],
+    out: str | None,
+    labels: str | None,
+    confidence: str | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    out = out or f"{Path(inputs[0]).stem}-{solve.__name__}.png"
+    check_output(out, images.ENDINGS)
+    labels = labels or str(Path(out).with_suffix(".npy"))
+    check_output(labels, images.RAW_ENDINGS)
+    outputs = [out, labels, *filter(None, [confidence])]
+    check_output(confidence or out, images.ENDINGS)
+    places = [Path(path).resolve() for path in outputs]
+    if len(set(places) - {Path(path).resolve() for path in inputs}) < len(places):
+        raise InputError("each output needs a file of its own, which is not an input")
+    given = {name: value for name, value in given.items() if value is not None}
+    with terminal.progress() as progress:
+        pictures = map(images.read_image, inputs)
+        result = solve(*pictures, confidence=bool(confidence), progress=progress, **given)
+    images.write_image(result.picture, out)
+    images.write_labels(result.labels, labels)
+    if confidence and result.confidence is not None:
+        images.write_image((255 * result.confidence).round().astype("uint8"), confidence)
+    terminal.finish(result.summary() | {"files": outputs}, as_json)

@@ -1,0 +1,62 @@
+"""Pictures, as arrays (height, width, channels) of uint8 or uint16; channels 2 and 4 end in alpha."""
+
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from distbp.errors import InputError
+from distbp.io.files import PathLike, check_output, ending, writing
+
+MAX_PIXELS = 2**26
+ENDINGS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".tif": "TIFF", ".tiff": "TIFF"}
+RAW_ENDINGS = (".npy", ".png", ".tif", ".tiff")
+_READ = ("PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "GIF")
+
+
+def read_image(path: PathLike) -> np.ndarray:
+    """Upright, as a viewer shows it. Deep grey stays 16-bit; 32-bit values are scaled to that."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_READ) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+            image = ImageOps.exif_transpose(file)
+            if image.mode[0] in "IF":
+                return _deep(np.asarray(image))[..., None]
+            pixels = np.asarray(image.convert("RGBA"))
+    except Image.UnidentifiedImageError:
+        raise InputError(f"{path}: not a picture in one of {', '.join(_READ)}") from None
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    grey, opaque = (pixels[..., 1:3] == pixels[..., :1]).all(), (pixels[..., 3] == 255).all()
+    return pixels[..., ([0] if grey else [0, 1, 2]) + ([] if opaque else [3])]
+
+
+def _deep(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise ValueError("some pixels are not finite")
+    if (values.astype(np.uint16) == values).all():
+        return values.astype(np.uint16)
+    low, high = min(float(values.min()), 0), max(float(values.max()), 1)
+    return np.rint((values - low) * (65535 / (high - low))).astype(np.uint16)
+
+
+def write_image(pixels: np.ndarray, path: PathLike) -> None:
+    """JPEG keeps neither alpha nor 16 bits."""
+    check_output(path, ENDINGS)
+    pixels, kind = np.atleast_3d(pixels), ENDINGS[ending(path)]
+    if pixels.dtype == np.uint16 and (kind == "JPEG" or pixels.shape[2] > 1):
+        pixels = (pixels >> 8).astype(np.uint8)
+    if kind == "JPEG":
+        pixels = pixels[..., : 3 if pixels.shape[2] > 2 else 1]
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    with writing(path) as file:
+        image.save(file, kind, **{"quality": 95} if kind == "JPEG" else {})
+
+
+def write_labels(labels: np.ndarray, path: PathLike) -> None:
+    """As a NumPy array, or as a picture whose values are the labels."""
+    if ending(path) != ".npy":
+        return write_image(labels.astype(np.uint8 if labels.max() < 256 else np.uint16), path)
+    with writing(path) as file:
+        np.save(file, labels, allow_pickle=False)

@@ -1,0 +1,129 @@
+"""What the three problems share: a grid model from costs, its solution, and how sure that is."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError
+from distbp.inference import map_assignment, marginals
+from distbp.model.graph import FactorGraph
+from distbp.model.grids import grid_edges
+from distbp.model.potentials import LogTable, Potential
+from distbp.results import Report
+
+MAX_COSTS = 2**30  # pixels times labels
+TOLERANCE = 1e-4  # the default here: the last digits of the energy do not show in a picture
+_SLAB = 1 << 20  # costs made at a time
+
+Costs = Callable[[slice], np.ndarray]  # for some rows of the picture: (rows, width, labels)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Labelling:
+    labels: np.ndarray  # (height, width); with a third axis of channels for a denoised colour image
+    picture: np.ndarray
+    energy: float
+    lower_bound: float | None  # on the energy of any labelling
+    confidence: np.ndarray | None  # on request, (height, width) from 0 to 1
+    report: Report
+
+    def summary(self) -> dict[str, Any]:
+        gap = None if self.lower_bound is None else self.energy - self.lower_bound
+        labels = int(self.labels.max()) + 1
+        return self.report.summary(
+            energy=self.energy, lower_bound=self.lower_bound, gap=gap, labels=labels
+        )
+
+    def __repr__(self) -> str:
+        return f"Labelling({self.labels.shape}, energy={self.energy:.8g}; {self.report})"
+
+
+def split_alpha(image: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """(height, width, 1 or 3) colours and (height, width, 0 or 1) alpha, both as given."""
+    pixels = np.asarray(image)
+    if pixels.ndim not in (2, 3) or not pixels.size or np.atleast_3d(pixels).shape[2] > 4:
+        raise InputError(
+            f"a picture is (height, width) or (height, width, 1 to 4), not {pixels.shape}"
+        )
+    if pixels.dtype.kind not in "buif" or not np.isfinite(pixels).all():
+        raise InputError("a picture must hold finite numbers")
+    pixels = np.atleast_3d(pixels)
+    count = 3 if pixels.shape[2] > 2 else 1
+    return pixels[..., :count], pixels[..., count:]
+
+
+def grey_levels(*images: ArrayLike) -> list[np.ndarray]:
+    """Colours as float32 from 0 to 255. Unless all are 8-bit, their joint range is stretched."""
+    colours = [split_alpha(image)[0] for image in images]
+    if any(image.shape[:2] != colours[0].shape[:2] for image in colours):
+        sizes = " and ".join(f"{image.shape[1]} x {image.shape[0]}" for image in colours)
+        raise InputError(f"the pictures differ in size: {sizes}")
+    if len({image.shape for image in colours}) > 1:
+        weights = np.array([[0.299], [0.587], [0.114]])
+        colours = [(c @ weights).astype(c.dtype) if c.shape[2] == 3 else c for c in colours]
+    if all(image.dtype == np.uint8 for image in colours):
+        return [image.astype(np.float32) for image in colours]
+    colours = [image * 257.0 if image.dtype == np.uint8 else image * 1.0 for image in colours]
+    low, high = min(c.min() for c in colours), max(c.max() for c in colours)
+    return [((image - low) * (255 / (high - low or 1))).astype(np.float32) for image in colours]
+
+
+def contrasts(image: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """The squared colour distance across each edge."""
+    pixels = image.reshape(-1, image.shape[2])
+    steps = pixels.take(edges[:, 0], axis=0) - pixels.take(edges[:, 1], axis=0)
+    return np.einsum("ec,ec->e", steps, steps)
+
+
+def grid_model(
+    shape: tuple[int, ...],
+    labels: int,
+    costs: Costs,
+    smoothness: Callable[[np.ndarray], Potential],
+    neighbours: int = 4,
+) -> FactorGraph:
+    """`smoothness` gives the potential for an array of edges."""
+    if shape[0] * shape[1] * labels > MAX_COSTS:
+        raise InputError(
+            f"{shape[1]} x {shape[0]} pixels with {labels} labels are more than 2^30 costs; "
+            "shrink the picture or use fewer labels"
+        )
+    graph = FactorGraph()
+    x = graph.add_variables(shape[:2], labels)
+    edges = grid_edges(x, neighbours)
+    graph.add_factors(edges, smoothness(edges))
+    step = max(1, _SLAB // (shape[1] * labels))
+    for top in range(0, shape[0], step):
+        rows = slice(top, top + step)
+        graph.add_unary(x[rows], LogTable(-costs(rows)))
+    return graph
+
+
+def solve(
+    graph: FactorGraph,
+    shape: tuple[int, ...],
+    paint: Callable[[np.ndarray], np.ndarray],
+    reach: int | None,
+    options: dict[str, Any],
+) -> Labelling:
+    """Costs are negative log probabilities, so the marginals give a confidence: the probability
+    of the labels within `reach` of the chosen one. None asks for no confidence.
+    """
+    best = map_assignment(graph, **{"tolerance": TOLERANCE} | options)
+    labels, confidence = best.states.reshape(shape[:2]).astype(np.int32), None
+    if reach is not None:
+        rough = {"method": "auto", "tolerance": 1e-2, "max_iterations": 30}
+        beliefs = marginals(graph, **options | rough).beliefs.values.reshape(*shape[:2], -1)
+        near = np.abs(np.arange(beliefs.shape[2], dtype=np.int32) - labels[..., None]) <= reach
+        confidence = np.minimum(beliefs.sum(axis=2, where=near), 1)
+    bound = None if best.bound is None else -best.bound
+    return Labelling(labels, paint(labels), -best.log_value, bound, confidence, best.report)
+
+
+def positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not 0 < value < np.inf:
+            raise InputError(f"{name} must be a positive number; got {value}")

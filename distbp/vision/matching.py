@@ -1,0 +1,127 @@
+"""Stereo: the disparity d at which each left pixel (x, y) matches the right pixel (x - d, y)."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.inference import map_assignment
+from distbp.model.graph import FactorGraph
+from distbp.model.potentials import TruncatedLinear
+from distbp.vision import labelling
+from distbp.vision.labelling import Labelling
+from partitioner.jit import kernel, uint64
+
+_NOISE = 2.0  # grey levels of mismatch that cost 1
+_MISMATCH = 5.0  # the most that one pixel costs, since it may be hidden in the other view
+_UNSEEN = 1.0  # the cost of a match outside the right picture
+_EDGE = 64  # mean squared contrast at which a step in depth costs half as much
+_PREVIEW = 160  # the width at which the range of disparities is found
+_RAMP = np.array([[30, 20, 90], [30, 110, 190], [50, 190, 150], [240, 220, 60], [230, 60, 30]])
+
+
+def stereo(
+    left: ArrayLike,
+    right: ArrayLike,
+    disparities: int | None = None,
+    *,
+    smoothness: float = 2.5,
+    confidence: bool = False,
+    **options: Any,
+) -> Labelling:
+    """Match a rectified pair. Labels are 0 to `disparities` - 1, by default as many as needed."""
+    labelling.positive(disparities=disparities, smoothness=smoothness)
+    pair = labelling.grey_levels(left, right)
+    count = disparities or _disparity_range(*pair)
+
+    def paint(labels: np.ndarray) -> np.ndarray:
+        stops = np.linspace(0, max(labels.max(), 1), len(_RAMP))
+        palette = np.stack([np.interp(np.arange(count), stops, c) for c in _RAMP.T], axis=-1)
+        return palette.astype(np.uint8)[labels]
+
+    graph = _model(pair[0], pair[1], count, smoothness)
+    return labelling.solve(graph, pair[0].shape, paint, 1 if confidence else None, options)
+
+
+def _model(left: np.ndarray, right: np.ndarray, count: int, smoothness: float) -> FactorGraph:
+    channels = left.shape[2]
+
+    def costs(rows: slice) -> np.ndarray:
+        summed = differences(left[rows], right[rows], count, _UNSEEN * _NOISE * channels)
+        return np.minimum(summed / (_NOISE * channels), _MISMATCH)
+
+    def steps(edges: np.ndarray) -> TruncatedLinear:
+        flat = labelling.contrasts(left, edges) < _EDGE * channels
+        return TruncatedLinear(smoothness * np.where(flat, 1, 0.5), 2)
+
+    return labelling.grid_model(left.shape, count, costs, steps)
+
+
+def _disparity_range(*pair: np.ndarray) -> int:
+    """Solve a small copy with disparities up to a third of its width."""
+    height, width, channels = pair[0].shape
+    scale = max(1, min(width // _PREVIEW, height))
+    blocks = (height // scale, scale, width // scale, scale, channels)
+    left, right = (
+        i[: blocks[0] * scale, : blocks[2] * scale].reshape(blocks).mean((1, 3)) for i in pair
+    )
+    count = max(blocks[2] // 3, 2)
+    near, far = (
+        map_assignment(_model(a, b, count, 2.5), method="trws", max_iterations=8).states
+        for a, b in ((left, right), (right[:, ::-1], left[:, ::-1]))
+    )
+    # Hidden pixels take any disparity; trust those on which both views agree.
+    near, far = near.reshape(left.shape[:2]), far.reshape(left.shape[:2])[:, ::-1]
+    matches = np.arange(blocks[2]) - near
+    agreed = (matches >= 0) & (np.take_along_axis(far, np.maximum(matches, 0), 1) == near)
+    agreed[1:] &= agreed[:-1] & (np.abs(np.diff(near, axis=0)) <= 1)
+    agreed[:, 1:] &= agreed[:, :-1] & (np.abs(np.diff(near, axis=1)) <= 1)
+    return (int(np.quantile(near[agreed], 0.998)) + 2) * scale if agreed.any() else count * scale
+
+
+def differences(
+    left: np.ndarray, right: np.ndarray, count: int, outside: float, squared: bool = False
+) -> np.ndarray:
+    """(height, width, count): Birchfield-Tomasi differences, summed over the channels.
+
+    Each is the distance from a pixel's value to the range that the other spans half way to its
+    neighbours in the row, the smaller way round. It is `outside` where x - d < 0.
+    """
+    sides = []
+    for image in (left, right[:, ::-1]):  # reversed, so that d runs forwards through it
+        values = image.transpose(0, 2, 1).astype(np.float32)
+        padded = np.pad(values, ((0, 0), (0, 0), (1, 1)), "edge")
+        spans = np.stack(
+            (
+                values,
+                np.floor((padded[..., :-2] + values) / 2),
+                np.floor((padded[..., 2:] + values) / 2),
+            )
+        )
+        sides.append(
+            np.ascontiguousarray(np.stack((values, spans.min(axis=0), spans.max(axis=0)), axis=2))
+        )
+    out = np.zeros((*left.shape[:2], count), np.float32)
+    _compare(*sides, np.float32(outside), squared, out)
+    return out
+
+
+@kernel
+def _compare(
+    left: np.ndarray, right: np.ndarray, outside: float, squared: bool, out: np.ndarray
+) -> None:
+    """`left` and `right` are (height, channels, 3, width): the value, its low and its high."""
+    height, width, count = out.shape
+    none = np.float32(0)
+    for y in range(height):
+        for x in range(width):
+            for c in range(left.shape[1]):
+                value, low, high = left[y, c, 0, x], left[y, c, 1, x], left[y, c, 2, x]
+                for d in range(min(count, x + 1)):
+                    at = uint64(width - 1 - x + d)
+                    other = right[y, c, 0, at]
+                    there = max(value - right[y, c, 2, at], right[y, c, 1, at] - value)
+                    apart = max(min(there, max(other - high, low - other)), none)
+                    out[y, x, d] += apart * apart if squared else apart
+            for d in range(x + 1, count):
+                out[y, x, d] = outside

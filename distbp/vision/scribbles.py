@@ -1,0 +1,86 @@
+"""Finding the user's strokes, and a class for each colour of them."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError
+from distbp.vision.labelling import split_alpha
+
+MAX_CLASSES = 64
+_SAME = 40  # grey levels by which compression may move a channel of a stroke
+_CLASS_COLOURS = np.array(
+    [[230, 60, 50], [40, 110, 220], [60, 180, 90], [240, 200, 40], [160, 80, 200], [40, 200, 210]]
+)
+
+
+def find(scribbles: ArrayLike, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each pixel's class or -1, and the classes' colours (classes, 3), in rising order of value.
+
+    Unmarked pixels are those that are transparent, else those that repeat `image`, if the strokes
+    were drawn on a copy of it, else those of the most common colour.
+    """
+    given, alpha = split_alpha(scribbles)
+    if given.shape[:2] != image.shape[:2]:
+        sizes = [f"{pixels.shape[1]} x {pixels.shape[0]}" for pixels in (given, image)]
+        raise InputError(f"the scribbles are {sizes[0]} pixels, the picture {sizes[1]}")
+    colours = np.broadcast_to(
+        given * (255 if given.dtype.kind == "f" and given.max() <= 1 else 1), (*given.shape[:2], 3)
+    )
+    colours = colours.astype(np.int64)
+    codes = colours @ [1 << 40, 1 << 20, 1]
+    values, counts = np.unique(codes, return_counts=True)
+    plain = colours.reshape(-1, 3)[np.argmax(codes == values[counts.argmax()])]
+    from_image, from_plain = (
+        np.abs(colours - image).max(axis=2),
+        np.abs(colours - plain).max(axis=2),
+    )
+    if alpha.size and alpha.min() < alpha.max() / 2:
+        marked = alpha[..., 0] >= alpha.max() / 2
+    elif (from_image <= 12).mean() > max((from_plain <= 12).mean(), 0.5):
+        marked = from_image > (0 if (from_image == 0).mean() > 0.5 else _SAME)
+    else:
+        marked = from_plain > (0 if len(values) <= MAX_CLASSES else _SAME)
+
+    palette, found = np.unique(colours[marked], axis=0, return_inverse=True)
+    if len(palette) > MAX_CLASSES or _has_ramps(colours, marked, palette):
+        palette, found = _dominant(colours, marked)
+    if not 2 <= len(palette) <= MAX_CLASSES:
+        raise InputError(
+            f"the scribbles need 2 to {MAX_CLASSES} colours, in strokes of 3 pixels or more if their "
+            f"edges are soft; found {len(palette)}"
+        )
+    classes = np.full(marked.shape, -1)
+    classes[marked] = found
+    grey = (palette == palette[:, :1]).all()
+    return classes, np.resize(_CLASS_COLOURS, palette.shape) if grey else palette
+
+
+def _has_ramps(colours: np.ndarray, marked: np.ndarray, palette: np.ndarray) -> bool:
+    """Soft brush edges add colours that never fill an area, beside ones that do."""
+    solid = len(np.unique(colours[_interior(colours, marked, 0)], axis=0))
+    return solid >= 2 and len(palette) > 2 * solid
+
+
+def _interior(colours: np.ndarray, marked: np.ndarray, slack: int) -> np.ndarray:
+    inside = marked.copy()
+    for axis in (0, 1):
+        for shift in (1, -1):
+            inside &= np.abs(colours - np.roll(colours, shift, axis)).max(axis=2) <= slack
+    return inside
+
+
+def _dominant(colours: np.ndarray, marked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The colours that fill strokes, and for each marked pixel the one it has, or -1."""
+    rest = colours[_interior(colours, marked, _SAME // 2)]
+    fewest, centres = max(len(rest) // 100, 3), []
+    while len(rest) >= fewest and len(centres) <= MAX_CLASSES:
+        cells = np.unique(rest // 16, axis=0, return_inverse=True)[1]
+        centre = np.median(rest[cells == np.bincount(cells).argmax()], axis=0)
+        distances = np.abs(rest - centre).max(axis=1)
+        if (distances <= _SAME).sum() >= fewest:
+            centres.append(tuple(centre.astype(int)))
+        rest = rest[distances > 2 * _SAME]
+    palette, found = np.array(sorted(centres), int).reshape(-1, 3), np.full(marked.sum(), -1)
+    for number, colour in enumerate(palette):
+        found[np.abs(colours[marked] - colour).max(axis=1) <= _SAME] = number
+    return palette, found

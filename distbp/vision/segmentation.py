@@ -1,0 +1,56 @@
+"""Segmentation: grow the user's scribbles by colour, up to the picture's edges."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.model.potentials import Potts
+from distbp.vision import labelling
+from distbp.vision import scribbles as strokes
+from distbp.vision.labelling import Labelling
+
+_BINS = 32  # of a colour histogram, per channel
+_STRANGER = 0.02  # the share of a class that its scribbles may have missed
+
+
+def segment(
+    image: ArrayLike,
+    scribbles: ArrayLike,
+    *,
+    smoothness: float = 6.0,
+    confidence: bool = False,
+    **options: Any,
+) -> Labelling:
+    """Give each pixel the class of one colour of `scribbles`; marked pixels keep theirs."""
+    from scipy.ndimage import gaussian_filter
+
+    labelling.positive(smoothness=smoothness)
+    (pixels,) = labelling.grey_levels(image)
+    classes, colours = strokes.find(scribbles, pixels)
+    shape = (_BINS,) * pixels.shape[2]
+    bins = np.ravel_multi_index(tuple(np.moveaxis(pixels * (_BINS / 256), 2, 0).astype(int)), shape)
+    surprises = np.empty((_BINS ** pixels.shape[2], len(colours)))
+    for number in range(len(colours)):
+        counts = np.bincount(bins[classes == number], minlength=len(surprises)).reshape(shape)
+        density = gaussian_filter(counts / max(counts.sum(), 1), 1.0).ravel()
+        surprises[:, number] = -np.log(density + _STRANGER / len(density))
+
+    def costs(rows: slice) -> np.ndarray:
+        marks = classes[rows, :, None]
+        refuted = (marks >= 0) & (marks != np.arange(len(colours)))
+        return np.where(refuted, np.inf, surprises[bins[rows]])
+
+    def boundaries(edges: np.ndarray) -> Potts:
+        contrast, width = labelling.contrasts(pixels, edges), pixels.shape[1]
+        straight = (edges[:, 1] - edges[:, 0] == width) | (
+            edges[:, 1] // width == edges[:, 0] // width
+        )
+        similar = np.exp(-contrast / (2 * contrast.mean() + 1e-6))
+        return Potts(smoothness * (0.05 + similar) * np.where(straight, 1, 0.5**0.5))
+
+    def paint(labels: np.ndarray) -> np.ndarray:
+        return ((pixels + np.minimum(colours, 255)[labels]) / 2).astype(np.uint8)
+
+    graph = labelling.grid_model(pixels.shape, len(colours), costs, boundaries, neighbours=8)
+    return labelling.solve(graph, pixels.shape, paint, 0 if confidence else None, options)
