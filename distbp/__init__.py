@@ -3,28 +3,40 @@
 import importlib
 from types import ModuleType
 
-from distbp.errors import ClusterError, ContradictionError, DistbpError, InputError, OutputError
-from distbp.inference import Solver, map_assignment, marginals, shutdown
+from distbp.errors import (
+    ClusterError,
+    ContradictionError,
+    DistbpError,
+    InputError,
+    MemoryLimitError,
+    OutputError,
+)
+from distbp.exact.junction import JunctionTree
+from distbp.inference import Solver, joint, map_assignment, marginal_map, marginals, shutdown
 from distbp.io.answers import write_result
 from distbp.io.models import read, write
 from distbp.io.uai import read_evidence
 from distbp.model import generate
+from distbp.model.bayesian import BayesianNetwork
 from distbp.model.graph import FactorGraph
 from distbp.model.grids import grid_edges
-from distbp.model.networks import from_networkx, to_networkx
+from distbp.model.networks import from_networkx, moral_graph, to_networkx
 from distbp.model.potentials import LogTable, Potts, Table, TruncatedLinear, TruncatedQuadratic
 from distbp.options import Options
 from distbp.results import Assignment, Marginals, Report
 
 __all__ = [
     "Assignment",
+    "BayesianNetwork",
     "ClusterError",
     "ContradictionError",
     "DistbpError",
     "FactorGraph",
     "InputError",
+    "JunctionTree",
     "LogTable",
     "Marginals",
+    "MemoryLimitError",
     "Options",
     "OutputError",
     "Potts",
@@ -36,8 +48,11 @@ __all__ = [
     "from_networkx",
     "generate",
     "grid_edges",
+    "joint",
     "map_assignment",
+    "marginal_map",
     "marginals",
+    "moral_graph",
     "read",
     "read_evidence",
     "shutdown",
@@ -46,7 +61,7 @@ __all__ = [
     "write_result",
 ]
 
-_APPLICATIONS = ("vision",)
+_APPLICATIONS = ("hmm", "vision")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -5,18 +5,27 @@ from typing import Any
 
 import numpy as np
 
+from distbp.errors import show_bytes
+from distbp.exact.layout import Layout
+from distbp.inference import is_huge
 from distbp.loopy import splitting
+from distbp.model.evidence import Evidence, Observations
 from distbp.model.graph import FactorGraph
+from distbp.options import Options
 from partitioner.traversal import breadth_first
 
 
-def describe(graph: FactorGraph) -> dict[str, Any]:
+def describe(graph: FactorGraph, evidence: Evidence = None) -> dict[str, Any]:
     joining = [group for group in graph.groups if group.arity > 1]
     starts, neighbours = splitting.rings(graph.num_variables, [g.scopes for g in joining])
     arities: dict[int, int] = collections.Counter()
     for group in graph.groups:
         arities[group.arity] += len(group)
     states = graph.states
+    layout = Layout(graph, Observations(graph, evidence).log_unary())
+    if not is_huge(graph):
+        layout.triangulate(Options.memory_limit)
+    known = layout.tree is not None
     return {
         "variables": graph.num_variables,
         "factors": graph.num_factors,
@@ -26,4 +35,9 @@ def describe(graph: FactorGraph) -> dict[str, Any]:
         "largest_degree": int(np.diff(starts).max(initial=0)),
         "components": len(np.unique(breadth_first(starts, neighbours).component)),
         "forest": splitting.is_forest(graph.num_variables, joining),
+        "width": layout.width,
+        "exact_bytes": round(layout.needed) if known else None,
+        "exact_memory": "not estimated: the graph is huge"
+        if is_huge(graph)
+        else "more than " * (not known) + show_bytes(layout.needed),
     }

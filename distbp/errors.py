@@ -31,3 +31,23 @@ class ClusterError(DistbpError, RuntimeError):
 
 class OutputError(DistbpError, OSError):
     """A file could not be written. What was there before is untouched."""
+
+
+class MemoryLimitError(InputError):
+    """Exact inference would need more memory than it may use. Nothing was allocated."""
+
+    def __init__(self, needed: float, limit: float, at_least: bool = False) -> None:
+        super().__init__(needed, limit, at_least)
+        self.needed, self.limit, self.at_least = needed, limit, at_least
+
+    def __str__(self) -> str:
+        return (
+            f"exact inference needs {'more than ' * self.at_least}{show_bytes(self.needed)} of memory, "
+            f"and the limit is {show_bytes(self.limit)}: raise the memory limit or use another method"
+        )
+
+
+def show_bytes(count: float) -> str:
+    units = ("bytes", "kB", "MB", "GB", "TB", "PB")
+    power = sum(count >= 999.5 * 1000**step for step in range(len(units) - 1))
+    return f"{count / 1000**power:.3g} {units[power]}"

@@ -1,4 +1,4 @@
-"""The functions that users call."""
+"""The functions that users call, and the choice of a method."""
 
 import contextlib
 import sys
@@ -6,30 +6,54 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from distbp.errors import InputError
+from distbp.exact import elimination
+from distbp.exact.junction import JunctionTree
+from distbp.exact.layout import Layout
 from distbp.loopy.engine import LoopyEngine
 from distbp.loopy.trws import TrwsEngine
 from distbp.model.evidence import Evidence, Observations
 from distbp.model.graph import FactorGraph
 from distbp.options import Options
 from distbp.results import Assignment, Marginals
+from distbp.runtime.stopwatch import Stopwatch
+
+HUGE = 250_000  # unobserved variables from which auto tries only graphs with few loops
+_FEW_LOOPS = 64
 
 
 def marginals(
     graph: FactorGraph, evidence: Evidence = None, *, factor_beliefs: bool = False, **options: Any
 ) -> Marginals:
     """Each variable's distribution, and log Z. `options` are the fields of `Options`."""
-    with (
-        Solver(graph, **options) as solver,
-        solver._engine_for(evidence, "marginals") as (engine, observed),
-    ):
-        return engine.marginals(observed, False, factor_beliefs, last=True)
+    with Solver(graph, **options) as solver:
+        return solver._marginals(evidence, factor_beliefs, warm=False, last=True)
 
 
 def map_assignment(graph: FactorGraph, evidence: Evidence = None, **options: Any) -> Assignment:
     """The most probable joint assignment. `options` are the fields of `Options`."""
     with Solver(graph, **options) as solver:
         return solver.map_assignment(evidence)
+
+
+def joint(
+    graph: FactorGraph, variables: ArrayLike, evidence: Evidence = None, **options: Any
+) -> np.ndarray:
+    """The exact posterior of a few variables, an axis for each, by variable elimination."""
+    settings = Options(**options)
+    ids = elimination.query_ids(graph, variables, settings.memory_limit)
+    return elimination.joint(graph, Observations(graph, evidence).log_unary(), ids, settings)
+
+
+def marginal_map(
+    graph: FactorGraph, variables: ArrayLike, evidence: Evidence = None, **options: Any
+) -> tuple[np.ndarray, float]:
+    """The exact best states of `variables` with all others summed out, and the log of that sum."""
+    ids, unary = elimination.query_ids(graph, variables), Observations(graph, evidence).log_unary()
+    return elimination.marginal_map(graph, unary, ids, Options(**options))
 
 
 def shutdown() -> None:
@@ -55,11 +79,17 @@ class Solver:
     def marginals(
         self, evidence: Evidence = None, *, factor_beliefs: bool = False, warm: bool = True
     ) -> Marginals:
-        with self._engine_for(evidence, "marginals") as (engine, observed):
-            return engine.marginals(observed, warm, factor_beliefs, last=False)
+        return self._marginals(evidence, factor_beliefs, warm, last=False)
 
     def map_assignment(self, evidence: Evidence = None, *, warm: bool = True) -> Assignment:
-        with self._engine_for(evidence, "map") as (engine, observed):
+        observed, clock = Observations(self.graph, evidence), Stopwatch()
+        if tree := self._exact(observed, clock):
+            return tree.map_assignment()
+        pairwise = all(group.arity <= 2 or not len(group) for group in self.graph.groups)
+        if self.options.method == "trws" and not pairwise:
+            raise InputError("trws needs factors of at most two variables; use auto or loopy")
+        kind = TrwsEngine if pairwise and self.options.method != "loopy" else LoopyEngine
+        with self._sharded(kind, clock) as engine:
             return engine.map_assignment(observed, warm)
 
     def close(self) -> None:
@@ -72,34 +102,54 @@ class Solver:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _marginals(
+        self, evidence: Evidence, factor_beliefs: bool, warm: bool, last: bool
+    ) -> Marginals:
+        if self.options.method == "trws":
+            raise InputError("trws finds MAP assignments; for marginals use auto, exact or loopy")
+        observed, clock = Observations(self.graph, evidence), Stopwatch()
+        if tree := self._exact(observed, clock):
+            return tree.marginals(factor_beliefs=factor_beliefs)
+        with self._sharded(LoopyEngine, clock) as engine:
+            return engine.marginals(observed, warm, factor_beliefs, last)
+
+    def _exact(self, observed: Observations, clock: Stopwatch) -> JunctionTree | None:
+        """The tree to answer with, if the method asks for one or auto finds that it fits."""
+        graph, options, auto = self.graph, self.options, self.options.method == "auto"
+        if not auto and options.method != "exact":
+            return None
+        with clock.phase("order"):
+            if auto and is_huge(graph, len(observed.variables)):
+                return None
+            layout = Layout(graph, observed.log_unary())
+            layout.triangulate(options.memory_limit, seed=options.seed, hurry=auto)
+        if auto and (layout.tree is None or layout.needed > options.memory_limit):
+            return None
+        return JunctionTree.of(layout, options, clock)
+
     def _close(self, healthy: bool) -> None:
         if self._engine is not None:
             engine, self._engine = self._engine, None
             self._finalizer.detach()
             engine.close(healthy)
 
-    def _choose(self, task: str) -> type:
-        method = self.options.method
-        pairwise = all(group.arity <= 2 or not len(group) for group in self.graph.groups)
-        if method == "trws" and task != "map":
-            raise InputError("trws finds MAP assignments; for marginals use auto or loopy")
-        if method == "trws" and not pairwise:
-            raise InputError("trws needs factors of at most two variables; use auto or loopy")
-        return TrwsEngine if task == "map" and pairwise and method != "loopy" else LoopyEngine
-
     @contextlib.contextmanager
-    def _engine_for(self, evidence: Evidence, task: str) -> Iterator[tuple[Any, Observations]]:
-        observed = Observations(self.graph, evidence)
-        kind = self._choose(task)
-        size = (kind, self.graph.num_variables, len(self.graph.groups))
-        if size != self._built_for:
+    def _sharded(self, kind: type, clock: Stopwatch) -> Iterator[Any]:
+        purpose = (kind, self.graph.num_variables, len(self.graph.groups))
+        if purpose != self._built_for:
             self.close()
         if self._engine is None:
-            self._engine, self._built_for = kind(self.graph, self.options), size
+            self._engine, self._built_for = kind(self.graph, self.options, clock), purpose
             self._finalizer = weakref.finalize(self, self._engine.close)
             self._finalizer.atexit = False
         try:
-            yield self._engine, observed
+            yield self._engine
         except BaseException:
             self._close(healthy=False)
             raise
+
+
+def is_huge(graph: FactorGraph, observed: int = 0) -> bool:
+    """Whether even looking for an elimination order would be felt beside a loopy solve."""
+    joins = sum(len(group) * (group.arity - 1) for group in graph.groups)
+    return graph.num_variables - observed > HUGE and joins > graph.num_variables + _FEW_LOOPS

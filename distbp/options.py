@@ -9,7 +9,7 @@ from typing import Any
 from distbp.errors import InputError
 from distbp.runtime.worker import Progress
 
-METHODS = ("auto", "loopy", "trws")
+METHODS = ("auto", "exact", "loopy", "trws")
 SCHEDULES = ("sweep", "synchronous", "priority")
 MAX_SHARDS = 4096
 
@@ -23,6 +23,7 @@ class Options:
     max_iterations: int = 10_000  # sweeps' worth of message updates
     time_limit: float | None = None  # seconds of message passing
     deterministic: bool = False
+    memory_limit: float = 2e9  # bytes, for exact inference
     shards: int | None = None  # None: threads in this process; otherwise Ray actors
     workers: int | None = None  # the most threads or actors; None: one a core
     address: str | None = None  # of a Ray cluster
@@ -39,6 +40,7 @@ class Options:
         self._check("damping", float, lambda x: 0 <= x < 1, "at least 0 and below 1")
         self._check("max_iterations", int, lambda n: n > 0, "a positive integer")
         self._check("time_limit", float, lambda x: x > 0, "a positive number of seconds")
+        self._check("memory_limit", float, lambda x: x > 0, "a positive number of bytes")
         self._check("shards", int, lambda n: 0 < n <= MAX_SHARDS, f"from 1 to {MAX_SHARDS}")
         self._check("workers", int, lambda n: n > 0, "a positive integer")
         self._check("placement_timeout", float, lambda x: x > 0, "a positive number of seconds")

@@ -25,6 +25,11 @@ class Report:
     workers: int
     seconds: dict[str, float]  # by phase
 
+    @classmethod
+    def of_exact(cls, workers: int, seconds: dict[str, float], shards: int = 1) -> "Report":
+        """One pass up a tree and one down."""
+        return cls("exact", True, True, 0.0, "converged", 1.0, 0, 0.0, shards, workers, seconds)
+
     def summary(self, **values: float | None) -> dict[str, Any]:
         """`values` and the report, fit for JSON: None stands for what is not finite."""
         facts = values | dataclasses.asdict(self)
@@ -34,6 +39,8 @@ class Report:
         }
 
     def __str__(self) -> str:
+        if self.method == "exact" and not self.residual:
+            return "exact"
         outcome = "converged" if self.converged else f"NOT converged ({self.reason})"
         return (
             f"{'exact' if self.exact else 'approximate'} ({self.method}), {outcome}, "

@@ -80,6 +80,11 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
+def view(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `inline`, for a function that returns part of an array."""
+    return numba.njit(inline="always", **_OPTIONS)(function)
+
+
 def overload(stub: Callable[..., Any]) -> Callable[..., Any]:
     """Let kernels call `stub`; the decorated function picks its body by the argument types."""
     return numba.extending.overload(

@@ -1,11 +1,21 @@
 """Options that several commands share, with the names and defaults of `Options`."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from distbp.options import METHODS, SCHEDULES, Options
+
+
+def size(text: Any) -> float:
+    """Bytes from 500M, 2GB, 1.5GiB or a plain number."""
+    found = re.fullmatch(r"([\d.e+]+)\s*(?:([kmgt])(i?))?b?", str(text).strip().lower())
+    if not found:
+        raise ValueError(f"{text!r} is not a size such as 500MB or 4GB")
+    return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "method": (click.Choice(METHODS), "auto picks by the model and the task."),
@@ -15,6 +25,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "max_iterations": (int, "Sweeps' worth of updates."),
     "time_limit": (float, "Seconds of message passing."),
     "deterministic": (bool, "The same bits on every run with this shard count."),
+    "memory_limit": (size, "For exact inference: bytes, or such as 8GB."),
     "shards": (int, "Run on Ray, in this many shards.  [default: threads in this process]"),
     "workers": (int, "The most actors or threads.  [default: one a core]"),
     "address": (str, "A Ray cluster.  [default: RAY_ADDRESS, else an embedded Ray]"),

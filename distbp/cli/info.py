@@ -7,7 +7,10 @@ from distbp.describe import describe
 
 @click.command("info")
 @click.argument("model")
+@click.option("--evidence", metavar="FILE", help="Observed states, which can lower the width.")
 @common.as_json
-def command(model: str, as_json: bool) -> None:
-    """Show a model's size and structure."""
-    terminal.summary(describe(distbp.read(model)), as_json)
+def command(model: str, evidence: str | None, as_json: bool) -> None:
+    """Show a model's size and structure, and what exact inference would need."""
+    graph = distbp.read(model)
+    observed = distbp.read_evidence(evidence, graph) if evidence else None
+    terminal.summary(describe(graph, observed), as_json)

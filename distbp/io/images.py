@@ -1,4 +1,4 @@
-"""Pictures, as arrays (height, width, channels) of uint8 or uint16; channels 2 and 4 end in alpha."""
+"""Pictures, as (height, width, channels) of uint8 or uint16. Two or four channels end in alpha."""
 
 import warnings
 

@@ -7,8 +7,9 @@ from distbp.errors import InputError
 from distbp.io.files import PathLike, check_output, ending
 from distbp.model.graph import FactorGraph
 
-_FORMATS = {".uai": "uai", ".LG": "uai"}
-WRITTEN = (".uai", ".LG")
+_FORMATS = {".uai": "uai", ".LG": "uai", ".bif": "bif", ".fg": "libdai", ".net": "hugin"}
+_FORMATS |= dict.fromkeys((".xml", ".xmlbif", ".bifxml"), "xmlbif")
+WRITTEN = (".uai", ".LG", ".bif", ".fg")
 
 
 def read(path: PathLike) -> FactorGraph:

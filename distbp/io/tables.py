@@ -2,9 +2,18 @@
 
 import numpy as np
 
+from distbp.errors import InputError
+from distbp.io.files import PathLike
 from distbp.kernels import rows
 from distbp.model.graph import FactorGraph
 from distbp.model.potentials import LogTable
+
+MAX_ENTRIES = 2**29  # in all tables, where a file does not spell each one out
+
+
+def require_doubles(blocks: list[tuple[np.ndarray, np.ndarray]], path: PathLike) -> None:
+    if any(np.abs(logs).max(where=logs > -np.inf, initial=0) > 708 for _, logs in blocks):
+        raise InputError(f"{path}: a potential is past the range of a double; write a .LG file")
 
 
 def spans(values: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Text files of numbers and words. Tokens stay in Arrow columns, and errors name the line."""
 
+import math
 import re
 from typing import IO
 
@@ -125,18 +126,21 @@ def _split(
     return count, comma
 
 
-def write_rows(file: IO[bytes], *columns: np.ndarray | str) -> None:
-    """A line for each row of the columns, (rows,) or (rows, width). Numbers round-trip."""
+def write_rows(file: IO[bytes], *columns: np.ndarray | str, separator: str = " ") -> None:
+    """A line for each row of the columns, (rows,) or (rows, width). Numbers round-trip.
+
+    A column (rows, lines, width) takes several lines.
+    """
     import pyarrow.compute as pc
 
     arrays = [column for column in columns if not isinstance(column, str)]
     step = max(1, _SLAB // sum(max(array[:1].size, 1) for array in arrays))
     for start in range(0, len(arrays[0]), step):
         fields = [
-            column if isinstance(column, str) else _join(column[start : start + step], " ")
+            column if isinstance(column, str) else _join(column[start : start + step])
             for column in columns
         ]
-        file.write(_join_all(pc.binary_join_element_wise(*fields, " "), "\n") + b"\n")
+        file.write(_join_all(pc.binary_join_element_wise(*fields, separator), "\n") + b"\n")
 
 
 def write_line(file: IO[bytes], numbers: np.ndarray) -> None:
@@ -146,12 +150,14 @@ def write_line(file: IO[bytes], numbers: np.ndarray) -> None:
     file.write(b"\n")
 
 
-def _join(rows: np.ndarray, separator: str) -> pa.Array:
+def _join(rows: np.ndarray) -> pa.Array:
     import pyarrow.compute as pc
 
-    starts = to_arrow(np.arange(len(rows) + 1, dtype=np.int32) * np.int32(rows[0].size))
     text = to_arrow(rows.ravel()).cast(pa.string())
-    return pc.binary_join(pa.ListArray.from_arrays(starts, text), separator)
+    for axis, separator in zip(range(rows.ndim - 1, 0, -1), " \n", strict=False):
+        starts = np.arange(math.prod(rows.shape[:axis]) + 1, dtype=np.int32) * rows.shape[axis]
+        text = pc.binary_join(pa.ListArray.from_arrays(to_arrow(starts), text), separator)
+    return text
 
 
 def _join_all(text: pa.Array, separator: str) -> bytes:

@@ -2,18 +2,17 @@
 
 import numpy as np
 
-from distbp.errors import InputError
 from distbp.io.files import PathLike, ending, writing
-from distbp.io.tables import add_tables
+from distbp.io.tables import MAX_ENTRIES, add_tables, require_doubles
 from distbp.io.tokens import Tokens, write_line, write_rows
 from distbp.kernels.algebra import LOG_FLOOR
+from distbp.model.bayesian import BayesianNetwork
 from distbp.model.graph import MAX_ARITY, MAX_STATES, FactorGraph
 from distbp.model.potentials import LogTable, Table
 from partitioner.jit import kernel
 
 _SHORT, _ARITY, _UNKNOWN, _REPEATED, _SIZE = range(1, 6)
 _MAX_SPARE_STATES = 2**27  # states that no table in the file accounts for
-_MAX_WRITTEN = 2**30  # table entries
 
 
 def read(path: PathLike) -> FactorGraph:
@@ -133,13 +132,15 @@ def read_evidence(path: PathLike, graph: FactorGraph) -> tuple[np.ndarray, np.nd
 
 def write(graph: FactorGraph, path: PathLike) -> None:
     """Write potentials, or logarithms if the name ends in `.LG`. Names are not kept."""
-    blocks = graph.dense_blocks(_MAX_WRITTEN)
+    blocks = graph.dense_blocks(MAX_ENTRIES)
     logarithms = ending(path) == ".lg"
-    for _, tables in [] if logarithms else blocks:
-        if np.abs(tables[np.isfinite(tables)]).max(initial=0) > 708:
-            raise InputError(f"{path}: a potential is past the range of a double; write a .LG file")
+    bayes = isinstance(graph, BayesianNetwork) and not logarithms and graph.is_plain
+    if bayes:
+        blocks.sort(key=lambda block: block[0][0, -1])  # table i belongs to variable i
+    if not logarithms:
+        require_doubles(blocks, path)
     with writing(path) as file:
-        file.write(b"MARKOV\n%d\n" % graph.num_variables)
+        file.write(b"%s\n%d\n" % (b"BAYES" if bayes else b"MARKOV", graph.num_variables))
         write_line(file, graph.states)
         file.write(b"%d\n" % sum(len(scopes) for scopes, _ in blocks))
         for scopes, _ in blocks:

@@ -24,7 +24,7 @@ POTTS, LINEAR, QUADRATIC = 0x102, 0x202, 0x302
 
 
 @inline
-def _contract(
+def contract(
     algebra: Algebra,
     weights: np.ndarray,
     origin: int,
@@ -67,7 +67,7 @@ def _table_message(
         weights, origin, rows = state.workspace, half, rows * size
     for s in range(0, width_of(algebra, states), algebra.lanes):
         table = state.terms[slot, TABLE] + s
-        m = _contract(algebra, weights, origin, rows, state.tables, table, states)
+        m = contract(algebra, weights, origin, rows, state.tables, table, states)
         simd.store(state.scratch, out + s, m)
 
 

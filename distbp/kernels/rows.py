@@ -87,3 +87,12 @@ def hash_rows(values: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
             mixed = (mixed + uint64(1)) * uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> uint64(29))) + uint64(values[entry])
         out[row] = mixed
+
+
+@kernel
+def suffix_products(values: np.ndarray, offsets: np.ndarray) -> None:
+    """Replace each entry by the product of those after it in its row."""
+    for row in range(len(offsets) - 1):
+        product = 1
+        for entry in range(offsets[row + 1] - 1, offsets[row] - 1, -1):
+            values[entry], product = product, product * values[entry]

@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import cgutils
-from numba.core.imputils import lower_builtin, lower_getattr_generic
+from numba.core.imputils import lower_builtin, lower_constant, lower_getattr_generic
 from numba.core.typing import templates
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
@@ -63,6 +63,11 @@ class _VectorType(types.Type):
 
 
 register_model(_FormatType)(models.OpaqueModel)
+
+
+@lower_constant(_FormatType)
+def _constant_format(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    return context.get_dummy_value()
 
 
 @unbox(_FormatType)
@@ -263,6 +268,10 @@ def convert(typing: Any, form: Any, vector: Any) -> Any:
 def _convert(e: _Emitter, value: Any, source: Any, target: Any) -> Any:
     if source == target:
         return value
+    if isinstance(target, types.Integer):
+        whole = e.ir.fptosi(value, ir.VectorType(_I32, value.type.count))
+        narrow = ir.VectorType(ir.IntType(target.bitwidth), value.type.count)
+        return whole if target.bitwidth == 32 else e.ir.trunc(whole, narrow)
     cast = e.ir.fpext if source.bitwidth < target.bitwidth else e.ir.fptrunc
     return cast(value, ir.VectorType(e.context.get_value_type(target), value.type.count))
 
@@ -273,7 +282,7 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
 
     def body(e: _Emitter) -> None:
         value = _convert(e, e.values[2], vector.element, array.dtype)
-        e.ir.store(value, e.address(0, 1, vector.lanes), align=4)
+        e.ir.store(value, e.address(0, 1, vector.lanes), align=1)
 
     return types.void(array, start, vector), _codegen(body)
 

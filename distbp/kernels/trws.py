@@ -194,7 +194,9 @@ def _visit_chunk(
         slots, unary = (start + lane, count, degree), state.unary_start[chunk] + lane * width
         prefetch(state.unary, unary + 16 * ahead * width)
         for j in range(degree):
-            prefetch(state.previous, state.terms[uint64(near + lane + j * count), ORIGIN])
+            origin = state.terms[uint64(near + lane + j * count), ORIGIN]
+            for s in range(0, min(width, 128), 16):
+                prefetch(state.previous, origin + s)
         gain, chosen = _visit(
             algebra, layout, state, slots, mask, first + lane, unary, states, forward, checking
         )

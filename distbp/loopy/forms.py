@@ -10,6 +10,7 @@ from distbp.kernels.simd import MAX_LANES
 from distbp.loopy import terms
 from distbp.loopy.arithmetic import Arithmetic
 from distbp.loopy.structure import Factors, Structure
+from distbp.model import flat
 from distbp.model.potentials import LogTable
 
 
@@ -123,9 +124,9 @@ class VectorForm(Form):
         super().__init__(structure, arithmetic)
         layout = self.layout
         rows = np.diff(layout.chunk_position) * terms.widths(layout.chunk_states, self.algebra)
-        self.message_start = terms.starts(rows * layout.chunk_degree)
-        unary_start = terms.starts(rows[: structure.chunks])
-        self._offsets = terms.starts(structure.states)
+        self.message_start = flat.starts(rows * layout.chunk_degree)
+        unary_start = flat.starts(rows[: structure.chunks])
+        self._offsets = flat.starts(structure.states)
         self.log_scale = structure.log_scale()
         messages = self._uniform_messages()
         self.state = vector.VectorState(

@@ -9,7 +9,7 @@ from distbp.errors import ContradictionError
 from distbp.kernels import search as kernels
 from distbp.kernels.search import Flat, Search
 from distbp.loopy import splitting
-from distbp.loopy.terms import starts
+from distbp.model import flat
 from distbp.model.evidence import Observations
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
@@ -115,27 +115,17 @@ def _flatten(
     graph: FactorGraph, groups: Sequence[FactorGroup], unary: np.ndarray
 ) -> tuple[Flat, np.ndarray]:
     """The model for the kernels, and which factors have zeros."""
-    sizes = [len(group) for group in groups]
-    first = starts(np.array([group.parameters.size for group in groups]))
-    strides, tables, hard = [], [], []
-    for group, start in zip(groups, first, strict=False):
-        shape = group.parameters.shape[1:] if group.kind is LogTable else (0,) * group.arity
-        strides.append(np.tile(np.cumprod([1, *shape[:0:-1]])[::-1], len(group)))
-        tables.append(start + np.arange(len(group)) * (0 if group.shared else group.entries))
-        zeros = np.isinf(group.parameters).reshape(len(group.parameters), -1).any(axis=1)
-        hard.append(np.broadcast_to(zeros, len(group)))
-    arities = np.repeat([group.arity for group in groups], sizes)
-    variables = np.concatenate([group.scopes for group in groups], axis=None)
+    scopes, given = flat.scopes(groups, graph.states), flat.parameters(groups)
+    kinds = np.repeat([_KINDS[group.kind] for group in groups], [len(group) for group in groups])
+    owners = np.arange(len(kinds), dtype=np.uint32).repeat(np.diff(scopes.member_start))
     model = Flat(
-        offsets=graph.offsets,
-        unary=unary,
-        member_start=starts(arities),
-        variable=variables,
-        stride=np.concatenate(strides),
-        kind=np.repeat([_KINDS[group.kind] for group in groups], sizes).astype(np.uint8),
-        table=np.concatenate(tables),
-        parameters=np.concatenate([group.parameters for group in groups], axis=None),
-        factor_start=starts(np.bincount(variables, minlength=graph.num_variables)),
-        factors=sort_by(variables, np.arange(len(arities), dtype=np.uint32).repeat(arities))[0],
+        graph.offsets,
+        unary,
+        *scopes,
+        kind=kinds.astype(np.uint8),
+        table=given.row_start[given.row],
+        parameters=given.values,
+        factor_start=flat.starts(np.bincount(scopes.variable, minlength=graph.num_variables)),
+        factors=sort_by(scopes.variable, owners)[0],
     )
-    return model, np.concatenate(hard)
+    return model, np.logical_or.reduceat(np.isinf(given.values), given.row_start[:-1])[given.row]

@@ -27,8 +27,8 @@ class ShardedEngine:
     shard_class: ClassVar[type]
     tolerates_cuts: ClassVar[bool] = False  # whether threads pay even if most factors are cut
 
-    def __init__(self, graph: FactorGraph, options: Options) -> None:
-        self._graph, self._options, self._clock = graph, options, Stopwatch()
+    def __init__(self, graph: FactorGraph, options: Options, clock: Stopwatch) -> None:
+        self._graph, self._options, self._clock = graph, options, clock
         self._watch = options.progress or (lambda progress: None)
         with self._clock.phase("start"):
             cluster = placement.connect(options)

@@ -9,14 +9,8 @@ from distbp.kernels.algebra import Algebra
 from distbp.kernels.layout import padded
 from distbp.kernels.simd import MAX_LANES, Format
 from distbp.loopy.structure import Factors, Structure, check_size
+from distbp.model.flat import starts
 from distbp.model.potentials import LogTable, Potts, TruncatedQuadratic
-
-
-def starts(sizes: np.ndarray) -> np.ndarray:
-    """Where each of consecutive runs starts, and where the last one ends."""
-    found = np.zeros(len(sizes) + 1, np.int64)
-    found[1:] = sizes
-    return np.cumsum(found, out=found)
 
 
 def widths(states: np.ndarray, algebra: Algebra) -> np.ndarray:

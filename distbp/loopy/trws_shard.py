@@ -8,6 +8,7 @@ from distbp.loopy.arithmetic import Arithmetic
 from distbp.loopy.pieces import Piece
 from distbp.loopy.shard import LocalContradiction
 from distbp.loopy.structure import Structure
+from distbp.model import flat
 from distbp.runtime.worker import Progress
 
 _HARD = 1e9  # finite costs this many times the small ones would swamp them, and are capped
@@ -36,7 +37,7 @@ class TrwsShard:
             messages = self._state.previous
             messages[~np.isfinite(messages) if warm else slice(None)] = 0
         state = self._state
-        given = (np.require(unary, requirements="W"), terms.starts(structure.states), chosen.floor)
+        given = (np.require(unary, requirements="W"), flat.starts(structure.states), chosen.floor)
         removed, impossible = vector.set_unary(algebra, self._layout, *given, state.unary)
         if impossible >= 0:
             raise LocalContradiction(self._number, impossible)
@@ -56,7 +57,7 @@ class TrwsShard:
         for neighbour, link in structure.links.items():
             roles[link.exports] = trws.CUT | (trws.LATER if neighbour > self._number else 0)
         widths = terms.widths(layout.chunk_states, algebra)
-        unary_start = terms.starts((np.diff(layout.chunk_position) * widths)[: structure.chunks])
+        unary_start = flat.starts((np.diff(layout.chunk_position) * widths)[: structure.chunks])
         workspace = terms.workspace(structure, algebra)
         scratch = len(workspace) + (widths * (layout.chunk_degree + 2)).max(initial=0)
         state = trws.TrwsState(

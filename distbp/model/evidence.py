@@ -42,7 +42,14 @@ class Observations:
         if not (terms or self.likelihoods or len(self.variables)):
             return graph.log_unary
         unary = graph.log_unary.copy()
-        for ids, tables in (*terms, *self.likelihoods):
+        for ids, tables in terms:
+            rows.add_rows(unary, offsets, ids, tables.ravel())
+        return self.applied_to(unary)
+
+    def applied_to(self, unary: np.ndarray) -> np.ndarray:
+        """Add the evidence to a per-state column, in place."""
+        offsets = self._graph.offsets
+        for ids, tables in self.likelihoods:
             rows.add_rows(unary, offsets, ids, tables.ravel())
         if len(self.variables):
             counts = offsets[self.variables + 1] - offsets[self.variables]

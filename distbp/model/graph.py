@@ -1,9 +1,10 @@
 """The factor graph: variables, unary potentials and groups of factors, all in columns."""
 
 import bisect
+import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -85,6 +86,13 @@ class FactorGraph:
 
     def __repr__(self) -> str:
         return f"FactorGraph({self.num_variables:,} variables, {self.num_factors:,} factors)"
+
+    def snapshot(self) -> Self:
+        """A copy that later changes do not reach. It shares the arrays that never change."""
+        twin = copy.copy(self)
+        for name, value in vars(self).items():
+            setattr(twin, name, copy.copy(value))
+        return twin
 
     def add_variables(
         self,

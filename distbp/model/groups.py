@@ -51,13 +51,17 @@ class FactorGroup:
         parameters = self.parameters if self.shared else self.parameters[rows]
         return FactorGroup(self.scopes[rows], self.kind, parameters)
 
-    def by_shape(self, states: np.ndarray) -> list["FactorGroup"]:
-        """Parts in which all factors have the same state counts."""
+    def shape_rows(self, states: np.ndarray) -> list[np.ndarray]:
+        """The rows of parts in which all factors have the same state counts."""
         counts = states[self.scopes[: 1 if self.kind is LogTable else None]]
         if (counts == counts[:1]).all():
-            return [self]
+            return [np.arange(len(self))]
         shapes, kinds = np.unique(counts, axis=0, return_inverse=True)
-        return [self.take(np.flatnonzero(kinds == kind)) for kind in range(len(shapes))]
+        return [np.flatnonzero(kinds == kind) for kind in range(len(shapes))]
+
+    def by_shape(self, states: np.ndarray) -> list["FactorGroup"]:
+        parts = self.shape_rows(states)
+        return [self] if len(parts) == 1 else list(map(self.take, parts))
 
     def log_tables(self, offsets: np.ndarray) -> np.ndarray:
         """(1 or factors, *shape)"""

@@ -73,3 +73,15 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
     for (own, _), scopes in sharing.items():
         graph.add_factors(scopes, own)
     return graph
+
+
+def moral_graph(graph: FactorGraph) -> Any:
+    """The variables, by name or id, with an edge between any two that share a factor."""
+    import networkx
+
+    nodes = [v if graph.name(v) is None else graph.name(v) for v in range(graph.num_variables)]
+    network = networkx.empty_graph(nodes)
+    for group in graph.groups:
+        pairs = group.scopes[:, np.transpose(np.triu_indices(group.arity, 1))].reshape(-1, 2)
+        network.add_edges_from((nodes[a], nodes[b]) for a, b in pairs.tolist())
+    return network

@@ -46,8 +46,8 @@ def find(scribbles: ArrayLike, image: np.ndarray) -> tuple[np.ndarray, np.ndarra
         palette, found = _dominant(colours, marked)
     if not 2 <= len(palette) <= MAX_CLASSES:
         raise InputError(
-            f"the scribbles need 2 to {MAX_CLASSES} colours, in strokes of 3 pixels or more if their "
-            f"edges are soft; found {len(palette)}"
+            f"the scribbles need 2 to {MAX_CLASSES} colours, in strokes of 3 pixels or more "
+            f"if their edges are soft; found {len(palette)}"
         )
     classes = np.full(marked.shape, -1)
     classes[marked] = found

@@ -11,7 +11,7 @@ import re
 
 from harness import ROOT
 
-SUITES = ("loopy", "grids")
+SUITES = ("loopy", "grids", "exact")
 HEADER = "| Work | distbp | Against | Result | Target |\n|---|---|---|---|---|\n"
 PAGE = ROOT / "docs" / "benchmarks.md"
 

@@ -95,7 +95,7 @@ def message_seconds(labels: int, task: str) -> dict:
     import distbp
 
     graph = distbp.FactorGraph()
-    x = graph.add_variables((150, 150), labels)
+    x = graph.add_variables([int(2400 / labels**0.5)] * 2, labels)  # the same memory for each
     graph.add_unary(x, distbp.LogTable(3 * np.random.default_rng(0).random((*x.shape, labels))))
     graph.add_factors(distbp.grid_edges(x), distbp.TruncatedLinear(1, 3))
     reports = [getattr(distbp, task)(graph, workers=1, max_iterations=20).report for _ in range(3)]

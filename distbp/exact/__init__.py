@@ -1,0 +1,1 @@
+"""Exact inference: elimination orders, clique trees, and discrete queries on them."""

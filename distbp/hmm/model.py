@@ -1,0 +1,193 @@
+"""The model, and the checks and choices around its passes."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError
+from distbp.hmm import passes
+from distbp.hmm.sequences import Sequences
+from distbp.kernels.algebra import Algebra
+from distbp.kernels.simd import MAX_LANES
+from distbp.model.bayesian import ROUNDING
+from distbp.model.potentials import Table
+from distbp.runtime.team import cores
+
+_SAFE = 1e-60  # with no smaller transition, an underflow cannot matter
+_SMALLEST = 1e-80  # parameter with which probabilities are used at all
+_THREAD_WORK = 1_000_000  # transitions
+
+
+class HMM:
+    """`start` is (states,), `transition` (from, to) and `emission` (states, symbols).
+
+    Each query takes `obs`, a sequence of symbols or a list of sequences; or `log_likelihoods`, an
+    array (steps, states) or a list of them. `lengths` splits one long array into a batch instead.
+    A list gives a list. Without `emission`, only log-likelihoods work.
+    """
+
+    def __init__(
+        self, start: ArrayLike, transition: ArrayLike, emission: ArrayLike | None = None
+    ) -> None:
+        self.start = _distributions(start, "start", 1)
+        self.transition = _distributions(transition, "transition", 2)
+        self.emission = None if emission is None else _distributions(emission, "emission", 2)
+        count = len(self.start)
+        if self.transition.shape != (count, count) or (
+            self.emission is not None and len(self.emission) != count
+        ):
+            raise InputError(
+                f"with {count} states, transition must be ({count}, {count}) and emission ({count}, symbols)"
+            )
+
+    def __repr__(self) -> str:
+        return f"HMM({len(self.start)} states)"
+
+    def log_likelihood(self, obs: Any = None, **given: Any) -> Any:
+        """A number, or for a batch an array. An impossible sequence has -inf."""
+        data = self._sequences(obs, **given)
+        logs = self._forward(data, np.empty(0), strict=False)[0]
+        return logs if data.batch else float(logs[0])
+
+    def filter(self, obs: Any = None, **given: Any) -> Any:
+        """(steps, states): each state's probability given the observations up to then."""
+        data = self._sequences(obs, **given)
+        out = self._output(data)
+        algebra = self._forward(data, out)[1]
+        return self._shaped(data, np.exp(out[:-MAX_LANES]) if algebra.logarithmic else out)
+
+    def smooth(self, obs: Any = None, **given: Any) -> Any:
+        """(steps, states): each state's probability given the whole sequence."""
+        data = self._sequences(obs, **given)
+        out, none = self._output(data), np.empty(0)
+        _, algebra, chain = self._forward(data, out)
+        self._share(
+            data,
+            chain,
+            lambda bounds, work, _: passes.backward(algebra, chain, bounds, work, out, none, none),
+        )
+        return self._shaped(data, out)
+
+    def viterbi(self, obs: Any = None, **given: Any) -> Any:
+        """(steps,): the most probable sequence of states."""
+        data, algebra = self._sequences(obs, **given), self._algebra(True, True)
+        chain, _ = self._chain(data, algebra)
+        origins = np.empty(
+            data.steps * len(chain.start), np.uint8 if chain.states <= 256 else np.uint32
+        )
+        path = np.empty(data.steps, np.int64)
+        ends = self._share(
+            data,
+            chain,
+            lambda bounds, work, _: passes.viterbi(algebra, chain, bounds, work, origins, path),
+        )
+        data.refuse_impossible(ends)
+        return data.split(path)
+
+    def _sequences(self, obs: Any, **given: Any) -> Sequences:
+        symbols = None if self.emission is None else self.emission.shape[1]
+        return Sequences(len(self.start), symbols, obs, **given)
+
+    def _output(self, data: Sequences) -> np.ndarray:
+        return np.empty(data.steps * len(self.start) + MAX_LANES)
+
+    def _shaped(self, data: Sequences, out: np.ndarray) -> Any:
+        return data.split(out[: data.steps * len(self.start)].reshape(-1, len(self.start)))
+
+    def _algebra(self, logarithmic: bool, maximising: bool = False) -> Algebra:
+        lanes = 4 if len(self.start) <= 4 else 8 if len(self.start) <= 8 else 16
+        return Algebra(64, lanes, logarithmic, maximising, vectors=int(len(self.start) <= lanes))
+
+    def _chain(self, data: Sequences, algebra: Algebra) -> tuple[passes.Chain, np.ndarray]:
+        """Also, for each sequence, the log of what scaling the likelihoods removed."""
+        count, removed = len(self.start), np.zeros(len(data.bounds) - 1)
+        width = -(-count // algebra.lanes) * algebra.lanes
+
+        def padded(rows: np.ndarray, in_logs: bool = False) -> np.ndarray:
+            out = np.full((len(rows), width), -np.inf if algebra.logarithmic else 0.0)
+            with np.errstate(divide="ignore"):
+                convert = (
+                    np.positive if in_logs == algebra.logarithmic else np.exp if in_logs else np.log
+                )
+                convert(rows, out=out[:, :count])
+            return out.ravel()
+
+        if data.logs is None:
+            assert self.emission is not None
+            emission = padded(self.emission.T)
+        else:
+            logs, removed = data.scaled
+            emission = padded(logs, in_logs=True)
+        tables = map(padded, (self.start[None], self.transition, self.transition.T))
+        watchful = bool(min(self.transition.min(), self.start.min()) < _SAFE)
+        return passes.Chain(count, *tables, emission, data.symbols, watchful), removed  # type: ignore[call-arg]
+
+    def _forward(
+        self, data: Sequences, out: np.ndarray, strict: bool = True
+    ) -> tuple[np.ndarray, Algebra, passes.Chain]:
+        """In probabilities, unless a state that matters would underflow; then in logarithms."""
+        tables = [self.start, self.transition, *([self.emission] if data.logs is None else [])]
+        smallest = min(table.min(where=table > 0, initial=1) for table in tables)  # type: ignore[union-attr]
+        if data.logs is not None and min(self.transition.min(), self.start.min()) < _SAFE:
+            smallest = min(
+                smallest, math.exp(data.scaled[0].min(where=data.logs > -np.inf, initial=0))
+            )
+        logs = np.full(len(data.bounds) - 1, -np.inf)
+        for logarithmic in (False, True) if smallest >= _SMALLEST else (True,):
+            algebra = self._algebra(logarithmic)
+            chain, removed = self._chain(data, algebra)
+
+            def run(bounds: np.ndarray, work: np.ndarray, first: int) -> int:
+                while True:
+                    end = passes.forward(algebra, chain, bounds, work, out, logs[first:])  # noqa: B023
+                    if strict or end < 0:
+                        return end
+                    passed = int(np.searchsorted(bounds, end, "right"))  # go on after that sequence
+                    bounds, first = bounds[passed:], first + passed
+
+            ends = self._share(data, chain, run)
+            if passes.UNDERFLOW not in ends:
+                break
+        data.refuse_impossible(ends)
+        return logs + removed, algebra, chain
+
+    def _share(
+        self,
+        data: Sequences,
+        chain: passes.Chain,
+        run: Callable[[np.ndarray, np.ndarray, int], Any],
+    ) -> list[Any]:
+        """run(bounds, work, first sequence) on threads, each with a run of the sequences."""
+        bounds = data.bounds
+        threads = max(
+            1, min(cores(), len(bounds) - 1, data.steps * (chain.states + 4) ** 2 // _THREAD_WORK)
+        )
+        cuts = [
+            0,
+            *np.searchsorted(bounds, np.arange(1, threads) * data.steps / threads).tolist(),
+            len(bounds) - 1,
+        ]
+
+        def part(first: int, last: int) -> Any:
+            return run(bounds[first : last + 1], np.zeros(2 * len(chain.start)), first)
+
+        if threads == 1:
+            return [part(*cuts)]
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(part, cuts, cuts[1:]))
+
+
+def _distributions(values: ArrayLike, name: str, axes: int) -> np.ndarray:
+    if Table(values).parameters.ndim != axes or not np.size(values):
+        raise InputError(
+            f"{name} must have {axes} axes and not be empty; got the shape {np.shape(values)}"
+        )
+    rows = np.array(values, float)
+    sums = rows.sum(axis=-1, keepdims=True)
+    if (wrong := np.abs(sums - 1) > ROUNDING).any():
+        raise InputError(f"each row of {name} must sum to 1; one sums to {sums[wrong][0]:.6g}")
+    return rows / sums

@@ -1,0 +1,153 @@
+"""The Bayesian Interchange Format. Rows go by their labels; in a `table` the child is slowest."""
+
+import itertools
+import math
+import re
+
+import numpy as np
+
+from distbp.errors import InputError
+from distbp.io.files import PathLike, writing
+from distbp.io.networks import Builder, Scanner, index, numbers, words
+from distbp.model.bayesian import BayesianNetwork
+from distbp.model.graph import FactorGraph
+
+_COMMENT = r"(?<![^\s;{}])(?://|[%#](?=\s)).*|/\*(?s:.*?)(?:\*/|\Z)"
+_PROPERTY = r'property\b(?:"[^"]*+"|[^;"])*+;'
+_NAME = r'("[^"\n]*+"|[^\s{}]++)'
+_ROW = re.compile(r'\(((?:"[^"\n]*+"|[^)"]++)*+)\)([^;]*+);')
+_ROWS = r'(?:\((?:"[^"\n]*+"|[^)";]++)*+\)[^;(}]*+;\s*+)++'
+
+
+def read(path: PathLike) -> BayesianNetwork:
+    scanner, builder, tables = Scanner(path, _COMMENT), Builder(path), []
+    while not scanner.accept(r"\Z"):
+        if scanner.accept(r"network\b[^{]*+\{"):
+            _close(scanner)
+        elif variable := scanner.accept(rf"variable\s*{_NAME}\s*\{{"):
+            _variable(scanner, builder, variable[1].strip('"'))
+        else:
+            head = scanner.expect(
+                r'probability\s*\(((?:"[^"\n]*+"|[^)"])++)\)\s*\{', "a variable or a probability"
+            )
+            line, entries = scanner.line, []
+            while not scanner.accept(r"\}"):
+                if not scanner.accept(_PROPERTY):
+                    found = scanner.expect(
+                        rf"(table|default)\b([^;}}]*+);|{_ROWS}", "a row ending in ; or }"
+                    )
+                    entries.append(
+                        (scanner.line, (found[1] or "").lower(), found[2] or found[0].lstrip())
+                    )
+            tables.append((line, words(head[1].replace("|", " ")), entries))
+    for line, names, entries in tables:
+        with builder.at(line):
+            ids, states = builder.family(names[0] if names else "", names[1:])
+        table = _table(builder, line, states, entries)
+        with builder.at(line):
+            builder.define(ids, table)
+    return builder.finish()
+
+
+def _close(scanner: Scanner) -> None:
+    scanner.expect(rf"(?:{_PROPERTY}\s*+)*+\}}", "a property or }")
+
+
+def _variable(scanner: Scanner, builder: Builder, name: str) -> None:
+    scanner.accept(rf"(?:{_PROPERTY}\s*+)*+")
+    pattern = r'type\s+discrete\s*\[\s*(\d{1,9})\s*\]\s*\{((?:"[^"\n]*+"|[^}"])*+)\}\s*;?'
+    found = scanner.expect(pattern, "type discrete [ n ] { states }")
+    states = words(found[2])
+    with builder.at(scanner.line):
+        if len(states) != int(found[1]):
+            raise InputError(f"{name} should have {found[1]} states, but lists {len(states)}")
+    builder.declare(name, states, scanner.line)
+    _close(scanner)
+
+
+def _table(
+    builder: Builder, start: int, states: list, entries: list[tuple[int, str, str]]
+) -> np.ndarray:
+    *parents, own = states
+    count = math.prod(map(len, parents))
+    table, given, default = np.empty((count, len(own))), np.zeros(count, bool), None
+    lookups = [{label: number for number, label in enumerate(labels)} for labels in parents]
+
+    def fill(rows: list[tuple[str, str]]) -> None:
+        places = []
+        for labels, values in rows:
+            listed, place = words(labels), 0
+            if len(listed) != len(lookups):
+                raise InputError(f"a row needs a state for each of {len(lookups)} parents")
+            for label, lookup in zip(listed, lookups, strict=True):
+                place = place * len(lookup) + index(label, lookup, "state of that parent")
+            places.append(place)
+            if values.count(",") != len(own) - 1:
+                _sized(values, len(own))
+        if given[places].any() or len(set(places)) < len(places):
+            raise InputError("this row is given twice")
+        table[places] = _sized(
+            " ".join(values for _, values in rows), len(own) * len(rows)
+        ).reshape(-1, len(own))
+        given[places] = True
+
+    for line, keyword, text in entries:
+        if keyword:
+            with builder.at(line):
+                if keyword == "default":
+                    default = _sized(text, len(own))
+                else:
+                    table[:], given[:] = _sized(text, table.size).reshape(len(own), -1).T, True
+            continue
+        try:
+            fill(_ROW.findall(text))
+        except InputError:  # once more, row by row, to find the line
+            passed = 0
+            for row in _ROW.finditer(text):
+                line, passed = line + text.count("\n", passed, row.start()), row.start()
+                with builder.at(line):
+                    fill([(row[1], row[2])])
+    if not given.all():
+        with builder.at(start):
+            if default is None:
+                missing = next(
+                    itertools.islice(itertools.product(*parents), int(given.argmin()), None)
+                )
+                raise InputError(f"the row ({', '.join(missing)}) is missing")
+        table[~given] = default
+    return table
+
+
+def _sized(text: str, count: int) -> np.ndarray:
+    if len(values := numbers(text, count)) != count:
+        raise InputError(f"expected {count} numbers, found {len(values)}")
+    return values
+
+
+def write(graph: FactorGraph, path: PathLike) -> None:
+    network = BayesianNetwork.of(graph)
+    variables = range(network.num_variables)
+    names = [_word(network.title(variable)) for variable in variables]
+    states = [list(map(_word, network.state_titles(variable))) for variable in variables]
+    with writing(path) as file:
+        file.write(b"network unknown {\n}\n")
+        for name, labels in zip(names, states, strict=True):
+            listed = f"[ {len(labels)} ] {{ {', '.join(labels)} }}"
+            file.write(f"variable {name} {{\n  type discrete {listed};\n}}\n".encode())
+        for variable in variables:
+            parents = network.family(variable)[:-1]
+            head = " | ".join(filter(None, [names[variable], ", ".join(names[p] for p in parents)]))
+            rows = network.table(variable).reshape(-1, len(states[variable])).tolist()
+            lines = [f"probability ( {head} ) {{"]
+            for labels, row in zip(
+                itertools.product(*(states[p] for p in parents)), rows, strict=True
+            ):  # type: ignore[assignment]
+                key = f"({', '.join(labels)})" if parents else "table"
+                lines.append(f"  {key} {', '.join(map(repr, row))};")
+            file.write("\n".join([*lines, "}\n"]).encode())
+
+
+def _word(text: str) -> str:
+    if re.search(r'["\n\r\\|]', text) or not text:
+        raise InputError(f"BIF cannot hold the name {text!r}")
+    return text if re.fullmatch(r"[\w.<>=+-]+(/\w+)?", text) else f'"{text}"'

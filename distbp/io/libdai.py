@@ -1,0 +1,118 @@
+"""libDAI's `.fg` files. Tables are sparse, and in them the first variable changes fastest."""
+
+import numpy as np
+
+from distbp.io.files import PathLike, writing
+from distbp.io.tables import MAX_ENTRIES, add_tables, require_doubles
+from distbp.io.tokens import Tokens, write_rows
+from distbp.model import flat
+from distbp.model.graph import MAX_ARITY, MAX_STATES, FactorGraph
+from distbp.model.potentials import Table
+from partitioner.jit import kernel
+
+
+def read(path: PathLike) -> FactorGraph:
+    """Variables get ids in the order of their labels; unless the two agree, labels become names."""
+    tokens = Tokens(path)
+    tokens.require_count(1, "the number of factors")
+    numbers = tokens.numbers()
+    tokens.require(
+        (numbers >= 0) & (numbers < np.inf), 0, "numbers must be finite and not negative"
+    )
+    if numbers[0] >= len(numbers) or numbers[0] % 1:
+        raise tokens.error(0, f"the file does not hold {tokens[0]} factors")
+    heads = np.empty(int(numbers[0]), np.int64)  # where each factor starts
+    done, at = _walk(numbers, heads)
+    if done < len(heads):
+        tokens.require_count(at + 1, f"factor {done} is complete")
+        raise tokens.error(
+            at, f"factor {done}: expected a count that fits the file, found {tokens[at]}"
+        )
+    if at < len(numbers):
+        raise tokens.error(at, f"found {tokens[at]} after the last of {done} factors")
+
+    arities = numbers[heads].astype(np.int64)
+    members, owners = _runs(heads + 1, arities)
+    states_at = members + arities[owners]
+    labels, variables = np.unique(tokens.numbers(members, np.int64), return_inverse=True)
+    counts, states = tokens.numbers(states_at, np.int64), np.zeros(len(labels), np.int64)
+    tokens.require(
+        (counts >= 1) & (counts <= MAX_STATES),
+        states_at,
+        f"a variable has 1 to {MAX_STATES:,} states",
+    )
+    states[variables[::-1]] = counts[::-1]
+    tokens.require(counts == states[variables], states_at, "a variable keeps its number of states")
+    tokens.require(
+        _first(owners * len(labels) + variables), members, "a scope must not repeat a variable"
+    )
+    sizes = np.rint(np.exp(np.minimum(np.bincount(owners, np.log(counts), len(heads)), 99)))
+    tokens.require(
+        np.cumsum(sizes) <= MAX_ENTRIES, heads, f"the tables may have {MAX_ENTRIES:,} entries"
+    )
+
+    table_starts, listed_at = flat.starts(sizes), heads + 1 + 2 * arities
+    pairs, owners = _runs(listed_at + 1, numbers[listed_at].astype(np.int64), step=2)
+    indices = numbers[pairs]
+    tokens.require(
+        (indices < sizes[owners]) & (indices % 1 == 0), pairs, "an index must lie in its table"
+    )
+    places = table_starts[owners] + indices.astype(np.int64)
+    tokens.require(_first(places), pairs, "an index must not be given twice")
+    values = np.zeros(table_starts[-1])
+    values[places] = numbers[pairs + 1]
+
+    graph, named = FactorGraph(), (labels != np.arange(len(labels))).any()
+    graph.add_variables(len(labels), states, names=list(map(str, labels)) if named else None)
+    add_tables(
+        graph, flat.starts(arities), variables, table_starts[:-1], values, Table, first_fastest=True
+    )
+    return graph
+
+
+def _runs(firsts: np.ndarray, lengths: np.ndarray, step: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of runs of tokens, and the run that each is in."""
+    owners = np.arange(len(firsts)).repeat(lengths)
+    return firsts[owners] + step * (np.arange(len(owners)) - flat.starts(lengths)[owners]), owners
+
+
+def _first(keys: np.ndarray) -> np.ndarray:
+    """Whether each key is the first of its value."""
+    first = np.zeros(len(keys), bool)
+    first[np.unique(keys, return_index=True)[1]] = True
+    return first
+
+
+@kernel
+def _walk(numbers: np.ndarray, heads: np.ndarray) -> tuple[int, int]:
+    """Returns the factors that are complete, and the token at which it stopped."""
+    at = 1
+    for factor in range(len(heads)):
+        heads[factor] = at
+        for most in (float(MAX_ARITY), float(len(numbers))):  # the scope, then the entries
+            if at >= len(numbers) or numbers[at] > most or numbers[at] % 1:
+                return factor, at
+            at += 1 + 2 * int(numbers[at])
+        if at > len(numbers):
+            return factor, at
+    return len(heads), at
+
+
+def write(graph: FactorGraph, path: PathLike) -> None:
+    """Names are not kept."""
+    blocks, states = graph.dense_blocks(MAX_ENTRIES), graph.states
+    require_doubles(blocks, path)
+    alone = np.ones(len(states), bool)  # a variable exists only through its factors
+    for scopes, _ in blocks:
+        alone[scopes] = False
+    for count in np.unique(states[alone]):
+        blocks.append((np.flatnonzero(alone & (states == count))[:, None], np.zeros((1, count))))
+    with writing(path) as file:
+        file.write(b"%d\n" % sum(len(scopes) for scopes, _ in blocks))
+        for scopes, logs in blocks:
+            tables = np.exp(logs).reshape(len(logs), -1)
+            sizes = " ".join(map(str, logs.shape[:0:-1]))
+            entries = np.broadcast_to(tables, (len(scopes), tables.shape[1]))
+            head = (f"\n{scopes.shape[1]}\n", scopes[:, ::-1], f"\n{sizes}\n{tables.shape[1]}\n")
+            indices = np.broadcast_to(np.arange(tables.shape[1]), entries.shape)
+            write_rows(file, *head, np.stack((indices, entries), axis=-1), separator="")

@@ -1,0 +1,66 @@
+"""XMLBIF. In a table the variable itself changes fastest, and before it the last one GIVEN."""
+
+import collections
+import math
+from xml.parsers import expat
+
+from distbp.errors import InputError
+from distbp.io.files import PathLike, read_text
+from distbp.io.networks import Builder, numbers
+from distbp.model.bayesian import BayesianNetwork
+
+_RECORDS = ("VARIABLE", "DEFINITION", "PROBABILITY")
+Record = tuple[str, int, dict[str, list[tuple[str, int]]]]  # tag, line, fields with their lines
+
+
+def read(path: PathLike) -> BayesianNetwork:
+    builder, records = Builder(path), _records(path)
+    for tag, line, fields in sorted(records, key=lambda record: record[0] != "VARIABLE"):
+        texts = collections.defaultdict(
+            list, {name: [text for text, _ in fields[name]] for name in fields}
+        )
+        with builder.at(line):
+            for name in ("NAME",) if tag == "VARIABLE" else ("FOR", "TABLE"):
+                if len(texts[name]) != 1:
+                    raise InputError(f"a {tag} needs one {name}")
+            if tag != "VARIABLE":
+                ids, states = builder.family(texts["FOR"][0], texts["GIVEN"])
+        if tag == "VARIABLE":
+            builder.declare(texts["NAME"][0], texts["OUTCOME"] + texts["VALUE"], line)
+        else:
+            with builder.at(fields["TABLE"][0][1]):
+                builder.define(ids, numbers(texts["TABLE"][0], math.prod(map(len, states))))
+    return builder.finish()
+
+
+def _records(path: PathLike) -> list[Record]:
+    parser, records, text = expat.ParserCreate(), list[Record](), list[str]()
+    stack: list[tuple[str, int]] = []
+
+    def refuse(reason: str) -> None:
+        raise InputError(f"{path}:{parser.CurrentLineNumber}: {reason}")
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        stack.append((tag.upper(), parser.CurrentLineNumber))
+        text.clear()
+        if stack[-1][0] in _RECORDS:
+            records.append((*stack[-1], collections.defaultdict(list)))
+            if any(kind.lower() in ("decision", "utility") for kind in attributes.values()):
+                refuse("decision and utility nodes do not belong in a Bayesian network")
+
+    def end(_: str) -> None:
+        tag, line = stack.pop()
+        if stack and stack[-1][0] in _RECORDS:
+            records[-1][2][tag].append(("".join(text).strip(), line))
+
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.CharacterDataHandler, parser.buffer_text = text.append, True
+    parser.CommentHandler = lambda _: text.append(" ")
+    parser.EntityDeclHandler = lambda *_: refuse("entity declarations are not accepted")
+    source = read_text(path)
+    try:  # a declaration must come first, so blank lines before it move behind it
+        blank = source[: len(source) - len(source.lstrip())]
+        parser.Parse(source.lstrip().replace(">", ">" + "\n" * blank.count("\n"), 1), True)
+    except expat.ExpatError as error:
+        raise InputError(f"{path}:{error.lineno}: {expat.ErrorString(error.code)}") from None
+    return records

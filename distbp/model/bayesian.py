@@ -1,0 +1,156 @@
+"""Bayesian networks: factor graphs with one conditional table for each variable."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError
+from distbp.model.graph import FactorGraph
+from distbp.model.potentials import Table
+
+Node = int | str
+ROUNDING = 1e-4  # rows that miss a sum of one by more than this are not probabilities
+
+
+class BayesianNetwork(FactorGraph):
+    """A table has an axis for each parent, and a last one for the variable itself."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._tables: dict[int, tuple[tuple[int, ...], np.ndarray]] = {}  # parents, probabilities
+        self._mothers: set[int] = set()  # the variables that have children
+
+    def __repr__(self) -> str:
+        arcs = sum(len(parents) for parents, _ in self._tables.values())
+        return f"BayesianNetwork({self.num_variables:,} variables, {arcs:,} arcs)"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model is a table for each variable, and nothing else."""
+        complete = len(self._tables) == len(self.groups) == self.num_variables
+        return complete and not self.log_unary.any() and not self.log_constant
+
+    def add_node(
+        self, name: str, states: Sequence[str], table: ArrayLike, parents: Sequence[Node] = ()
+    ) -> int:
+        """Add a variable with these states, whose parents exist already. Returns its id."""
+        ids = self._ids_of(parents)
+        probabilities = self._checked(name, [*map(self._count_of, ids), len(states)], table)
+        variable = int(self.add_variables((), names=name, labels=list(states)))
+        self.set_table(variable, probabilities, ids)
+        return variable
+
+    def set_table(self, variable: Node, table: ArrayLike, parents: Sequence[Node] = ()) -> None:
+        """Give a variable from `add_variables` its parents and table, once."""
+        *ids, child = self._ids_of([*parents, variable])
+        title = self.title(child)
+        if child in self._tables:
+            raise InputError(f"{title} has two tables")
+        if child in ids or (child in self._mothers and child in self._ancestors(ids)):
+            raise InputError(f"the parents of {title} would make it its own ancestor")
+        probabilities = self._checked(title, list(map(self._count_of, [*ids, child])), table)
+        self.add_factors([[*ids, child]], Table(probabilities))
+        probabilities.flags.writeable = False
+        self._tables[child] = (tuple(ids), probabilities)
+        self._mothers.update(ids)
+
+    def parents(self, variable: Node) -> list[str]:
+        return list(map(self.title, self.family(variable)[:-1]))
+
+    def family(self, variable: Node) -> tuple[int, ...]:
+        """The ids along the axes of a variable's table."""
+        (child,) = self._ids_of([variable])
+        if child not in self._tables:
+            raise InputError(f"{self.title(child)} has no table")
+        return (*self._tables[child][0], child)
+
+    def table(self, variable: Node) -> np.ndarray:
+        return self._tables[self.family(variable)[-1]][1]
+
+    def dag(self) -> Any:
+        """A networkx DiGraph of the names."""
+        import networkx
+
+        titles = list(map(self.title, range(self.num_variables)))
+        graph = networkx.empty_graph(titles, networkx.DiGraph)
+        for child, (parents, _) in self._tables.items():
+            graph.add_edges_from((titles[parent], titles[child]) for parent in parents)
+        return graph
+
+    def d_separated(
+        self, a: Node | Iterable[Node], b: Node | Iterable[Node], given: Node | Iterable[Node] = ()
+    ) -> bool:
+        """Whether the structure alone makes `a` independent of `b` once `given` is observed."""
+        import networkx
+
+        listed = (
+            [nodes] if isinstance(nodes, str | int | np.integer) else list(nodes)
+            for nodes in (a, b, given)
+        )
+        sets = [set(map(self.title, self._ids_of(nodes))) for nodes in listed]
+        if len(set.union(*sets)) < sum(map(len, sets)):
+            raise InputError("the three sets of a d-separation query must not overlap")
+        return bool(networkx.is_d_separator(self.dag(), *sets))
+
+    @classmethod
+    def of(cls, graph: FactorGraph) -> Self:
+        """The same model as a network. Each factor must be its last variable's conditional table."""
+        if isinstance(graph, cls) and graph.is_plain:
+            return graph
+        network, count = cls(), graph.num_variables
+        titles = [graph.name(v) or f"x{v}" for v in range(count)]
+        network.add_variables(
+            count,
+            names=titles,
+            labels=[
+                graph.labels(v) or [f"s{s}" for s in graph.state_titles(v)] for v in range(count)
+            ],
+        )
+        try:
+            for scopes, logs in graph.dense_blocks(2**28):
+                if not scopes.shape[1]:
+                    raise InputError("it has a constant factor")
+                tables = np.broadcast_to(
+                    np.exp(np.minimum(logs, 1)), (len(scopes), *logs.shape[1:])
+                )
+                for (*parents, child), table in zip(scopes.tolist(), tables, strict=True):
+                    network.set_table(child, table, parents)
+            for variable in range(count):
+                network.family(variable)
+        except InputError as error:
+            raise InputError(f"the model is not a Bayesian network: {error}") from None
+        return network
+
+    def _ids_of(self, nodes: Sequence[Node]) -> list[int]:
+        if isinstance(nodes, str):
+            nodes = [nodes]
+        if all(isinstance(node, int) and 0 <= node < self.num_variables for node in nodes):
+            return list(nodes)  # type: ignore[arg-type]
+        return self.ids(np.array(nodes, object)).tolist()
+
+    def _count_of(self, variable: int) -> int:
+        return int(self._offsets[variable + 1] - self._offsets[variable])
+
+    def _ancestors(self, variables: Sequence[int]) -> set[int]:
+        reached, waiting = set(variables), list(variables)
+        while waiting:
+            parents = self._tables.get(waiting.pop(), ((),))[0]
+            waiting += set(parents) - reached
+            reached.update(parents)
+        return reached
+
+    @staticmethod
+    def _checked(title: str, shape: list[int], table: ArrayLike) -> np.ndarray:
+        if Table(table).parameters.shape != tuple(shape):
+            raise InputError(
+                f"the table of {title} needs the shape {tuple(shape)}, parents first; got {np.shape(table)}"
+            )
+        probabilities = np.asarray(table, float)
+        sums = probabilities.sum(axis=-1, keepdims=True)
+        if (wrong := np.abs(sums - 1) > ROUNDING).any():
+            raise InputError(
+                f"a row of the table of {title} sums to {sums[wrong][0]:.6g}, not to 1"
+            )
+        return probabilities / sums
