@@ -7,8 +7,10 @@ from distbp.errors import (
     ClusterError,
     ContradictionError,
     DistbpError,
+    DivergenceError,
     InputError,
     MemoryLimitError,
+    NotPositiveDefiniteError,
     OutputError,
 )
 from distbp.exact.junction import JunctionTree
@@ -31,12 +33,14 @@ __all__ = [
     "ClusterError",
     "ContradictionError",
     "DistbpError",
+    "DivergenceError",
     "FactorGraph",
     "InputError",
     "JunctionTree",
     "LogTable",
     "Marginals",
     "MemoryLimitError",
+    "NotPositiveDefiniteError",
     "Options",
     "OutputError",
     "Potts",
@@ -61,7 +65,7 @@ __all__ = [
     "write_result",
 ]
 
-_APPLICATIONS = ("hmm", "vision")
+_APPLICATIONS = ("gaussian", "hmm", "slam", "vision")
 
 
 def __getattr__(name: str) -> ModuleType:

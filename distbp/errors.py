@@ -51,3 +51,11 @@ def show_bytes(count: float) -> str:
     units = ("bytes", "kB", "MB", "GB", "TB", "PB")
     power = sum(count >= 999.5 * 1000**step for step in range(len(units) - 1))
     return f"{count / 1000**power:.3g} {units[power]}"
+
+
+class NotPositiveDefiniteError(InputError):
+    """A Gaussian model leaves some direction undetermined, or gives it negative precision."""
+
+
+class DivergenceError(DistbpError, ArithmeticError):
+    """An iteration ran away."""

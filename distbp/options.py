@@ -48,6 +48,11 @@ class Options:
         if self.address is not None and self.shards is None:
             raise InputError("an address needs shards: without them the solve runs in this process")
 
+    @property
+    def placement(self) -> tuple[bool, int | None, str | None, float]:
+        """The last arguments of `launch.start`."""
+        return self.shards is not None, self.workers, self.address, self.placement_timeout
+
     def _check(self, name: str, kind: type, valid: Callable[[Any], bool], rule: str) -> None:
         value = getattr(self, name)
         if value is None and getattr(Options, name) is None:

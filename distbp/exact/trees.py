@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from partitioner.jit import kernel, uint64
+from partitioner.traversal import sort_by
 
 Graph = tuple[np.ndarray, np.ndarray]
 
@@ -49,7 +50,7 @@ class CliqueTree(NamedTuple):
 def group_by(keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Compressed rows of the indices with each key. Those with key -1 are left out."""
     ends = np.cumsum(np.bincount(keys + 1, minlength=count + 1))
-    return ends - ends[0], np.argsort(keys, kind="stable")[ends[0] :]
+    return ends - ends[0], sort_by(keys + 1, np.arange(len(keys)))[0][ends[0] :]
 
 
 def inverse(order: np.ndarray) -> np.ndarray:

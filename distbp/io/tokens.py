@@ -25,6 +25,7 @@ class Tokens:
         text = read_text(path)
         if not text.isascii():
             text = re.sub("[\u00a0\u2009\u202f\ufeff]", " ", text).replace("\u2212", "-")
+        self.heading = text[:1000].lstrip().partition("\n")[0]  # the first line, even if a comment
         data = np.frombuffer(text.encode(), np.uint8)
         lines = text.count("\n") + 1
         del text

@@ -96,3 +96,15 @@ def suffix_products(values: np.ndarray, offsets: np.ndarray) -> None:
         product = 1
         for entry in range(offsets[row + 1] - 1, offsets[row] - 1, -1):
             values[entry], product = product, product * values[entry]
+
+
+@kernel
+def put_spans(
+    values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, packed: np.ndarray
+) -> None:
+    """The reverse of `take_spans`."""
+    at = 0
+    for span in range(len(starts)):
+        for entry in range(sizes[span]):
+            values[uint64(starts[span] + entry)] = packed[uint64(at + entry)]
+        at += sizes[span]

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,11 +10,8 @@ from distbp.loopy.pieces import Division
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
 from distbp.options import Options
+from distbp.runtime import launch
 from distbp.runtime.team import Team, cores
-from distbp.runtime.threads import ThreadTeam
-
-if TYPE_CHECKING:
-    from distbp.runtime.cluster import Cluster
 
 _THREAD_WORK = 150_000  # binary messages that make a thread worth starting
 _DETERMINISTIC_SHARDS = 8  # the most; it must not depend on the machine
@@ -48,24 +44,8 @@ def divide(
     return Division(graph.offsets, _partitions[graph][1], shards)
 
 
-def connect(options: Options) -> "Cluster | None":
-    """Only here is Ray imported. An embedded one starts while the graph is partitioned."""
-    if options.shards is None:
-        return None
-    from distbp.runtime import cluster
-
-    return cluster.connect(options.address)
-
-
-def start_team(
-    cluster: "Cluster | None", division: Division, groups: Sequence[FactorGroup], options: Options
-) -> Team:
-    if cluster is None:
-        return ThreadTeam(division.shards, min(options.workers or cores(), division.shards))
-    from distbp.runtime.actors import RayTeam
-
-    memory = _memory(division.offsets, groups)
-    return RayTeam(cluster, division.shards, options.workers, memory, options.placement_timeout)
+def start_team(division: Division, groups: Sequence[FactorGroup], options: Options) -> Team:
+    return launch.start(division.shards, _memory(division.offsets, groups), *options.placement)
 
 
 def _memory(offsets: np.ndarray, groups: Sequence[FactorGroup]) -> int:

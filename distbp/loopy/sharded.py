@@ -17,6 +17,7 @@ from distbp.model.graph import FactorGraph
 from distbp.model.groups import merge
 from distbp.options import Options
 from distbp.results import Assignment, Report, States
+from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.runtime.worker import Progress
 
@@ -31,13 +32,13 @@ class ShardedEngine:
         self._graph, self._options, self._clock = graph, options, clock
         self._watch = options.progress or (lambda progress: None)
         with self._clock.phase("start"):
-            cluster = placement.connect(options)
+            launch.warm_up(options.shards is not None, options.address)
         with self._clock.phase("partition"):
             self._groups, self._places = merge(graph.groups)
             self._slots = sum(group.scopes.size for group in self._groups)
             self._division = placement.divide(graph, self._groups, options, self.tolerates_cuts)
         with self._clock.phase("start"):
-            self._team = placement.start_team(cluster, self._division, self._groups, options)
+            self._team = placement.start_team(self._division, self._groups, options)
         try:
             with self._clock.phase("build"):
                 cutter = Cutter(self._division, self._groups, compact=options.shards is not None)

@@ -45,3 +45,9 @@ def parameters(groups: Sequence[FactorGroup]) -> Parameters:
     within = np.arange(counts.sum()) - starts(counts)[:-1].repeat(counts)
     row = starts(lengths)[:-1].repeat(counts) + within * (lengths > 1).repeat(counts)
     return Parameters(values, starts((sizes // np.maximum(lengths, 1)).repeat(lengths)), row)
+
+
+def runs(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The indices of runs, one after the other."""
+    bounds = starts(lengths)
+    return np.arange(bounds[-1]) + (firsts - bounds[:-1]).repeat(lengths)

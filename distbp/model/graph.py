@@ -161,7 +161,7 @@ class FactorGraph:
         if potential.arity not in (None, arity):
             raise InputError(f"{type(potential).__name__} joins {potential.arity} variables")
         parameters = potential.rows(ids.shape[:-1], arity)
-        narrow = self._narrow(ids.reshape(-1, arity))
+        narrow = self.checked_scopes(ids.reshape(-1, arity))
         kind = LogTable if isinstance(potential, LogTable) else type(potential)
         if kind is LogTable:
             self._check_states(narrow, parameters.shape[1:])
@@ -255,7 +255,7 @@ class FactorGraph:
         bad = ids[ids.view(np.uint64) >= self._count][0]
         return InputError(f"there is no variable {bad}: the graph has {self._count:,} variables")
 
-    def _narrow(self, scopes: np.ndarray) -> np.ndarray:
+    def checked_scopes(self, scopes: np.ndarray) -> np.ndarray:
         narrow = np.empty(scopes.shape, np.uint32)
         row = rows.narrow_scopes(scopes, self._count, narrow)
         if row < 0:

@@ -65,16 +65,25 @@ class Team(abc.ABC):
 
     def call(self, method: str, arguments: Callable[[int], tuple[Any, ...]] | None = None) -> Any:
         """Call a method of every shard, with arguments(shard); return the results by shard."""
+        return self._to_each("call", (method,), arguments)
+
+    def _to_each(
+        self, name: str, common: tuple[Any, ...], arguments: Callable[[int], tuple[Any, ...]] | None
+    ) -> list[Any]:
         calls = []
         for worker in range(self.workers):
             owned = [shard for shard, host in enumerate(self.hosts) if host == worker]
             given = {shard: arguments(shard) if arguments else () for shard in owned}
-            calls.append(self._start(worker, "call", method, given))
+            calls.append(self._start(worker, name, *common, given))
         return self._by_shard(self._wait(calls))
 
     def round(self, method: str | None, *arguments: Any) -> list[Any]:
         """Like `call`, after every boundary has been exchanged and with nothing in flight."""
         return self._by_shard(self._everyone("round", next(_epochs), method, *arguments))
+
+    def round_each(self, method: str, arguments: Callable[[int], tuple[Any, ...]]) -> Any:
+        """A round in which each shard has its own arguments."""
+        return self._to_each("round_each", (next(_epochs), method), arguments)
 
     def run_in_rounds(self, watch: Watcher) -> None:
         """Exchange and step in lockstep until no shard has work."""

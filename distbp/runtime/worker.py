@@ -111,6 +111,12 @@ class Worker:
         self.open_round(epoch)
         return self.close_round(method, *arguments)
 
+    def round_each(
+        self, epoch: int, method: str, arguments: Mapping[int, tuple[Any, ...]]
+    ) -> dict[int, Any]:
+        self.round(epoch, "progress")
+        return self.call(method, arguments)
+
     def open_round(self, epoch: int) -> None:
         self.begin(epoch)
         self._send(self._shards, always=True)

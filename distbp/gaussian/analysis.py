@@ -1,0 +1,163 @@
+"""The structure of an exact Gaussian solve: the clique tree, and its cut into shards.
+
+A shard is a run of the cliques in postorder. A clique's *level* counts the times that messages
+change shards on their way up to it; each level takes one round.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from distbp.errors import MemoryLimitError
+from distbp.exact import trees
+from distbp.exact.trees import CliqueTree
+from distbp.gaussian.fronts import Cliques
+from distbp.model import flat
+from distbp.options import Options
+from distbp.runtime.team import cores
+from partitioner import ordering
+from partitioner.jit import kernel
+
+_SLACK = 0.12  # zeros that a clique may take in, to be fewer and larger
+# Work is counted in multiply-adds.
+_ENTRY, _CLIQUE = 12, 6000  # moving a front's entry; a visit
+_DISSECTION = 250_000  # METIS, for each vertex
+_THREAD = 15_000_000  # what makes a thread worth starting
+_WIDEST = 100_000  # variables in a separator
+
+
+@dataclasses.dataclass
+class TreePiece:
+    cliques: Cliques
+    level: np.ndarray  # of each clique
+    parent_level: np.ndarray
+    peer: np.ndarray  # the shard at the other end of its message, or -1 if it stays here
+    foreign: int  # how many of the first cliques belong to other shards
+    own: int  # how many of the first variables this shard eliminates
+
+
+class Analysis:
+    def __init__(
+        self,
+        graph: trees.Graph,
+        sizes: np.ndarray,
+        options: Options,
+        uses: int = 1,
+        order: np.ndarray | None = None,
+    ) -> None:
+        """`sizes` are the variables' dimensions; `uses` is how many factorisations to expect."""
+        self.sizes, self._graph = sizes, graph
+        self._adopt(
+            ordering.minimum_degree(*graph) if order is None else order, _SLACK * (order is None)
+        )
+        wanted = options.shards or min(
+            options.workers or cores(), 1 + int(self.work.sum() // _THREAD)
+        )
+        self._cut(wanted)
+        if order is None and self.bytes < 20 * options.memory_limit:
+            serial = self.work[self.level > 0].sum() * (1 - 1 / wanted)
+            lopsided = options.shards and serial > self.work.sum() / 4
+            if lopsided or uses * (self.work.sum() / 3 + serial / 2) > _DISSECTION * len(sizes):
+                before, time = dict(vars(self)), self._time()
+                self._adopt(ordering.dissection(*graph, options.seed), _SLACK)
+                self._cut(wanted)
+                if self._time() > time and not lopsided:
+                    vars(self).update(before)
+        del self._graph
+
+    def _adopt(self, order: np.ndarray, slack: float) -> None:
+        tree = trees.clique_tree(self._graph, order, widest=_WIDEST, slack=slack)
+        if tree is None:
+            raise MemoryLimitError(8.0 * _WIDEST**2, Options.memory_limit, at_least=True)
+        self.tree: CliqueTree = tree
+        self.rank = trees.inverse(tree.order)
+        self.home = tree.owners()  # by rank
+        pivots, rest = tree.sums(self.sizes)
+        size = pivots + rest
+        self.work = (size**3 - rest**3) / 6 + _ENTRY * size**2 + _CLIQUE
+        self.bytes = 8 * float(pivots @ size + 4 * size.max(initial=0) ** 2)
+
+    def _cut(self, shards: int) -> None:
+        """Equal work at level 0, where all shards run at once."""
+        self.shards, weights = shards, self.work
+        for _ in range(1 if shards == 1 else 3):
+            passed = np.cumsum(weights)
+            middles = np.searchsorted(
+                passed - weights / 2, np.arange(1, shards) / shards * weights.sum()
+            )
+            self.bounds = np.concatenate(([0], middles, [len(passed)]))
+            self.owner = np.arange(shards).repeat(np.diff(self.bounds))
+            self.level = np.zeros(len(passed), np.int64)
+            _find_levels(self.tree.parent, self.owner, self.level)
+            if (weights := self.work * (self.level == 0)).sum() < self.work.sum() / 2:
+                break
+        self.levels = int(self.level.max(initial=0)) + 1
+
+    def _time(self) -> float:
+        spent = np.bincount(
+            self.level * self.shards + self.owner, self.work, self.levels * self.shards
+        )
+        return float(spent.reshape(self.levels, -1).max(axis=1).sum())
+
+    def homes(self, lowest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sort things by clique, given each one's lowest rank: (starts by clique, their order)."""
+        return trees.group_by(self.home[lowest], len(self.tree.parent))
+
+    def piece(
+        self, shard: int, factor_start: np.ndarray | None = None
+    ) -> tuple[TreePiece, np.ndarray]:
+        """Also the ranks of the shard's variables, rising: its own, then its ghosts."""
+        tree, (first, last) = self.tree, self.bounds[shard : shard + 2]
+        foreign = np.flatnonzero((tree.parent[:first] >= first) & (tree.parent[:first] < last))
+        chosen = np.concatenate((foreign, np.arange(first, last)))
+        low, high = tree.residual_start[[first, last]]
+        separators = tree.separators[tree.separator_start[first] : tree.separator_start[last]]
+        ranks = np.concatenate((np.arange(low, high), np.unique(separators[separators >= high])))
+        residuals = np.diff(tree.residual_start)[chosen] * (chosen >= first)
+        member_start = flat.starts(residuals + np.diff(tree.separator_start)[chosen])
+        members = np.empty(member_start[-1], np.int64)
+        _list_members(tree, chosen, residuals, members)
+        parents = tree.parent[chosen]
+        inside = (parents >= first) & (parents < last)
+        starts = np.zeros(len(chosen) + 1, np.int64)
+        if factor_start is not None:
+            starts[len(foreign) :] = factor_start[first : last + 1] - factor_start[first]
+        children = trees.group_by(np.where(inside, parents - first + len(foreign), -1), len(chosen))
+        cliques = Cliques(
+            member_start, localise(members, ranks, high - low), residuals, *children, starts
+        )
+        peer = np.where(inside | (parents < 0), -1, self.owner[parents])
+        peer[: len(foreign)] = self.owner[foreign]
+        piece = TreePiece(
+            cliques, self.level[chosen], self.level[parents], peer, len(foreign), int(high - low)
+        )
+        return piece, ranks
+
+
+def localise(wanted: np.ndarray, ranks: np.ndarray, own: int) -> np.ndarray:
+    """Positions in `ranks`, of which the first `own` are consecutive. -1 stays -1."""
+    local = np.where(wanted < 0, -1, wanted - (ranks[0] if own else 0))
+    ghosts = local >= own
+    local[ghosts] = own + np.searchsorted(ranks[own:], wanted[ghosts])
+    return local
+
+
+@kernel
+def _find_levels(parent: np.ndarray, owner: np.ndarray, level: np.ndarray) -> None:
+    for clique in range(len(parent)):
+        if parent[clique] >= 0:
+            reached = level[clique] + (owner[clique] != owner[parent[clique]])
+            level[parent[clique]] = max(level[parent[clique]], reached)
+
+
+@kernel
+def _list_members(
+    tree: CliqueTree, chosen: np.ndarray, residuals: np.ndarray, members: np.ndarray
+) -> None:
+    at = 0
+    for number in range(len(chosen)):
+        clique = chosen[number]
+        for step in range(residuals[number]):
+            members[at], at = tree.residual_start[clique] + step, at + 1
+        for entry in range(tree.separator_start[clique], tree.separator_start[clique + 1]):
+            members[at], at = tree.separators[entry], at + 1

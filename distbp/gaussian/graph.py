@@ -1,0 +1,139 @@
+"""Gaussian factor graphs with vector variables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError
+from distbp.gaussian.fronts import Rows
+from distbp.model import flat
+from distbp.model.graph import FactorGraph
+
+
+def real(values: Any, what: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """A finite float64 copy, broadcast to `shape` along leading axes only."""
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError
+        array = np.array(values, np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"{what} must be an array of real numbers") from None
+    if not np.isfinite(array).all():
+        raise InputError(f"{what} must be finite; found {array[~np.isfinite(array)][0]}")
+    if shape is not None and array.shape not in (shape, shape[1:], (1, *shape[1:])):
+        raise InputError(f"{what} must have the shape {shape[1:]} or {shape}, not {array.shape}")
+    return array if shape is None else np.broadcast_to(array, shape)
+
+
+def symmetric(matrices: np.ndarray, what: str) -> np.ndarray:
+    mirrored = matrices.swapaxes(-1, -2)
+    if (matrices != mirrored).any():
+        scale = np.abs(matrices).max(axis=(-1, -2), keepdims=True)
+        if (np.abs(matrices - mirrored) > 1e-6 * scale).any():
+            raise InputError(f"{what} must be symmetric")
+        return (matrices + mirrored) / 2
+    return matrices
+
+
+class GaussianGraph:
+    """A factor's unknowns are those of its variables, one after the other."""
+
+    def __init__(self) -> None:
+        self._variables = FactorGraph()  # keeps ids and dimensions, and checks scopes
+        self._measurements: list[tuple[np.ndarray, np.ndarray]] = []  # scopes, whitened [A | b]
+        self._blocks: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+
+    def __repr__(self) -> str:
+        return f"GaussianGraph({len(self.sizes):,} variables, {self.sizes.sum():,} unknowns)"
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self._variables.states
+
+    def add_variables(self, shape: int | Sequence[int], size: ArrayLike = 1) -> np.ndarray:
+        """Variables of `size` dimensions; returns their ids as an array of that shape."""
+        return self._variables.add_variables(shape, size)
+
+    def add_factors(
+        self, scopes: ArrayLike, precision: ArrayLike, information: ArrayLike | None = None
+    ) -> None:
+        """For each row of `scopes`, exp(-x' precision x / 2 + information' x), shared or not."""
+        ids, width = self._scopes(scopes)
+        blocks = symmetric(
+            real(precision, "the precision", (len(ids), width, width)), "a precision"
+        )
+        vectors = real(
+            np.zeros(width) if information is None else information,
+            "the information",
+            (len(ids), width),
+        )
+        self._blocks.append((ids, blocks, vectors))
+
+    def add_measurements(
+        self, scopes: ArrayLike, matrix: ArrayLike, values: ArrayLike, covariance: ArrayLike = 1.0
+    ) -> None:
+        """For each row of `scopes`: matrix x = values, with noise of this covariance or variance.
+
+        A graph of measurements alone can be solved in the more accurate square-root form.
+        """
+        ids, width = self._scopes(scopes)
+        height = real(matrix, "the matrix").shape[-2] if np.ndim(matrix) > 1 else 1
+        a = real(np.atleast_2d(matrix), "the matrix", (len(ids), height, width))
+        given = real(values, "the values")
+        b = real(
+            given.reshape(-1, 1) if height == 1 and given.ndim < 2 else given,
+            "the values",
+            (len(ids), height),
+        )
+        noise = real(covariance, "the covariance")
+        noise = noise[..., None, None] * np.eye(height) if noise.ndim < 2 else noise
+        real(noise, "the covariance", (len(ids), height, height))
+        try:
+            whitening = np.linalg.inv(np.linalg.cholesky(symmetric(noise, "a covariance")))
+        except np.linalg.LinAlgError:
+            raise InputError("a covariance must be positive definite") from None
+        self._measurements.append((ids, whitening @ np.concatenate((a, b[..., None]), axis=2)))
+
+    def matrix(self) -> tuple[Any, np.ndarray]:
+        """The whole precision as a SciPy CSR array, and the information."""
+        from scipy import sparse
+
+        offsets, sizes, total = self._variables.offsets, self.sizes, int(self.sizes.sum())
+        grams = [(ids, a[..., :-1].swapaxes(1, 2) @ a) for ids, a in self._measurements]
+        parts, information = [(np.empty(0), np.empty(0, int), np.empty(0, int))], np.zeros(total)
+        for ids, blocks, vectors in (
+            *self._blocks,
+            *((i, g[..., :-1], g[..., -1]) for i, g in grams),
+        ):
+            unknowns = flat.runs(offsets[ids].ravel(), sizes[ids].ravel()).reshape(vectors.shape)
+            rows, columns = np.broadcast_arrays(unknowns[:, :, None], unknowns[:, None, :])
+            parts.append((blocks.ravel(), rows.ravel(), columns.ravel()))
+            information += np.bincount(unknowns.ravel(), vectors.ravel(), total)
+        values, rows, columns = map(np.concatenate, zip(*parts, strict=True))
+        return sparse.csr_array((values, (rows, columns)), (total, total)), information
+
+    def rows(self) -> Rows | None:
+        """All factors as measurements, unless some are in information form."""
+        if self._blocks or not self._measurements:
+            return None
+        shapes = np.array([(*ids.shape, *block.shape[1:]) for ids, block in self._measurements])
+        arity, height, width = shapes[:, 1:].repeat(shapes[:, 0], axis=0).T.copy()
+        variable = np.concatenate([ids for ids, _ in self._measurements], axis=None)
+        member_start, passed = flat.starts(arity), flat.starts(self.sizes[variable])
+        column = passed[:-1] - passed[member_start[:-1]].repeat(arity)
+        values = np.concatenate([block for _, block in self._measurements], axis=None)
+        return Rows(
+            member_start, variable, column, flat.starts(height * width)[:-1], height, width, values
+        )
+
+    def _scopes(self, scopes: ArrayLike) -> tuple[np.ndarray, int]:
+        ids = self._variables.ids(scopes)
+        if ids.ndim < 2 or not ids.size:
+            raise InputError(f"scopes must have the shape (factors, arity), not {ids.shape}")
+        ids = self._variables.checked_scopes(ids.reshape(-1, ids.shape[-1])).astype(np.int64)
+        sizes = self._variables.offsets[ids + 1] - self._variables.offsets[ids]
+        if (sizes != sizes[0]).any():
+            raise InputError("the factors of one call need variables of the same dimensions")
+        return ids, int(sizes[0].sum())

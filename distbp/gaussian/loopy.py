@@ -1,0 +1,212 @@
+"""The drivers of loopy Gaussian BP. Both stop on the residual of the linear system."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import partitioner
+from distbp.errors import DivergenceError, MemoryLimitError, NotPositiveDefiniteError
+from distbp.gaussian import exact
+from distbp.gaussian.exact import System
+from distbp.gaussian.loopy_shard import DIVERGED, KrylovShard, PlainShard
+from distbp.options import Options
+from distbp.results import Report
+from distbp.runtime import launch
+from distbp.runtime.stopwatch import Stopwatch
+from distbp.runtime.team import Team, cores
+from distbp.runtime.worker import Progress
+
+_THREAD_ENTRIES = 300_000
+_HALVINGS = range(4, 32, 2)  # clusters of 16 rows, or larger until the coarse problem is cheap
+_COARSE_WORK = 3000  # multiply-adds that it may take for each entry of the matrix
+_LOCAL_CUT = 0.02  # runs of rows that cut a smaller share of the entries need no METIS
+_INDEFINITE = "the precision matrix is not positive definite, or is singular to working precision"
+
+Stop = Callable[[int, float], str | None]  # from the iteration and the residual: why to end
+
+
+def residual(system: System, means: np.ndarray) -> float:
+    errors = np.linalg.norm(system.information - system.precision @ means, axis=0)
+    return float((errors / np.maximum(np.linalg.norm(system.information, axis=0), 1e-300)).max())
+
+
+def solve(
+    system: System, options: Options, accelerate: bool, clock: Stopwatch
+) -> tuple[np.ndarray, Report]:
+    with clock.phase("partition"):
+        matrix, order, bounds = _divide(system.precision, options)
+    with clock.phase("start"):
+        team = launch.start(
+            len(bounds) - 1, 50 * matrix.nnz + 150 * matrix.shape[0], *options.placement
+        )
+    deadline = time.monotonic() + (options.time_limit or math.inf)
+
+    def rows(shard: int) -> tuple[np.ndarray, ...]:
+        starts = matrix.indptr[bounds[shard] : bounds[shard + 1] + 1]
+        return (
+            starts,
+            matrix.indices[starts[0] : starts[-1]],
+            matrix.data[starts[0] : starts[-1]],
+            bounds,
+        )
+
+    def stop(iteration: int, left: float) -> str | None:
+        if options.progress:
+            options.progress(Progress(left, iteration, 1))
+        if left <= options.tolerance:
+            return "converged"
+        return (
+            "iteration limit"
+            if iteration >= options.max_iterations
+            else "time limit"
+            if time.monotonic() > deadline
+            else None
+        )
+
+    means, runs = np.zeros(system.information.shape), [(0.0, 0, "converged")]
+    try:
+        with contextlib.ExitStack() as stack:
+            with clock.phase("build"):
+                team.load(KrylovShard if accelerate else PlainShard, rows)
+                correct = (
+                    stack.enter_context(_coarse_solver(team, matrix.nnz)) if accelerate else None
+                )
+            for side, column in enumerate(system.information[order].T):
+                if not (scale := np.abs(column).max(initial=0)):
+                    continue
+                with clock.phase("solve"):
+                    scale *= math.sqrt(np.einsum("i,i", column / scale, column / scale))
+                    team.call("start", lambda n, b=column / scale: (b[bounds[n] : bounds[n + 1]],))  # type: ignore[misc]
+                    runs.append(
+                        _gradients(team, correct, stop) if correct else _plain(team, options, stop)
+                    )
+                    means[order, side] = np.concatenate(team.call("means")) * scale
+    except BaseException:
+        team.close(healthy=False)
+        raise
+    team.close()
+    left, iterations, reason = max(runs)
+    work = (iterations, iterations * (matrix.nnz - len(means)), options.damping or 0.0)
+    return means, Report(
+        "loopy",
+        False,
+        reason == "converged",
+        left,
+        reason,
+        *work,
+        team.shards,
+        team.workers,
+        clock.read(),
+    )
+
+
+def _divide(matrix: Any, options: Options) -> tuple[Any, Any, np.ndarray]:
+    """The matrix with each shard's rows in a run, their old numbers, and the runs' bounds."""
+    threads = 2 if options.deterministic else options.workers or cores()
+    shards = options.shards or max(1, min(threads, matrix.nnz // _THREAD_ENTRIES))
+    bounds = np.searchsorted(matrix.indptr, np.arange(shards + 1) * matrix.nnz / shards)
+    bounds[-1] = matrix.shape[0]
+    sample = np.random.default_rng(0).integers(max(matrix.nnz, 1), size=min(20_000, matrix.nnz))
+    ends = (
+        np.searchsorted(matrix.indptr, sample.astype(np.int32), "right") - 1,
+        matrix.indices[sample],
+    )
+    if np.not_equal(*np.searchsorted(bounds, ends, "right")).sum() <= _LOCAL_CUT * len(sample):
+        return matrix, slice(None), bounds
+    parts = partitioner.partition(
+        matrix, shards, vertex_weights=np.diff(matrix.indptr), seed=options.seed
+    ).parts
+    order = np.argsort(parts, kind="stable")
+    return (
+        matrix[order][:, order].sorted_indices(),
+        order,
+        np.searchsorted(parts[order], np.arange(shards + 1)),
+    )
+
+
+def _plain(team: Team, options: Options, stop: Stop) -> tuple[float, int, str]:
+    sweeps, best = 0, 1.0
+    while True:
+        sweeps = min(sweeps + max(4, sweeps // 8), options.max_iterations)
+        team.call("allow", lambda _, given=(sweeps, options.damping or 0.0): given)  # type: ignore[misc]
+        (team.run_in_rounds if options.deterministic else team.run_free)(lambda _: None)
+        with np.errstate(all="ignore"):
+            left = math.sqrt(sum(team.round("check")))
+        if not left < 1e8 * max(best := min(best, left), 1e-8):
+            raise DivergenceError(DIVERGED)
+        if reason := stop(sweeps, left):
+            return left, sweeps, reason
+
+
+@contextlib.contextmanager
+def _coarse_solver(team: Team, entries: int) -> Iterator[Callable[[Any], list[np.ndarray]]]:
+    """Exact messages on the graph of the clusters. Maps the shards' right sides to corrections."""
+    from scipy import sparse
+
+    local = Options(workers=1, memory_limit=max(40 * entries, 1e8))
+    for halvings in _HALVINGS:
+        first = np.cumsum([0, *team.call("cluster", lambda _, count=halvings: (count,))])  # type: ignore[misc]
+        team.call("number", lambda shard, first=first: (first[shard],))  # type: ignore[misc]
+        blocks, touched = zip(*team.round("coarse_rows"), strict=True)
+        parts = [
+            sparse.csr_array((b.data, ids[b.indices], b.indptr), (b.shape[0], first[-1]))
+            for b, ids in zip(blocks, touched, strict=True)
+        ]
+        coarse = sparse.vstack(parts, "csr")
+        system = System(
+            np.ones(first[-1], np.int64),
+            (coarse + coarse.T).tocsr() / 2,
+            np.zeros((first[-1], 1)),
+            None,
+        )
+        with contextlib.suppress(MemoryLimitError):
+            analysis = exact.analyse(system, local, uses=0)
+            if analysis.work.sum() <= _COARSE_WORK * entries + 1e8:
+                break
+    try:
+        with exact.factorised(system, analysis, local) as (tree, _):
+            places = [analysis.rank[ids] for ids in touched]
+            joined = np.concatenate(places)
+
+            def correct(sides: Any) -> list[np.ndarray]:
+                summed = np.bincount(joined, np.concatenate(sides), first[-1])
+                (found,) = tree.team.call("solve_again", lambda _: (summed,))
+                return [found[ranks] for ranks in places]
+
+            yield correct
+    except NotPositiveDefiniteError:
+        raise NotPositiveDefiniteError(_INDEFINITE) from None
+
+
+def _gradients(
+    team: Team, correct: Callable[[Any], list[np.ndarray]], stop: Stop
+) -> tuple[float, int, str]:
+    """Deflated conjugate gradients. The first step solves the coarse problem alone."""
+    iteration, best = 0, math.inf
+    while True:
+        sides = team.call("coarse_residual")
+        team.round_each("direct", lambda n, found=correct(sides): (found[n], 0.0))  # type: ignore[misc]
+        step, before, reason = 1.0, math.inf, None
+        while True:
+            squares, products, sides = zip(
+                *team.call("smooth", lambda _, s=step: (s,)), strict=True
+            )  # type: ignore[misc]
+            if reason := stop(iteration, math.sqrt(sum(squares))):
+                break
+            keep, before, iteration = sum(products) / before, sum(products), iteration + 1
+            found = correct(sides)
+            slopes, curvatures = zip(
+                *team.round_each("direct", lambda n, f=found, k=keep: (f[n], k)), strict=True
+            )  # type: ignore[misc]
+            if not sum(curvatures) > 0:
+                raise NotPositiveDefiniteError(_INDEFINITE)
+            step = sum(slopes) / sum(curvatures)
+        team.call("share_means")
+        left = math.sqrt(sum(team.round("check")))  # the recurrence drifts from the true residual
+        if reason := stop(iteration, left) or ("stalled" if left > best / 2 else None):
+            return left, iteration, reason
+        best = left

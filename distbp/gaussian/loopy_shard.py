@@ -1,0 +1,198 @@
+"""A run of rows of a precision matrix: plain Gaussian BP, or its part in conjugate gradients."""
+
+from typing import Any
+
+import numpy as np
+
+from distbp.errors import DivergenceError
+from distbp.gaussian import loopy_kernels as kernels
+from distbp.gaussian.loopy_kernels import Matrix
+from distbp.runtime.worker import Progress
+from partitioner.contraction import coarsen
+from partitioner.graph import Graph
+
+DIVERGED = "plain Gaussian belief propagation diverged: the matrix is too far from diagonally dominant, or not positive definite. Use the accelerated or the exact method"
+
+
+class RowShard:
+    def __init__(self, number: int, given: tuple[np.ndarray, ...]) -> None:
+        starts, columns, values, bounds = given
+        self.rows, first = len(starts) - 1, int(bounds[number])
+        self.a, cut = (
+            _empty(self.rows, starts[-1] - starts[0]),
+            np.empty((starts[-1] - starts[0], 2), np.int64),
+        )
+        self.cut = cut[
+            : kernels.arrange(starts - starts[0], columns, values, first, self.a, cut)
+        ].copy()
+        owners = np.searchsorted(bounds, self.cut[:, 1], "right") - 1
+        # Both ends list a link's entries by the earlier row, then the later.
+        ends = np.sort(self.cut + [first, 0], axis=1)
+        order = np.lexsort((ends[:, 1], ends[:, 0], owners))
+        self.neighbours = np.unique(owners).tolist()
+        self.links = {owner: order[owners[order] == owner] for owner in self.neighbours}
+        self.shared = np.zeros((1, self.rows + len(self.cut)))  # vectors whose ghosts a round fills
+
+    def step(self) -> bool:
+        return False
+
+    def progress(self) -> Progress:
+        return Progress(0.0, 0, 0)
+
+    def outgoing(self, neighbour: int, always: bool) -> np.ndarray | None:
+        return self.shared[:, self.cut[self.links[neighbour], 0]].ravel()
+
+    def absorb(self, neighbour: int, values: np.ndarray) -> None:
+        self.shared[:, self.rows + self.links[neighbour]] = values.reshape(len(self.shared), -1)
+
+    def start(self, b: np.ndarray) -> None:
+        self.b = np.array(b)
+
+    def check(self) -> float:
+        """With the means shared: keeps the residual, and returns its square."""
+        self.r = np.empty(self.rows)
+        kernels.multiply(self.a, self.shared[0], self.r)
+        np.subtract(self.b, self.r, out=self.r)
+        return float(np.einsum("i,i", self.r, self.r))
+
+    def means(self) -> np.ndarray:
+        return self.shared[0, : self.rows].copy()
+
+
+class PlainShard(RowShard):
+    """A boundary has the means, then the messages."""
+
+    def start(self, b: np.ndarray) -> None:
+        super().start(b)
+        entries = int(self.a.start[-1])
+        self._mirror, self._messages = (
+            np.empty(entries, np.uint32),
+            np.zeros((entries + len(self.cut), 2)),
+        )
+        kernels.find_mirrors(self.a, self.a.start.copy(), self._mirror)
+        self._cut_entries = np.flatnonzero(self._mirror >= entries)
+        self._sweeps, self._allowed, self._news = 0, 0, set[int]()
+
+    def allow(self, sweeps: int, damping: float) -> None:
+        self._allowed, self._damping = sweeps, damping
+
+    def step(self) -> bool:
+        if self._sweeps >= self._allowed:
+            return False
+        how = (self._sweeps % 2 == 0, self._damping)
+        if not kernels.sweep(self.a, self.b, self._mirror, self._messages, *how, self.shared[0]):
+            raise DivergenceError(DIVERGED)
+        self._sweeps, self._news = self._sweeps + 1, set(self.neighbours)
+        return True
+
+    def progress(self) -> Progress:
+        return Progress(0.0, self._sweeps * len(self._mirror), len(self._mirror))
+
+    def outgoing(self, neighbour: int, always: bool) -> np.ndarray | None:
+        if not (always or neighbour in self._news):
+            return None
+        self._news.discard(neighbour)
+        sent = self._messages[len(self._mirror) + self.links[neighbour]]
+        return np.concatenate((super().outgoing(neighbour, True), sent), axis=None)
+
+    def absorb(self, neighbour: int, values: np.ndarray) -> None:
+        link = self.links[neighbour]
+        super().absorb(neighbour, values[: len(link)])
+        self._messages[self._cut_entries[link]] = values[len(link) :].reshape(-1, 2)
+
+
+class KrylovShard(RowShard):
+    """The coarse space has one smooth vector on each cluster of strongly coupled rows."""
+
+    def cluster(self, halvings: int) -> int:
+        """Returns the number of clusters."""
+        a, rows = self.a, self.rows
+        self._variances = np.empty(rows)
+        kernels.forward_variances(a, self._variances)
+        ones, (_, spare, r, y) = np.ones(self.shared.shape[1]), np.zeros((4, rows))
+        kernels.multiply(a, ones, r)
+        kernels.smooth(a, self._variances, 0.0, spare, spare, _, r, y)
+        self._shape = np.clip(1 - y, 1e-3, 2)
+
+        strength = np.empty(a.start[-1], np.uint32)
+        neighbours = np.empty_like(strength)
+        kernels.strengths(a, neighbours, strength)
+        graph, self._cluster = Graph(a.start, neighbours, strength, np.ones(rows, np.int64)), None
+        for halving in range(halvings):
+            graph, merged = coarsen(graph, 3 << halving)
+            self._cluster = merged if self._cluster is None else merged[self._cluster]
+        return graph.vertices
+
+    def number(self, first: int) -> None:
+        assert self._cluster is not None
+        self.shared = np.zeros((2, self.shared.shape[1]))
+        self.shared[:, : self.rows] = first + self._cluster, self._shape
+        self._first = first
+
+    def coarse_rows(self) -> tuple[Any, np.ndarray]:
+        """With the clusters shared: this shard's part of Z' A Z, and the clusters that it touches."""
+        from scipy import sparse
+
+        assert self._cluster is not None
+        own = int(self._cluster.max(initial=0)) + (self.rows > 0)
+        foreign, ghosts = np.unique(
+            self.shared[0, self.rows :].astype(np.int64), return_inverse=True
+        )
+        self._local = np.concatenate((self._cluster, own + ghosts)).astype(np.uint32)
+        self._shape, self.shared = self.shared[1].copy(), np.zeros((1, self.shared.shape[1]))
+        self._touched = own + len(foreign)
+        az = self._az = _empty(self.rows, int(self.a.start[-1]) + self.rows)
+        kernels.spread(self.a, self._local, self._shape, az, np.full(self._touched, -1))
+        used = slice(az.start[-1])
+        product = sparse.csr_array(
+            (az.value[used], az.column[used].view(np.int32), az.start.view(np.int32)),
+            (self.rows, self._touched),
+        )
+        z = (
+            self._shape[: self.rows],
+            self._cluster.view(np.int32),
+            np.arange(self.rows + 1, dtype=np.int32),
+        )
+        return sparse.csc_array(z, (own, self.rows)).tocsr() @ product, np.append(
+            self._first + np.arange(own), foreign
+        )
+
+    def start(self, b: np.ndarray) -> None:
+        super().start(b)
+        self.r, self._x, self._q = self.b.copy(), np.zeros(self.rows), np.zeros(self.rows)
+        self._p = np.zeros(self.shared.shape[1])
+
+    def coarse_residual(self) -> np.ndarray:
+        """Z' r, with nothing smoothed."""
+        self.shared[:] = 0
+        return np.bincount(
+            self._local[: self.rows], self._shape[: self.rows] * self.r, self._touched
+        )
+
+    def smooth(self, step: float) -> tuple[float, float, np.ndarray]:
+        """Take the step, and share the smoothed residual y. Returns r . r, r . y and Z' (r - A y)."""
+        y, coarse = self.shared[0], np.zeros(self._touched)
+        sums = kernels.smooth(self.a, self._variances, step, self._p, self._q, self._x, self.r, y)
+        kernels.restrict(self._az, self._local, self._shape, self.r, y, coarse)
+        return *sums, coarse
+
+    def direct(self, corrections: np.ndarray, keep: float) -> tuple[float, float]:
+        """A new direction p. Returns r . p and p . A p."""
+        given = (self._local, self._shape, np.require(corrections, requirements="W"))
+        slope = kernels.direct(self.shared[0], *given, keep, self._p, self.r)
+        return slope, kernels.multiply(self.a, self._p, self._q)
+
+    def share_means(self) -> None:
+        self.shared[0, : self.rows] = self._x
+
+
+def _empty(rows: int, entries: int) -> Matrix:
+    starts = np.zeros((3, rows + 1), np.uint32)
+    return Matrix(
+        starts[0],
+        starts[1],
+        starts[2],
+        np.empty(entries, np.uint32),
+        np.empty(entries),
+        np.zeros(rows),
+    )

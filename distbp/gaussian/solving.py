@@ -1,0 +1,215 @@
+"""The functions that users call, and the choice of a method."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError, MemoryLimitError, NotPositiveDefiniteError
+from distbp.gaussian import exact, loopy
+from distbp.gaussian.analysis import Analysis
+from distbp.gaussian.exact import System
+from distbp.gaussian.graph import GaussianGraph, real
+from distbp.model.graph import integers
+from distbp.options import Options
+from distbp.results import Report
+from distbp.runtime import launch
+from distbp.runtime.stopwatch import Stopwatch
+from partitioner.jit import kernel
+
+TOLERANCE = 1e-8  # on |information - precision means| / |information|
+_LARGE = 150_000  # scalar unknowns from which auto starts with loopy BP, if there are many loops
+_PATIENCE = 200  # of its iterations, before auto turns to the clique tree
+
+
+class Solution:
+    """`means` is flat, or (variables, size) if all variables of a graph have the same size.
+
+    Covariances and the log-determinant are always exact, and are computed on request.
+    """
+
+    def __init__(self, solver: "Solver", system: System, means: np.ndarray, report: Report) -> None:
+        self._solver, self._system = solver, system
+        self.means, self.report = means, report
+
+    def __repr__(self) -> str:
+        return f"Solution({len(self._system.sizes):,} variables; {self.report})"
+
+    @functools.cached_property
+    def log_det(self) -> float:
+        """Of the precision."""
+        with exact.factorised(
+            self._system, self._solver.analysis(self._system), self._solver.options
+        ) as (_, outcome):
+            return outcome.log_det
+
+    def variances(self) -> np.ndarray:
+        """Of every scalar unknown, shaped like one column of means."""
+        diagonals, sizes = np.einsum("vii->vi", self.covariances()), self._system.sizes
+        return self._solver.shaped(diagonals[np.arange(diagonals.shape[1]) < sizes[:, None]], sizes)
+
+    def covariances(self, pairs: ArrayLike | None = None) -> np.ndarray:
+        """(variables, size, size), or for any `pairs` of variables (pairs, size, size).
+
+        Blocks are padded with zeros to the largest size.
+        """
+        system, options, count = self._system, self._solver.options, len(self._system.sizes)
+        if pairs is None:
+            wanted, analysis = (
+                np.arange(count).repeat(2).reshape(-1, 2),
+                self._solver.analysis(system),
+            )
+        else:
+            wanted = integers(pairs, "pairs")
+            if wanted.shape[1:] != (2,) or (wanted.view(np.uint64) >= count).any():
+                raise InputError(f"pairs must have the shape (pairs, 2), with ids below {count}")
+            analysis = exact.analyse(system, options, wanted)
+        with exact.factorised(system, analysis, options) as (team, outcome):
+            self.log_det = outcome.log_det
+            return team.covariances(wanted)
+
+    def summary(self) -> dict[str, Any]:
+        return self.report.summary(log_det=vars(self).get("log_det"))
+
+
+class Solver:
+    """Solves one model after another, and analyses each pattern of entries only once."""
+
+    def __init__(self, *, accelerate: bool = True, **options: Any) -> None:
+        self.options, self._accelerate = Options(**{"tolerance": TOLERANCE} | options), accelerate
+        if self.options.method == "trws":
+            raise InputError("a Gaussian model takes the methods auto, exact and loopy")
+        self._analysed: tuple[tuple[np.ndarray, ...], Analysis] | None = None
+
+    def solve(self, precision: Any, information: ArrayLike | None = None) -> Solution:
+        clock, options = Stopwatch(), self.options
+        launch.warm_up(options.shards is not None, options.address)
+        with clock.phase("build"):
+            system = _system(precision, information)
+        unknowns, entries = system.precision.shape[0], system.precision.nnz
+        large = unknowns == len(system.sizes) > _LARGE and entries > 3.4 * unknowns
+        found, log_det = None, None
+        if options.method == "loopy" or (options.method == "auto" and large):
+            limit = (
+                options.max_iterations
+                if options.method == "loopy"
+                else min(_PATIENCE, options.max_iterations)
+            )
+            found = loopy.solve(
+                system, dataclasses.replace(options, max_iterations=limit), self._accelerate, clock
+            )
+        if found is None or (
+            options.method == "auto"
+            and not found[1].converged
+            and options.max_iterations > _PATIENCE
+        ):
+            try:
+                with clock.phase("order"):
+                    analysis = self.analysis(system)
+            except MemoryLimitError:
+                if options.method == "exact":
+                    raise
+                found = loopy.solve(system, options, self._accelerate, clock)
+            else:
+                with (
+                    clock.phase("solve"),
+                    exact.factorised(system, analysis, options) as (team, outcome),
+                ):
+                    means, log_det = exact.means(team, system), outcome.log_det
+                report = Report.of_exact(team.team.workers, clock.read(), analysis.shards)
+                found = means, dataclasses.replace(report, residual=loopy.residual(system, means))
+        means = found[0] if np.ndim(information) == 2 else self.shaped(found[0][:, 0], system.sizes)
+        solution = Solution(self, system, means, found[1])
+        if log_det is not None:
+            solution.log_det = log_det
+        return solution
+
+    def analysis(self, system: System) -> Analysis:
+        scopes = () if system.rows is None else system.rows[:2]
+        pattern = (system.sizes, system.precision.indptr, system.precision.indices, *scopes)
+        known = self._analysed[0] if self._analysed else ()
+        if len(known) != len(pattern) or not all(map(np.array_equal, known, pattern)):
+            self._analysed = (pattern, exact.analyse(system, self.options))
+        assert self._analysed is not None
+        return self._analysed[1]
+
+    @staticmethod
+    def shaped(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        uniform = len(sizes) and sizes[0] > 1 and (sizes == sizes[0]).all()
+        return values.reshape(len(sizes), -1) if uniform else values
+
+
+def solve(precision: Any, information: ArrayLike | None = None, **options: Any) -> Solution:
+    """The means of a `GaussianGraph`, or of a sparse or dense precision and its information.
+
+    `options` are those of `distbp.Options`. `accelerate=False` makes the loopy method plain BP.
+    """
+    return Solver(**options).solve(precision, information)
+
+
+def _system(precision: Any, information: ArrayLike | None) -> System:
+    from scipy import sparse
+
+    if isinstance(precision, GaussianGraph):
+        if information is not None:
+            raise InputError("a GaussianGraph holds its own information")
+        matrix, vector = precision.matrix()
+        return System(precision.sizes, matrix, vector[:, None], precision.rows())
+    if np.ndim(precision) != 2 or np.shape(precision)[0] != np.shape(precision)[1]:
+        raise InputError(
+            f"the precision must be a square matrix, not of shape {np.shape(precision)}"
+        )
+    given = sparse.csr_array(
+        precision if sparse.issparse(precision) else real(precision, "the precision")
+    )
+    if given.nnz >= 2**31:
+        raise InputError("the precision may have up to 2^31 - 1 entries")
+    arrays = (
+        real(given.data, "the precision"),
+        given.indices.astype(np.int32),
+        given.indptr.astype(np.int32),
+    )
+    matrix = sparse.csr_array(arrays, given.shape)
+    try:
+        matrix.check_format()
+    except ValueError as error:
+        raise InputError(f"the precision is not a valid sparse matrix: {error}") from None
+    matrix.sum_duplicates()
+    count = matrix.shape[0]
+    for row in np.flatnonzero(matrix.diagonal() <= 0)[:1]:
+        raise NotPositiveDefiniteError(
+            f"the precision matrix is not positive definite: diagonal entry {row} is not positive"
+        )
+    if not _mirrored(matrix.indptr, matrix.indices, matrix.data, matrix.indptr[:-1].copy()):
+        scale = sparse.diags_array(matrix.diagonal() ** -0.5)
+        if abs(scale @ (matrix - matrix.T) @ scale).max() > 1e-9:
+            raise InputError("the precision must be symmetric, with both triangles given")
+        matrix = ((matrix + matrix.T) / 2).tocsr()
+        matrix.sum_duplicates()
+    vector = np.zeros(count) if information is None else real(information, "the information")
+    if vector.ndim not in (1, 2) or len(vector) != count or vector.shape[1:] == (0,):
+        raise InputError(
+            f"the information must have the shape ({count},) or ({count}, sides), not {vector.shape}"
+        )
+    return System(
+        np.ones(count, np.int64),
+        matrix,
+        np.ascontiguousarray(vector if vector.ndim == 2 else vector[:, None]),
+        None,
+    )
+
+
+@kernel
+def _mirrored(
+    starts: np.ndarray, columns: np.ndarray, values: np.ndarray, cursor: np.ndarray
+) -> bool:
+    """Whether a matrix with sorted rows equals its transpose."""
+    for row in range(len(cursor)):
+        for entry in range(starts[row], starts[row + 1]):
+            other, at = columns[entry], cursor[columns[entry]]
+            if at == starts[other + 1] or columns[at] != row or values[at] != values[entry]:
+                return False
+            cursor[other] += 1
+    return True

@@ -1,0 +1,176 @@
+"""One shard of a clique tree with Gaussian messages. Subclasses say where its factors come from."""
+
+from typing import Any
+
+import numpy as np
+
+from distbp.exact.trees import group_by
+from distbp.gaussian import fronts
+from distbp.gaussian.analysis import TreePiece
+from distbp.gaussian.fronts import Entries, Fronts, Rows
+from distbp.kernels import rows as columns
+from distbp.kernels.layout import padded
+from distbp.model import flat
+from distbp.runtime.worker import Progress
+
+_WHOLE = np.empty(0, np.int64)
+NO_ROWS = Rows(_WHOLE, _WHOLE, _WHOLE, _WHOLE, _WHOLE, _WHOLE, np.empty(0))
+NO_ENTRIES = Entries(_WHOLE, _WHOLE, np.empty(0), np.empty((0, 1)))
+
+
+class TreeShard:
+    rows, entries = NO_ROWS, NO_ENTRIES
+    fronts: Fronts
+
+    def __init__(self, piece: TreePiece) -> None:
+        self.piece, self.cliques = piece, piece.cliques
+        self._crossing = np.flatnonzero(piece.peer >= 0)
+        self.neighbours = np.unique(piece.peer[self._crossing]).tolist()
+        starts, order = group_by(piece.level[piece.foreign :], int(piece.level.max(initial=0)) + 1)
+        self._schedule = order + piece.foreign
+        self._levels = dict(enumerate(np.split(self._schedule, starts[1:-1])))
+        self._last = ("", -1)  # the latest pass and level, whose messages the next round carries
+
+    def shape(self, sizes: np.ndarray, sides: int, keep: bool = False) -> None:
+        """Make room for variables of these dimensions. With `keep`, no message is overwritten."""
+        cliques, piece, offsets = self.cliques, self.piece, flat.starts(sizes)
+        passed = flat.starts(sizes[cliques.members])
+        size = np.diff(passed[cliques.member_start])
+        pivots = (
+            passed[cliques.member_start[:-1] + cliques.residuals]
+            - passed[cliques.member_start[:-1]]
+        )
+        self._rest = rest = size - pivots
+        self._sizes = {"matrix": rest * (rest + sides) + 8, "vector": rest * (sides + 1)}
+        lasting = (piece.peer >= 0) | (piece.level != piece.parent_level) | keep
+        slots = np.empty((2, len(size)), np.int64)
+        rooms = [
+            fronts.place_slots(cliques, self._schedule, lasting, needed, out)
+            for needed, out in zip(self._sizes.values(), slots, strict=True)
+        ]
+        places, ends = (
+            np.zeros(len(size), np.int64),
+            flat.starts((pivots * (size + sides))[self._schedule]),
+        )
+        places[self._schedule] = ends[:-1]
+        widest = int(
+            max(
+                size.max(initial=0), self.rows.height.max(initial=0), self.rows.width.max(initial=0)
+            )
+        )
+        ld = widest + sides + 8
+        self.__dict__.pop("fronts", None)  # free the old arrays first
+        self.fronts = Fronts(
+            sides,
+            offsets,
+            np.zeros(len(sizes)),
+            places,
+            slots[0],
+            slots[1],
+            factor=padded(ends[-1] + 4 * ld, np.float64),
+            messages=padded(rooms[0], np.float64),
+            vectors=padded(rooms[1], np.float64),
+            solution=np.zeros((sides + 1, offsets[-1])),
+            diagonal=np.zeros(offsets[-1]),
+            front=padded((widest + sides + 12) * ld, np.float64),
+            incoming=padded((widest + 2) * ld, np.float64),
+            position=np.zeros(offsets[-1], np.int64),
+            listed=np.zeros(ld, np.int64),
+            leads=np.zeros(ld, np.int64),
+        )
+
+    def eliminate(self, level: int, rooted: bool) -> tuple[float, float, int]:
+        """Returns shares of the log-determinant and of b' A^-1 b, and a failed variable or -1."""
+        self._last = ("up", level)
+        if level == 0:
+            self.fronts.diagonal[:] = 0
+        given = (self.cliques, self.rows, self.entries, self.fronts)
+        log_det, gain, failed = fronts.eliminate(*given, self._levels.get(level, _WHOLE), rooted)
+        return log_det, gain, self._variable_of(failed)
+
+    def substitute(self, level: int) -> tuple[float, float, int] | None:
+        """After the last level: this shard's share of an estimate of the condition number, and
+        the size and the variable of the largest term in it.
+        """
+        self._last = ("means", level)
+        fronts.substitute(self.cliques, self.fronts, self._levels.get(level, _WHOLE))
+        if level:
+            return None
+        with np.errstate(all="ignore"):  # the trace of the inverse, scaled to a unit diagonal
+            terms = np.nan_to_num(self.fronts.diagonal * self.fronts.solution[-1] ** 2, nan=1e300)
+            worst = int(terms.argmax()) if len(terms) else -1
+            return float(terms.sum()), float(terms.max(initial=0)), self._variable_of(worst)
+
+    def solve_again(self, information: np.ndarray) -> np.ndarray:
+        """The means for another right side, on a shard that holds the whole tree of scalars."""
+        fronts.solve_again(self.cliques, self.fronts, information)
+        return information
+
+    def means(self) -> np.ndarray:
+        """(sides, own unknowns)"""
+        return self.fronts.solution[:-1, : self.fronts.offsets[self.piece.own]].copy()
+
+    def request(self, starts: np.ndarray, pairs: np.ndarray, size: int) -> None:
+        """The blocks of the covariance that the next inversion keeps, by clique."""
+        starts = np.concatenate((np.zeros(self.piece.foreign, np.int64), starts))
+        self._requests = (starts, np.array(pairs), np.zeros((len(pairs), size, size)))
+
+    def invert(self, level: int) -> np.ndarray | None:
+        self._last = ("covariances", level)
+        fronts.invert(self.cliques, self.fronts, self._levels.get(level, _WHOLE), *self._requests)
+        return None if level else self._requests[2]
+
+    def kept_messages(self) -> np.ndarray:
+        """(cliques, rows, columns): the messages up, if they were kept and are alike."""
+        rest = self._rest[self._rest > 0]
+        width = rest.max(initial=0) + self.fronts.sides
+        places = self.fronts.slot[self._rest > 0, None] + np.arange(rest.max(initial=0) * width)
+        return np.triu(self.fronts.messages[places].reshape(len(rest), rest.max(initial=0), width))
+
+    # What the runtime needs. Shards of a tree work in rounds only.
+
+    def step(self) -> bool:
+        return False
+
+    def progress(self) -> Progress:
+        return Progress(0.0, 0, 0)
+
+    def outgoing(self, neighbour: int, always: bool) -> np.ndarray:
+        array, starts, sizes = self._spans(neighbour, sending=True)
+        values = np.zeros(sizes.sum() + 1)
+        columns.take_spans(array, starts, sizes, values)
+        return values
+
+    def absorb(self, neighbour: int, values: np.ndarray) -> None:
+        columns.put_spans(
+            *self._spans(neighbour, sending=False), np.require(values, requirements="W")
+        )
+
+    def _spans(self, neighbour: int, sending: bool) -> tuple[Any, ...]:
+        (name, level), piece, crossing = self._last, self.piece, self._crossing
+        if not name or not hasattr(self, "fronts"):
+            return np.empty(0), _WHOLE, _WHOLE
+        levels = (piece.level if name == "up" else piece.parent_level)[crossing]
+        travelling = (piece.peer[crossing] == neighbour) & (levels == level)
+        chosen = crossing[travelling & ((crossing >= piece.foreign) == (sending == (name == "up")))]
+        if name == "means":
+            return (
+                self.fronts.vectors,
+                self.fronts.vector_slot[chosen],
+                self._sizes["vector"][chosen],
+            )
+        return self.fronts.messages, self.fronts.slot[chosen], self._sizes["matrix"][chosen]
+
+    def _variable_of(self, unknown: int) -> int:
+        return (
+            -1 if unknown < 0 else int(np.searchsorted(self.fronts.offsets, unknown, "right")) - 1
+        )
+
+
+class LinearShard(TreeShard):
+    def __init__(
+        self, number: int, given: tuple[TreePiece, np.ndarray, Rows, Entries, int, bool]
+    ) -> None:
+        piece, sizes, self.rows, self.entries, sides, keep = given
+        super().__init__(piece)
+        self.shape(sizes, sides, keep)

@@ -1,0 +1,57 @@
+"""Matrix Market files of real numbers."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from distbp.errors import InputError
+from distbp.io.files import PathLike
+from distbp.io.tokens import Tokens
+
+_BANNER = r"%%?matrixmarket\s+matrix\s+(coordinate|array)\s+(?:real|double|integer)\s+(general|symmetric)\b"
+_MAX_EMPTY = 2**26  # rows beyond the number of entries
+
+
+def read(path: PathLike) -> Any:
+    """A SciPy CSR array from the coordinate form, a NumPy array from the array form."""
+    from scipy import sparse
+
+    tokens = Tokens(path)
+    if not (banner := re.match(_BANNER, tokens.heading.lower())):
+        raise InputError(
+            f"{path}:1: expected the banner '%%MatrixMarket matrix', coordinate or array, real or integer, and general or symmetric"
+        )
+    head, mirrored = 3 if banner[1] == "coordinate" else 2, banner[2] == "symmetric"
+    tokens.require_count(head, "the size of the matrix")
+    rows, columns, *listed = sizes = tokens.numbers(np.arange(head), np.int64).tolist()
+    count = 3 * listed[0] if listed else rows * (rows + 1) // 2 if mirrored else rows * columns
+    if (
+        min(sizes) < 0
+        or max(rows, columns) > len(tokens) + _MAX_EMPTY
+        or (mirrored and rows != columns)
+    ):
+        raise tokens.error(0, f"a size of {rows} x {columns} does not fit this file")
+    tokens.require_count(head + count, "all its entries")
+    if len(tokens) > head + count:
+        raise tokens.error(head + count, "there are more entries than the size line says")
+    numbers = tokens.numbers(head)
+    tokens.require(np.isfinite(numbers), head, "entries must be finite")
+    if not listed:
+        if not mirrored:
+            return numbers.reshape(columns, rows).T.copy()
+        dense = np.zeros((rows, rows))
+        dense[np.triu_indices(rows)] = numbers
+        return dense + np.triu(dense, 1).T
+    entries = numbers.reshape(-1, 3)
+    valid = (entries >= [1, 1, -np.inf]) & (entries <= [rows, columns, np.inf])
+    valid[:, :2] &= entries[:, :2] % 1 == 0
+    tokens.require(valid.ravel(), head, f"indices run from 1 to {rows} and {columns}")
+    i, j = entries[:, :2].T.astype(np.int64) - 1
+    matrix = sparse.csr_array((entries[:, 2], (i, j)), (rows, columns))
+    if not mirrored:
+        return matrix
+    beside = matrix - sparse.diags_array(matrix.diagonal())
+    if beside.multiply(beside.T).count_nonzero():
+        raise tokens.error(0, "a symmetric matrix must list each pair of entries once")
+    return (matrix + beside.T).tocsr()

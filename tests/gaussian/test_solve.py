@@ -1,0 +1,162 @@
+"""Gaussian models against dense algebra."""
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+import distbp
+from distbp import gaussian
+from distbp.gaussian import analysis
+
+
+def random_graph(random, count, measurements):
+    """(graph, precision, information, the unknowns of each variable)"""
+    graph, sizes = gaussian.GaussianGraph(), random.integers(1, 5, count)
+    graph.add_variables(count, sizes)
+    spans = np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1])
+    precision, information = np.zeros((sizes.sum(),) * 2), np.zeros(sizes.sum())
+    scopes = [
+        random.choice(count, min(count, random.integers(2, 4)), replace=False) for _ in range(count)
+    ]
+    for scope in [*np.arange(count)[:, None], *scopes]:
+        own = np.concatenate([spans[variable] for variable in scope])
+        a = random.normal(
+            size=(len(own) + 3 if len(scope) == 1 else random.integers(1, 5), len(own))
+        )
+        b, root = random.normal(size=len(a)), random.normal(size=(len(a), len(a)))
+        weight = np.linalg.inv(root @ root.T + np.eye(len(a)))
+        precision[np.ix_(own, own)] += a.T @ weight @ a
+        information[own] += a.T @ weight @ b
+        if measurements:
+            graph.add_measurements([scope], a, b, np.linalg.inv(weight))
+        else:
+            graph.add_factors([scope], a.T @ weight @ a, a.T @ weight @ b)
+    return graph, precision, information, spans
+
+
+def grid(side, observed=0.01, seed=0):
+    random = np.random.default_rng(seed)
+    path = sparse.diags_array([-1.0, -1.0], offsets=[-1, 1], shape=(side, side))
+    links, seen = sparse.kronsum(path, path), random.random(side * side) < observed
+    return (
+        links + sparse.diags_array(10 * seen - links.sum(axis=1))
+    ).tocsr(), 10 * seen * random.normal(size=len(seen))
+
+
+@pytest.mark.parametrize("form", ["information", "measurements", "square root"])
+@pytest.mark.parametrize("options", [{"workers": 1}, {"workers": 5}, {"shards": 7}])
+def test_exact_messages(form, options, monkeypatch):
+    monkeypatch.setattr(analysis, "_THREAD", 1)
+    monkeypatch.setattr(gaussian.exact, "_ACCURATE", 0 if form == "square root" else 1e7)
+    random = np.random.default_rng(len(form))
+    for count in (1, 2, 9, 150):
+        graph, precision, information, spans = random_graph(random, count, form != "information")
+        result, covariance = gaussian.solve(graph, **options), np.linalg.inv(precision)
+        assert result.report.exact
+        np.testing.assert_allclose(result.means.ravel(), covariance @ information, atol=1e-9)
+        np.testing.assert_allclose(result.variances().ravel(), np.diag(covariance), atol=1e-9)
+        assert result.log_det == pytest.approx(np.linalg.slogdet(precision)[1], abs=1e-8)
+        pairs = random.integers(count, size=(12, 2))
+        for (a, b), block in zip(pairs, result.covariances(pairs), strict=True):
+            expected = covariance[np.ix_(spans[a], spans[b])]
+            np.testing.assert_allclose(block[: len(spans[a]), : len(spans[b])], expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("accelerate", [True, False])
+@pytest.mark.parametrize("shards", [None, 5])
+def test_loopy_means(accelerate, shards):
+    precision, information = grid(30, 0.2)
+    order = np.random.default_rng(0).permutation(900)
+    precision, sides = (
+        precision[order][:, order],
+        np.stack((information[order], np.ones(900)), axis=1),
+    )
+    result = gaussian.solve(
+        precision, sides, method="loopy", accelerate=accelerate, shards=shards, tolerance=1e-11
+    )
+    assert (result.report.converged, result.report.method) == (True, "loopy")
+    inverse = np.linalg.inv(precision.toarray())
+    np.testing.assert_allclose(result.means, inverse @ sides, atol=1e-8)
+    np.testing.assert_allclose(result.variances(), np.diag(inverse), atol=1e-10)
+
+
+def test_a_large_grid_takes_few_iterations_on_any_number_of_shards():
+    precision, information = grid(420)
+    one, many = (
+        gaussian.solve(precision, information, **o) for o in ({"workers": 1}, {"shards": 16})
+    )
+    assert one.report.method == "loopy"
+    assert many.report.iterations <= 2 * one.report.iterations < 100
+    for result in (one, many):
+        assert np.linalg.norm(precision @ result.means - information) <= 1e-8 * np.linalg.norm(
+            information
+        )
+    np.testing.assert_allclose(
+        gaussian.solve(precision, information, method="exact").means, one.means, atol=1e-6
+    )
+
+
+def test_divergence_and_indefinite_matrices_are_errors():
+    crowded = np.full((6, 6), 0.6) + 0.4 * np.eye(6)
+    with pytest.raises(distbp.DivergenceError, match="diverged"):
+        gaussian.solve(crowded, np.arange(6), method="loopy", accelerate=False)
+    np.testing.assert_allclose(
+        crowded @ gaussian.solve(crowded, np.arange(6), method="loopy").means,
+        np.arange(6),
+        atol=1e-7,
+    )
+    singular = grid(12, 0)[0]
+    for matrix in (singular, singular - 0.1 * sparse.eye_array(144), -singular):
+        for method in ("exact", "loopy"):
+            with pytest.raises(distbp.NotPositiveDefiniteError, match="not positive definite"):
+                gaussian.solve(matrix, np.arange(144), method=method)
+    with pytest.raises(distbp.InputError, match="symmetric"):
+        gaussian.solve(np.triu(crowded), np.ones(6))
+
+
+@pytest.mark.parametrize("name", ["494_bus", "LFAT5", "bcsstk13"])
+def test_public_matrices(data, command, tmp_path, name):
+    from scipy.io import mmread
+
+    path = data / "slam" / "mtx" / f"{name}.mtx.gz"
+    assert command("solve", path, "--variances", "--out", tmp_path / "x.csv")[0] == 0
+    inverse = np.linalg.inv(mmread(path).toarray())
+    _, means, variances = np.loadtxt(tmp_path / "x.csv", delimiter=",", skiprows=1).T
+    np.testing.assert_allclose(means, inverse.sum(axis=1), atol=1e-8 * np.abs(means).max())
+    np.testing.assert_allclose(variances, np.diag(inverse), rtol=1e-7)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 40])
+def test_kalman_against_the_textbook_recursions(steps):
+    random = np.random.default_rng(0)
+    f, q = np.array([[1, 0.5], [0, 1]]), np.outer([0.125, 0.5], [0.125, 0.5])  # a singular noise
+    h, r, y = (
+        np.array([[1, 0], [1, 1.0]]),
+        np.array([[1, 0.3], [0.3, 2]]),
+        random.normal(size=(steps, 2)),
+    )
+    y[random.random(y.shape) < 0.3] = np.nan
+    mean, covariance, filtered = np.ones(2), 3 * np.eye(2), []
+    model = gaussian.StateSpace(f, q, h, r, mean, covariance)
+    for row in y:
+        seen = ~np.isnan(row)
+        gain = (
+            covariance
+            @ h[seen].T
+            @ np.linalg.inv(h[seen] @ covariance @ h[seen].T + r[seen][:, seen])
+        )
+        filtered.append(
+            (mean + gain @ (row - h @ mean)[seen], covariance - gain @ h[seen] @ covariance)
+        )
+        mean, covariance = f @ filtered[-1][0], f @ filtered[-1][1] @ f.T + q
+    smoothed = filtered[-1:]
+    for mean, covariance in filtered[-2::-1]:
+        ahead = f @ covariance @ f.T + q
+        gain, later = covariance @ f.T @ np.linalg.inv(ahead), smoothed[0]
+        smoothed.insert(
+            0,
+            (mean + gain @ (later[0] - f @ mean), covariance + gain @ (later[1] - ahead) @ gain.T),
+        )
+    for found, expected in ((model.filter(y), filtered), (model.smooth(y), smoothed)):
+        for ours, theirs in zip(found, zip(*expected, strict=True), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-7)
