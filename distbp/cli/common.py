@@ -49,3 +49,9 @@ def options(*names: str) -> Callable[[Any], Any]:
         return command
 
     return decorate
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """Those that the user set, so that a method's own defaults apply to the rest."""
+    source = click.get_current_context().get_parameter_source
+    return {n: v for n, v in values.items() if source(n) is not click.core.ParameterSource.DEFAULT}

@@ -61,3 +61,18 @@ def random(variables: int, states: str, out: str, **parameters: Any) -> None:
     counts = _whole_numbers(states, "-", "3-7")
     graph = distbp.generate.random_graph(variables, states=(counts[0], counts[-1]), **parameters)
     _write(graph, out)
+
+
+@command.command()
+@click.argument("poses", type=int)
+@click.option(
+    "--noise", default=1.0, show_default=True, help="Times 0.05 in position, 0.01 in angle."
+)
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--out", metavar="FILE", required=True, help=".g2o")
+def city(poses: int, noise: float, seed: int, out: str) -> None:
+    """The pose graph of a vehicle in a grid of streets."""
+    check_output(out, [".g2o"])
+    graph = distbp.slam.city(poses, noise, seed)[0]
+    distbp.slam.write(graph, out)
+    terminal.say(f"wrote {poses:,} poses and {len(graph.edges[0].ids):,} edges to {out}")

@@ -6,7 +6,7 @@ import numpy as np
 import distbp
 from distbp.cli import common, terminal
 from distbp.io.answers import ENDINGS
-from distbp.io.files import check_output
+from distbp.io.files import check_output, ending
 from distbp.model.evidence import parse_observation
 from distbp.runtime.stopwatch import Stopwatch
 
@@ -18,6 +18,8 @@ _SHOWN_VARIABLES, _SHOWN_STATES = 100, 12
 @click.option("--task", type=click.Choice(list(ENDINGS)), help="[default: marginals]")
 @click.option("--evidence", metavar="FILE", help="Observed states, in UAI's format.")
 @click.option("--observe", metavar="NAME=STATE", multiple=True, help="One observed state.")
+@click.option("--information", metavar="FILE", help="For a .mtx precision.  [default: all ones]")
+@click.option("--variances", is_flag=True, help="For a .mtx precision: compute them too.")
 @common.options()
 @click.option("--out", metavar="FILE", help=".parquet, .csv, or UAI's .MAR, .PR or .MAP.")
 @common.as_json
@@ -26,11 +28,23 @@ def command(
     task: str | None,
     evidence: str | None,
     observe: tuple[str, ...],
+    information: str | None,
+    variances: bool,
     out: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Compute marginals, log Z or a MAP assignment."""
+    """Compute marginals, log Z or a MAP assignment; or the means of a Gaussian in a .mtx file."""
+    if ending(model) == ".mtx":
+        from distbp.cli import solve_matrix
+
+        if evidence or observe:
+            raise distbp.InputError("a precision matrix takes no evidence; give --information")
+        return solve_matrix.solve(
+            model, information, variances, out, as_json, **common.given(options)
+        )
+    if information or variances:
+        raise distbp.InputError("--information and --variances are for .mtx files")
     task = task or "marginals"
     distbp.Options(**options)
     if out:

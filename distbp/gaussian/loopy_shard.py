@@ -27,7 +27,7 @@ class RowShard:
         ].copy()
         owners = np.searchsorted(bounds, self.cut[:, 1], "right") - 1
         # Both ends list a link's entries by the earlier row, then the later.
-        ends = np.sort(self.cut + [first, 0], axis=1)
+        ends = np.sort([*self.cut, first, 0], axis=1)
         order = np.lexsort((ends[:, 1], ends[:, 0], owners))
         self.neighbours = np.unique(owners).tolist()
         self.links = {owner: order[owners[order] == owner] for owner in self.neighbours}

@@ -25,12 +25,11 @@ ENDINGS = {
 def write_result(result: Marginals | Assignment, path: PathLike) -> None:
     """Write a result in the format that the file's ending names."""
     check_output(path, ENDINGS["map" if isinstance(result, Assignment) else "marginals"])
+    if ending(path) in (".parquet", ".csv"):
+        long = isinstance(result, Marginals) and ending(path) == ".csv"
+        return write_columns(_long(result) if long else _wide(result), path, result.summary())  # type: ignore[arg-type]
     with writing(path) as file:
-        if ending(path) == ".parquet":
-            write_parquet(file, _wide(result), result.summary())
-        elif ending(path) == ".csv":
-            write_csv(file, _wide(result) if isinstance(result, Assignment) else _long(result))
-        elif isinstance(result, Assignment):
+        if isinstance(result, Assignment):
             file.write(b"MAP\n")
             write_line(file, np.concatenate(([len(result.states)], result.states)))
         elif ending(path) == ".pr":
@@ -40,6 +39,14 @@ def write_result(result: Marginals | Assignment, path: PathLike) -> None:
             numbers = np.insert(result.beliefs.values, offsets[:-1], np.diff(offsets))
             file.write(b"MAR\n")
             write_line(file, np.concatenate(([len(offsets) - 1], numbers)))
+
+
+def write_columns(columns: dict[str, pa.Array], path: PathLike, summary: dict[str, Any]) -> None:
+    with writing(path) as file:
+        if ending(path) == ".csv":
+            write_csv(file, columns)
+        else:
+            write_parquet(file, columns, summary)
 
 
 def write_parquet(file: Any, columns: dict[str, pa.Array], summary: dict[str, Any]) -> None:

@@ -1,0 +1,49 @@
+from typing import Any
+
+import click
+
+from distbp import slam
+from distbp.cli import common, terminal
+from distbp.errors import InputError
+from distbp.io.files import check_output
+from distbp.runtime.stopwatch import Stopwatch
+from distbp.slam import writing
+from distbp.slam.optimizer import MAX_ITERATIONS
+
+
+@click.command("slam")
+@click.argument("file")
+@click.option("--robust", is_flag=True, help="Reject false loop closures, and list them.")
+@click.option("--loss", type=click.Choice(["squared", "huber", "cauchy"]), default="squared")
+@click.option("--loss-scale", type=float, help="In deviations.  [default: 1.345 or 2.385]")
+@click.option("--half-angle", is_flag=True, help="Weigh 3D rotations as g2o does.")
+@click.option("--max-iterations", default=MAX_ITERATIONS, show_default=True)
+@common.options("tolerance", "time_limit", *common.PLACEMENT)
+@click.option("--out", metavar="FILE", help=".g2o, .tum, .parquet or .csv.")
+@click.option("--covariances", is_flag=True, help="Add them to a .parquet or .csv file.")
+@click.option("--plot", metavar="PNG", help="Draw the graph before and after.")
+@common.as_json
+def command(
+    file: str, out: str | None, covariances: bool, plot: str | None, as_json: bool, **options: Any
+) -> None:
+    """Optimise a pose graph in g2o, TORO or Victoria Park format."""
+    if out:
+        writing.check(out, covariances)
+    elif covariances:
+        raise InputError("--covariances needs --out with a .parquet or .csv file")
+    if plot:
+        check_output(plot, writing.PLOT_ENDINGS)
+    clock = Stopwatch()
+    with terminal.progress() as progress:
+        with clock.phase("read"):
+            graph = slam.read(file)
+        estimate = slam.optimize(graph, progress=progress, **options)
+        with clock.phase("write"):
+            if out:
+                slam.write(estimate, out, covariances)
+            if plot:
+                writing.plot(estimate, plot)
+    facts = estimate.summary()
+    if not as_json:
+        facts["rejected"] = [f"{i}-{j}" for i, j in facts["rejected"]] or None
+    terminal.finish(facts | {"seconds": facts["seconds"] | clock.read()}, as_json)

@@ -1,0 +1,45 @@
+"""`distbp solve` on a Matrix Market file."""
+
+from typing import Any
+
+import click
+import numpy as np
+
+from distbp import gaussian
+from distbp.cli import terminal
+from distbp.columns import to_arrow
+from distbp.io.answers import write_columns
+from distbp.io.files import check_output
+
+_SHOWN = 20
+
+
+def solve(
+    model: str,
+    information: str | None,
+    variances: bool,
+    out: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    if out:
+        check_output(out, (".parquet", ".csv"))
+    with terminal.progress() as progress:
+        precision = gaussian.read(model)
+        vector = gaussian.read(information) if information else np.ones(precision.shape[0])
+        vector = vector if isinstance(vector, np.ndarray) else vector.toarray()
+        result = gaussian.solve(precision, vector.ravel(), progress=progress, **options)
+        columns = {"variable": np.arange(len(result.means)), "mean": result.means}
+        columns |= {"variance": result.variances()} if variances else {}
+    facts = result.summary() | {"information": information or "all ones"}
+    if out:
+        write_columns({name: to_arrow(values) for name, values in columns.items()}, out, facts)
+    elif not as_json:
+        terminal.table(
+            [
+                list(columns),
+                *zip(*([f"{x:.8g}" for x in c[:_SHOWN]] for c in columns.values()), strict=True),
+            ]
+        )
+        click.echo("... --out FILE writes them all\n" if len(result.means) > _SHOWN else "")
+    terminal.finish(facts, as_json)

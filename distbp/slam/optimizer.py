@@ -1,0 +1,100 @@
+"""From a pose graph to its optimum."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from distbp.errors import InputError
+from distbp.options import Options
+from distbp.results import Report
+from distbp.runtime import launch
+from distbp.runtime.stopwatch import Stopwatch
+from distbp.slam import starts
+from distbp.slam.graph import PoseGraph
+from distbp.slam.newton import SQUARED, Descent, Loss, Newton, analyse
+from distbp.slam.problem import Problem
+from distbp.slam.residuals import LOSSES, POSE
+from distbp.slam.result import Estimate
+
+MAX_ITERATIONS = 200
+_SCALES = {"squared": 1.0, "huber": 1.345, "cauchy": 2.385}  # 95% efficient on normal noise
+_FALSE = {2: 16.27, 3: 22.46}  # the chi-square of a true edge exceeds this once in a thousand
+_REJECTING = LOSSES.index("rejecting")
+
+
+def optimize(
+    graph: PoseGraph,
+    *,
+    robust: bool = False,
+    loss: str = "squared",
+    loss_scale: float | None = None,
+    half_angle: bool = False,
+    **options: Any,
+) -> Estimate:
+    """Minimise half the sum of r' W r. `options` are those of `distbp.Options`.
+
+    `robust` rejects false loop closures. `loss` may be huber or cauchy, for residuals past
+    `loss_scale` deviations. `half_angle` weighs 3D rotations as g2o does.
+    """
+    if (
+        loss not in _SCALES
+        or not 0 < (scale := _SCALES[loss] if loss_scale is None else loss_scale) < math.inf
+    ):
+        raise InputError(f"loss must be one of {', '.join(_SCALES)}, and loss_scale positive")
+    settings = Options(**{"max_iterations": MAX_ITERATIONS, "memory_limit": 1e12} | options)
+    clock, chosen = Stopwatch(), (LOSSES.index(loss), float(scale))
+    launch.warm_up(settings.shards is not None, settings.address)
+    with clock.phase("build"):
+        problem = Problem(graph, half_angle)
+        f, guess, growing = problem.factors, starts.guess(problem), starts.needs_growth(problem)
+        relative = f.ends[:, 0] < problem.world
+        closures = relative & (f.kind == POSE) & ~starts.is_odometry(problem) if robust else None
+        f.doubted[:] = relative | (f.kind != POSE) if closures is None else closures
+    with clock.phase("order"):
+        analysis = analyse(problem, settings, uses=100 if robust or growing else 6)
+    with clock.phase("build"):
+        newton = Newton(problem, analysis, settings)
+    with newton:
+        with clock.phase("initialise"):
+            candidates = [starts.chordal(newton, guess), starts.align(problem, guess.copy())]
+            judge = (_REJECTING, _FALSE[problem.dimensions] ** 0.5) if robust else chosen
+            if robust or growing:
+                candidates.append(
+                    starts.grown(newton, candidates[1], (_REJECTING, 1.0) if robust else chosen)
+                )
+            if robust:
+                candidates[0] = newton.descend(candidates[0], steps=5).states
+            costs = [problem.evaluate(states, *judge)[0] for states in candidates]
+            start = candidates[int(np.nanargmin(costs))]
+            del candidates
+        with clock.phase("solve"):
+            active = np.ones(len(f.kind), bool)
+            found = (
+                _reject(newton, start, chosen, active) if robust else newton.descend(start, chosen)
+            )
+    report = dataclasses.replace(
+        Report.of_exact(newton.tree.team.workers, clock.read(), analysis.shards),
+        method="gauss-newton",
+        converged=found.reason == "converged",
+        residual=found.residual,
+        reason=found.reason,
+        iterations=float(newton.iterations),
+    )
+    return Estimate(
+        graph, problem, analysis, settings, guess, found.states, chosen, active, half_angle, report
+    )
+
+
+def _reject(newton: Newton, states: np.ndarray, loss: Loss, active: np.ndarray) -> Descent:
+    """Drop the loop closures that disagree, and solve; repeat until the same ones disagree."""
+    problem, limit = newton.problem, _FALSE[newton.problem.dimensions]
+    for turn in range(10):
+        agreeing = ~problem.factors.doubted | (problem.evaluate(states, *SQUARED)[1] <= limit)
+        if turn and (agreeing == active).all():
+            break
+        active[:] = agreeing
+        found = newton.descend(states, loss, active)
+        states = found.states
+    return found

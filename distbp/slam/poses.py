@@ -1,0 +1,91 @@
+"""Arrays of poses: as users give them, as kernels hold them, and as rotation matrices."""
+
+import numpy as np
+
+from distbp.errors import InputError
+from distbp.slam import lie
+from partitioner.jit import kernel
+
+
+def identity(count: int, dimensions: int) -> np.ndarray:
+    return np.tile([0.0, 0, 1, 0] if dimensions == 2 else [0.0, 0, 0, 0, 0, 0, 1], (count, 1))
+
+
+def to_states(values: np.ndarray, dimensions: int) -> np.ndarray:
+    """From rows of points, of (x, y, angle), or of (x, y, z, qx, qy, qz, qw)."""
+    states = identity(len(values), dimensions)
+    states[:, :dimensions] = values[:, :dimensions]
+    if values.shape[1] == 3 and dimensions == 2:
+        states[:, 2], states[:, 3] = np.cos(values[:, 2]), np.sin(values[:, 2])
+    elif values.shape[1] == 7:
+        lengths = np.linalg.norm(values[:, 3:], axis=1, keepdims=True)
+        if (np.abs(lengths - 1) > 0.5).any():
+            raise InputError("a quaternion (qx, qy, qz, qw) must have a length near 1")
+        states[:, 3:] = values[:, 3:] / lengths
+    return states
+
+
+def from_states(states: np.ndarray) -> np.ndarray:
+    if states.shape[1] == 4:
+        return np.column_stack((states[:, :2], np.arctan2(states[:, 3], states[:, 2])))
+    return np.hstack((states[:, :3], states[:, 3:] * np.where(states[:, 6:] < 0, -1, 1)))
+
+
+def matrices(states: np.ndarray) -> np.ndarray:
+    if states.shape[1] == 4:
+        return states[:, [2, 3, 3, 2]].reshape(-1, 2, 2) * [[1, -1], [1, 1]]
+    out = np.empty((len(states), 3, 3))
+    _fill_matrices(np.ascontiguousarray(states), out)
+    return out
+
+
+@kernel
+def _fill_matrices(states: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(states)):
+        _, v, w = lie.load(states, row)
+        for a in range(3):
+            out[row, 0, a], out[row, 1, a], out[row, 2, a] = lie.rotate(v, w, lie.axis(a))
+
+
+def nearest_rotations(given: np.ndarray) -> np.ndarray:
+    """The rotation part of the states nearest to matrices of any scale."""
+    m = given / np.maximum(np.abs(given).max(axis=(1, 2), keepdims=True), 1e-300)
+    if m.shape[1] == 2:
+        angles = np.arctan2(m[:, 1, 0] - m[:, 0, 1], m[:, 0, 0] + m[:, 1, 1])
+        return np.column_stack((np.cos(angles), np.sin(angles)))
+    out = np.empty((len(m), 4))
+    _nearest_quaternions(np.ascontiguousarray(m), np.empty((2, 4, 4)), out)
+    return out
+
+
+@kernel
+def _nearest_quaternions(m: np.ndarray, work: np.ndarray, out: np.ndarray) -> None:
+    """trace(R' M) is a quadratic form in the quaternion; squaring finds its top eigenvector."""
+    for k in range(len(m)):
+        form, trace = work[0], m[k, 0, 0] + m[k, 1, 1] + m[k, 2, 2]
+        for i in range(3):
+            for j in range(3):
+                form[i, j] = m[k, i, j] + m[k, j, i] + (4 - trace) * (i == j)
+            form[i, 3] = form[3, i] = (
+                m[k, (i + 2) % 3, (i + 1) % 3] - m[k, (i + 1) % 3, (i + 2) % 3]
+            )
+        form[3, 3] = trace + 4
+        for turn in range(8):
+            old, new = work[turn & 1], work[1 - (turn & 1)]
+            unit = 1 / (old[0, 0] + old[1, 1] + old[2, 2] + old[3, 3]) ** 2
+            for i in range(4):
+                for j in range(4):
+                    new[i, j] = unit * (
+                        old[i, 0] * old[0, j]
+                        + old[i, 1] * old[1, j]
+                        + old[i, 2] * old[2, j]
+                        + old[i, 3] * old[3, j]
+                    )
+        best = 3
+        for i in range(3):
+            best = i if form[i, i] > form[best, best] else best
+        length = np.sqrt(
+            form[best, 0] ** 2 + form[best, 1] ** 2 + form[best, 2] ** 2 + form[best, 3] ** 2
+        )
+        for i in range(4):
+            out[k, i] = form[best, i] / length

@@ -1,0 +1,219 @@
+"""Residuals, Jacobians and updates. Each factor joins nodes i and j; a prior's i is the world.
+
+POSE    r = Log(Z^-1 Xi^-1 Xj)
+POINT   r = Ri' (tj - ti) - z
+GAUGE   r = 0, with the world-frame motion of j as its Jacobian
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distbp.slam import lie
+from partitioner.jit import inline, kernel, overload
+
+POSE, POINT, GAUGE = range(3)
+LOSSES = ("squared", "huber", "cauchy", "rejecting")
+_HUBER, _CAUCHY, _REJECTING = 1, 2, 3
+# The dimensions reach kernels as the length of a tuple, so each case compiles alone.
+Dimensions = tuple[int, ...]
+
+
+class Factors(NamedTuple):
+    ends: np.ndarray  # (factors, 2)
+    kind: np.ndarray
+    measured: np.ndarray  # (factors, state)
+    root: np.ndarray  # (factors, tangent, tangent): U with U' U the information
+    doubted: np.ndarray  # whether the robust loss applies
+
+
+@inline
+def _set_planar(raw: np.ndarray, column: int, t: complex, angle: float) -> None:
+    raw[0, column], raw[1, column], raw[2, column] = t.real, t.imag, angle
+
+
+def _planar(
+    dims: Dimensions, f: Factors, states: np.ndarray, k: int, raw: np.ndarray, slopes: bool
+) -> None:
+    (ti, ri), (tj, rj) = (
+        lie.load_planar(states, f.ends[k, 0]),
+        lie.load_planar(states, f.ends[k, 1]),
+    )
+    z, rz = lie.load_planar(f.measured, k)
+    t, r = (tj - ti) * ri.conjugate(), rj * ri.conjugate()
+    if f.kind[k] != POSE:
+        point = f.kind[k] == POINT
+        _set_planar(raw, 6, (z - t) * point, 0.0)
+        for column, image in enumerate((-1 + 0j, -1j, -1j * t, r, 1j * r, 0j)):
+            _set_planar(raw, column, image, 1.0 if column == 5 and not point else 0.0)
+        return
+    e = r * rz.conjugate()
+    angle = math.atan2(e.imag, e.real)
+    c = lie.bend(angle, (1 + e.real) / e.imag if e.real > 0 else e.imag / (1 - e.real))[0]
+    unbend = complex(1 - c * angle * angle, angle / 2)
+    rho = unbend.conjugate() * (t - z) * rz.conjugate()
+    _set_planar(raw, 6, -rho, -angle)
+    if slopes:
+        corner, back = rho * complex(c * angle, -0.5), unbend * r.conjugate()
+        for column, image in enumerate(
+            (-back, -1j * back, -1j * back * t - corner, unbend, 1j * unbend, corner)
+        ):
+            _set_planar(raw, column, image, 1.0 * (column == 5) - 1.0 * (column == 2))
+
+
+@inline
+def _set_spatial(
+    raw: np.ndarray, column: int, sign: float, tangent: tuple[lie.Vec, lie.Vec]
+) -> None:
+    for row in range(3):
+        raw[row, column], raw[row + 3, column] = sign * tangent[0][row], sign * tangent[1][row]
+
+
+def _spatial(
+    dims: Dimensions, f: Factors, states: np.ndarray, k: int, raw: np.ndarray, slopes: bool
+) -> None:
+    relative = lie.between(lie.load(states, f.ends[k, 0]), lie.load(states, f.ends[k, 1]))
+    (t, v, w), measured, none = relative, lie.load(f.measured, k), (0.0, 0.0, 0.0)
+    if f.kind[k] != POSE:
+        point = 1.0 * (f.kind[k] == POINT)
+        _set_spatial(raw, 12, -point, (lie.add(t, -1.0, measured[0]), none))
+        for a in range(3):
+            turned = lie.rotate(v, w, lie.axis(a))
+            _set_spatial(raw, a, -1.0, (lie.axis(a), none))
+            _set_spatial(raw, 3 + a, 1.0, (lie.cross(t, lie.axis(a)), none))
+            _set_spatial(raw, 6 + a, 1.0, (turned, none))
+            _set_spatial(raw, 9 + a, 1 - point, (none, turned))
+        return
+    rho, phi, c, slope = lie.log(lie.between(measured, relative))
+    _set_spatial(raw, 12, -1.0, (rho, phi))
+    for a in range(3 if slopes else 0):  # Jj = Jr^-1, and Ji = -Jr^-1 Ad(Xj^-1 Xi)
+        unit = lie.axis(a)
+        back, swept = lie.rotate(v, -w, unit), lie.rotate(v, -w, lie.cross(unit, t))
+        _set_spatial(raw, a, -1.0, (lie.unbend(phi, 0.5, c, back), none))
+        _set_spatial(raw, 3 + a, -1.0, lie.inverse_jacobian(rho, phi, c, slope, swept, back))
+        _set_spatial(raw, 6 + a, 1.0, (lie.unbend(phi, 0.5, c, unit), none))
+        _set_spatial(raw, 9 + a, 1.0, lie.inverse_jacobian(rho, phi, c, slope, none, unit))
+
+
+def _differentiate(
+    dims: Dimensions, f: Factors, states: np.ndarray, k: int, raw: np.ndarray, slopes: bool
+) -> None:
+    """raw = [Ji | Jj | -r]; without `slopes`, the last column at least."""
+    raise TypeError("only kernels can call this")
+
+
+@overload(_differentiate)
+def _by_dimensions(dims: Any, *rest: Any) -> Any:
+    return _planar if len(dims) == 2 else _spatial
+
+
+@inline
+def _loss(loss: int, scale: float, square: float) -> tuple[float, float]:
+    """The robust square, and its derivative: the weight."""
+    limit = scale * scale
+    if loss == _CAUCHY:
+        return limit * math.log1p(square / limit), limit / (limit + square)
+    if loss == _HUBER and square > limit:
+        return 2 * scale * math.sqrt(square) - limit, scale / math.sqrt(square)
+    if loss == _REJECTING and square > limit:  # dynamic covariance scaling (Agarwal et al., 2013)
+        return limit * (3 - 4 * limit / (limit + square)), (2 * limit / (limit + square)) ** 2
+    return square, 1.0
+
+
+@kernel
+def linearise(
+    dims: Dimensions,
+    f: Factors,
+    states: np.ndarray,
+    active: np.ndarray,
+    loss: int,
+    scale: float,
+    raw: np.ndarray,
+    squares: np.ndarray,
+    out: np.ndarray,
+) -> float:
+    """Returns the cost. Fills `squares` with r' W r, and `out`, unless empty, with whitened blocks."""
+    size = 3 * (len(dims) - 1)
+    cost, width = 0.0, 2 * size + 1
+    for k in range(len(active)):
+        _differentiate(dims, f, states, k, raw, len(out) > 0)
+        square, root = 0.0, f.root[k]
+        for row in range(size):
+            whitened = 0.0
+            for m in range(size):
+                whitened += root[row, m] * raw[m, 2 * size]
+            square += whitened * whitened
+        value, weight = _loss(loss * f.doubted[k], scale, square)
+        squares[k], cost, weight = (
+            square,
+            cost + value / 2 * active[k],
+            math.sqrt(weight) * active[k],
+        )
+        for row in range(size if len(out) else 0):
+            target = out[(k * size + row) * width :]
+            for column in range(width):
+                total = 0.0
+                for m in range(size):
+                    total += root[row, m] * raw[m, column]
+                target[column] = total * weight
+    return cost
+
+
+@kernel
+def retract(
+    states: np.ndarray, offsets: np.ndarray, step: np.ndarray, scale: float, out: np.ndarray
+) -> None:
+    """Move the first nodes by scale * step. A landmark's step has no rotation."""
+    for node in range(len(offsets) - 1):
+        d = step[offsets[node] : offsets[node + 1]]
+        if states.shape[1] == 4:
+            (t, r), angle = lie.load_planar(states, node), scale * d[2] if len(d) == 3 else 0.0
+            half = complex(math.cos(angle / 2), math.sin(angle / 2))
+            chord = half * (2 * half.imag / angle if angle else 1.0)
+            lie.store_planar(
+                out, node, t + r * chord * scale * complex(d[0], d[1]), r * half * half
+            )
+        else:
+            phi = (d[3], d[4], d[5]) if len(d) == 6 else (0.0, 0.0, 0.0)
+            moved = lie.exp(lie.scale(scale, (d[0], d[1], d[2])), lie.scale(scale, phi))
+            lie.store(out, node, lie.compose(lie.load(states, node), moved))
+
+
+@kernel
+def extend(f: Factors, nodes: np.ndarray, via: np.ndarray, states: np.ndarray) -> None:
+    """Place each of `nodes` in turn where the factor via[node] puts it, seen from its other end."""
+    for node in nodes:
+        k = via[node]
+        onward, turning = f.ends[k, 1] == node, f.kind[k] == POSE
+        source = f.ends[k, 0 if onward else 1]
+        if states.shape[1] == 4:
+            (t, r), (z, rz) = lie.load_planar(states, source), lie.load_planar(f.measured, k)
+            own = (
+                (r * rz if onward else r * rz.conjugate())
+                if turning
+                else lie.load_planar(states, node)[1]
+            )
+            lie.store_planar(states, node, t + r * z if onward else t - own * z, own)
+        else:
+            known, measured = lie.load(states, source), lie.load(f.measured, k)
+            moved = lie.compose(
+                known, measured if onward else (measured[0], measured[1], -measured[2])
+            )
+            _, v, w = moved if turning else lie.load(states, node)
+            place = moved[0] if onward else lie.add(known[0], -1.0, lie.rotate(v, w, measured[0]))
+            lie.store(states, node, (place, v, w))
+
+
+@kernel
+def square_roots(information: np.ndarray, root: np.ndarray, failed: np.ndarray) -> None:
+    """Upper Cholesky factors, and which matrices are not clearly positive definite."""
+    for k in range(len(information)):
+        for i in range(information.shape[1]):
+            for j in range(i, information.shape[1]):
+                value = information[k, i, j]
+                for m in range(i):
+                    value -= root[k, m, i] * root[k, m, j]
+                if j == i:
+                    failed[k] |= not value > 1e-15 * information[k, i, i]
+                root[k, i, j] = math.sqrt(abs(value)) if j == i else value / root[k, i, i]

@@ -1,0 +1,86 @@
+"""What optimising a pose graph returns."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from distbp.gaussian.analysis import Analysis
+from distbp.options import Options
+from distbp.results import Report
+from distbp.slam import poses
+from distbp.slam.graph import PoseGraph
+from distbp.slam.newton import Loss, Newton
+from distbp.slam.problem import Problem
+
+
+class Estimate:
+    """`poses` follow `ids`, and `landmarks` follow `landmark_ids`; both rise.
+
+    `anchors` are the poses that were held, wholly or in part, because nothing else held their
+    component. `rejected` has the id pairs of the false loop closures, which `cost` leaves out.
+    """
+
+    def __init__(
+        self,
+        graph: PoseGraph,
+        problem: Problem,
+        analysis: Analysis,
+        options: Options,
+        guess: np.ndarray,
+        states: np.ndarray,
+        loss: Loss,
+        active: np.ndarray,
+        half_angle: bool,
+        report: Report,
+    ) -> None:
+        self.graph, self.report, self.half_angle = graph, report, half_angle
+        self._solved = (problem, analysis, options)
+        self._point, self._guess = (states, loss, active), guess
+        self._posed = posed = np.flatnonzero(problem.is_pose[:-1])
+        self._marked = marked = np.flatnonzero(~problem.is_pose)
+        self.ids, self.poses = problem.ids[posed], poses.from_states(states[posed])
+        self.landmark_ids, self.landmarks = (
+            problem.ids[marked],
+            states[marked, : problem.dimensions],
+        )
+        self.anchors = np.sort(problem.ids[problem.anchors])
+        self.rejected_edges = np.flatnonzero(~active)  # counted in the order of their adding
+        self.rejected = problem.ids[problem.factors.ends[self.rejected_edges]]
+        self.cost = problem.evaluate(states, *loss, active)[0]
+
+    def __repr__(self) -> str:
+        return f"Estimate({len(self.ids):,} poses, cost={self.cost:.8g}; {self.report})"
+
+    @property
+    def initial_poses(self) -> np.ndarray:
+        """The guesses, or where there were none, the odometry."""
+        return poses.from_states(self._guess[self._posed])
+
+    @functools.cached_property
+    def initial_cost(self) -> float:
+        return self._solved[0].evaluate(self._guess)[0]
+
+    def covariances(self) -> np.ndarray:
+        """(poses, 3, 3) or (poses, 6, 6): body frame, translation first, relative to the anchors."""
+        return self._covariances[self._posed]
+
+    def landmark_covariances(self) -> np.ndarray:
+        """(landmarks, dimensions, dimensions), in the world's frame."""
+        return self._covariances[self._marked, : self.graph.dimensions, : self.graph.dimensions]
+
+    @functools.cached_property
+    def _covariances(self) -> np.ndarray:
+        with Newton(*self._solved) as newton:
+            return newton.covariances(*self._point)
+
+    def summary(self) -> dict[str, Any]:
+        return self.report.summary(cost=self.cost, initial_cost=self.initial_cost) | {
+            "poses": len(self.ids),
+            "landmarks": len(self.landmark_ids),
+            "weighting": "half-angle" if self.half_angle else "full-angle",
+            "anchors": self.anchors.tolist(),
+            "clipped_information": self._solved[0].clipped,
+            "equiv_lines": self.graph.equivalences,
+            "rejected": self.rejected.tolist(),
+        }

@@ -1,0 +1,137 @@
+"""A shard of a pose graph. It linearises its own factors, and moves its own copy of their nodes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distbp.gaussian.analysis import TreePiece
+from distbp.gaussian.fronts import Rows
+from distbp.gaussian.tree_shard import TreeShard
+from distbp.kernels.layout import padded
+from distbp.slam import poses, residuals
+from distbp.slam.residuals import Factors
+
+
+class PosePiece(NamedTuple):
+    tree: TreePiece
+    factors: Factors  # on local nodes: the tree's variables, then the fixed ones
+    is_pose: np.ndarray  # (variables,)
+    dimensions: int
+
+
+class PoseShard(TreeShard):
+    def __init__(self, number: int, given: PosePiece) -> None:
+        super().__init__(given.tree)
+        self._factors, self._is_pose, self._dimensions = given[1:]
+        self._tangent, self._variables = 3 * (self._dimensions - 1), len(self._is_pose)
+        self._squares, self._shaped = np.empty(len(self._factors.kind)), False
+
+    def own_states(self) -> np.ndarray:
+        return self._states[: self.piece.own]
+
+    def relax(
+        self, states: np.ndarray, turning: bool, weights: np.ndarray, held: np.ndarray
+    ) -> None:
+        """Set up a linear problem of the chordal start: for rotation matrices, or for positions.
+
+        Variables that are `held` keep their states. The others are solved for from zero, so that
+        values which shrink along the graph keep their digits.
+        """
+        d, f, count = self._dimensions, self._factors, self._variables
+        self._states, self._shaped = np.array(states), False
+        if turning:  # Rj' = Z' Ri'; in the plane one column says it all
+            known = poses.matrices(self._states).swapaxes(1, 2)[:, :, : 1 if d == 2 else 3].copy()
+            step = poses.matrices(f.measured).swapaxes(1, 2)
+            gap = np.zeros((1, 1, 1))
+        else:  # tj = ti + Ri z
+            known, step = self._states[:, None, :d].copy(), np.ones((len(f.kind), 1, 1))
+            gap = np.einsum(
+                "kab,kb->ka", poses.matrices(self._states)[f.ends[:, 0]], f.measured[:, :d]
+            )[:, None]
+        known[:count][~held] = 0
+        size, sides = known.shape[1:]
+        block = self._new_rows(size, sides)
+        block[:, :, :size], block[:, :, size : 2 * size], block[:, :, 2 * size :] = (
+            -step,
+            np.eye(size),
+            gap,
+        )
+        given = np.flatnonzero(
+            np.append(held, np.ones(len(known) - count, bool))[f.ends].any(axis=1)
+        )
+        block[given, :, 2 * size :] += (
+            step[given] @ known[f.ends[given, 0]] - known[f.ends[given, 1]]
+        )
+        block *= weights[:, None, None]
+        self.shape(np.full(count, size), sides)
+        self.fronts.ridge[:] = 1e30 * held
+        self._relaxed = (turning, ~held)
+
+    def relaxed(self) -> np.ndarray:
+        """The own states with that solution."""
+        (turning, solved), d, count = self._relaxed, self._dimensions, self.piece.own
+        found, solved = self.means(), solved[:count, None]
+        states = self._states[:count]
+        if not turning:
+            np.copyto(states[:, :d], found.T, where=solved)
+        elif d == 2:
+            angles = np.arctan2(-found[0, 1::2], found[0, ::2])
+            np.copyto(
+                states[:, 2:], np.column_stack((np.cos(angles), np.sin(angles))), where=solved
+            )
+        else:
+            np.copyto(
+                states[:, 3:],
+                poses.nearest_rotations(found.reshape(3, count, 3).swapaxes(0, 1)),
+                where=solved,
+            )
+        return states
+
+    def start(
+        self, states: np.ndarray, active: np.ndarray, ridge: np.ndarray, loss: int, scale: float
+    ) -> float:
+        """Linearise the `active` factors at these states. Returns their cost."""
+        if not self._shaped:
+            self._new_rows(self._tangent, 1)
+            self.shape(np.where(self._is_pose, self._tangent, self._dimensions), 1)
+            self._shaped = True
+        self._states = self._best = np.array(states)
+        self._active, self._loss, self.fronts.ridge[:] = np.array(active), (loss, scale), ridge
+        return self._linearise()
+
+    def stiffen(self, ridge: float) -> None:
+        np.maximum(self.fronts.ridge, ridge, out=self.fronts.ridge)
+
+    def move(self, scale: float, from_best: bool) -> float:
+        """Take that share of the step, which starts at the best states if `from_best`."""
+        if from_best:
+            self._best = self._origin if scale < 1 else self._states
+        self._origin = self._best if from_best else self._states
+        self._states = self._origin.copy()
+        residuals.retract(
+            self._origin, self.fronts.offsets, self.fronts.solution[0], scale, self._states
+        )
+        return self._linearise()
+
+    def retreat(self) -> float:
+        self._states = self._best
+        return self._linearise()
+
+    def _linearise(self) -> float:
+        raw = np.zeros((self._tangent, 2 * self._tangent + 1))
+        given = (self._states, self._active, *self._loss, raw, self._squares, self.rows.values)
+        return residuals.linearise((0,) * self._dimensions, self._factors, *given)
+
+    def _new_rows(self, size: int, sides: int) -> np.ndarray:
+        ends, width = self._factors.ends, 2 * size + sides
+        count = len(ends)
+        self.rows = Rows(
+            np.arange(0, 2 * count + 1, 2),
+            np.where(ends < self._variables, ends, -1).ravel(),
+            np.tile([0, size], count),
+            np.arange(count) * (size * width),
+            np.full(count, size),
+            np.full(count, width),
+            padded(count * size * width, np.float64),
+        )
+        return self.rows.values[: count * size * width].reshape(count, size, width)

@@ -1,0 +1,133 @@
+"""Pose graphs and estimates as g2o, TUM trajectories, Parquet, and a plot."""
+
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from distbp.columns import to_arrow
+from distbp.errors import InputError
+from distbp.io.answers import write_columns
+from distbp.io.files import PathLike, check_output, ending, writing
+from distbp.io.tokens import write_rows
+from distbp.slam.graph import PoseGraph
+from distbp.slam.reading import G2O
+from distbp.slam.result import Estimate
+
+ENDINGS = (".g2o", ".tum", ".txt", ".parquet", ".csv")
+PLOT_ENDINGS = (".png", ".svg", ".pdf")
+_DRAWN = 200_000  # lines of one kind in a plot
+
+
+def check(path: PathLike, covariances: bool) -> None:
+    check_output(path, (".parquet", ".csv") if covariances else ENDINGS)
+
+
+def write(what: PoseGraph | Estimate, path: PathLike, covariances: bool = False) -> None:
+    """By the file's ending. A g2o file of an estimate has its poses and the accepted edges."""
+    check(path, covariances)
+    if isinstance(what, PoseGraph) and ending(path) != ".g2o":
+        raise InputError(f"{path}: a pose graph is written as .g2o")
+    if isinstance(what, Estimate) and ending(path) in (".parquet", ".csv"):
+        return write_columns(
+            _table(what, covariances, ending(path) == ".parquet"), path, what.summary()
+        )
+    with writing(path) as file:
+        if isinstance(what, PoseGraph) or ending(path) == ".g2o":
+            _g2o(file, what)
+        elif what.graph.dimensions == 3:
+            write_rows(file, what.ids, what.poses)
+        else:
+            half, zeros = what.poses[:, 2:] / 2, np.zeros((len(what.ids), 3))
+            write_rows(
+                file, what.ids, np.hstack((what.poses[:, :2], zeros, np.sin(half), np.cos(half)))
+            )
+
+
+def _g2o(file: IO[bytes], what: PoseGraph | Estimate) -> None:
+    graph = what if isinstance(what, PoseGraph) else what.graph
+    groups = {record.method: getattr(graph, record.method) for record in G2O.values()}
+    if isinstance(what, Estimate):
+        groups |= {
+            "poses": [(what.ids, what.poses)],
+            "landmarks": [(what.landmark_ids, what.landmarks)],
+        }
+        if len(what.rejected):
+            groups["edges"] = [
+                [
+                    np.delete(np.concatenate(c), what.rejected_edges, 0)
+                    for c in zip(*graph.edges, strict=True)
+                ]
+            ]
+    records = {tag: record for tag, record in G2O.items() if record.dimensions == graph.dimensions}
+    if any(record.offset and groups[record.method] for record in records.values()):
+        file.write(b"PARAMS_SE3OFFSET 0 0 0 0 0 0 0 1\n")
+    for tag, record in records.items():
+        for ids, values, *information in groups[record.method]:
+            upper = [matrices[(..., *np.triu_indices(record.matrix))] for matrices in information]
+            write_rows(file, tag, ids, *["0"] * record.offset, values, *upper)
+    write_rows(file, "FIX", graph.fixed)
+
+
+def _table(estimate: Estimate, covariances: bool, nested: bool) -> dict[str, pa.Array]:
+    """The poses, then any landmarks, whose rotations are null."""
+    d, size, count = estimate.graph.dimensions, estimate.graph.tangent, len(estimate.landmarks)
+    names = ["x", "y", "theta"] if d == 2 else ["x", "y", "z", "qx", "qy", "qz", "qw"]
+    columns = {"id": to_arrow(np.append(estimate.ids, estimate.landmark_ids))}
+    if count:
+        columns["kind"] = pa.array(["pose"] * len(estimate.ids) + ["landmark"] * count)
+    for axis, name in enumerate(names):
+        marks = to_arrow(estimate.landmarks[:, axis]) if axis < d else pa.nulls(count, pa.float64())
+        columns[name] = pa.concat_arrays([to_arrow(estimate.poses[:, axis]), marks])
+    if covariances:
+        marked = np.pad(estimate.landmark_covariances(), ((0, 0), (0, size - d), (0, size - d)))
+        blocks = np.concatenate((estimate.covariances(), marked))
+        if nested:
+            columns["covariance"] = pa.FixedSizeListArray.from_arrays(
+                to_arrow(blocks.ravel()), size**2
+            )
+        else:
+            columns |= {
+                f"cov_{i}{j}": to_arrow(blocks[:, i, j])
+                for i, j in np.transpose(np.triu_indices(size))
+            }
+    return columns
+
+
+def plot(estimate: Estimate, path: PathLike) -> None:
+    """The graph from above, before and after."""
+    from matplotlib.figure import Figure
+
+    check_output(path, PLOT_ENDINGS)
+    edges = np.searchsorted(
+        estimate.ids,
+        np.concatenate([np.empty((0, 2), int), *(e.ids for e in estimate.graph.edges)]),
+    )
+    kinds = np.abs(edges[:, 0] - edges[:, 1]) == 1
+    kinds = np.where(np.isin(np.arange(len(edges)), estimate.rejected_edges), 2, kinds)
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    views = (
+        ("Before", estimate.initial_poses, estimate.initial_cost),
+        ("After", estimate.poses, estimate.cost),
+    )
+    for axes, (title, places, cost) in zip(figure.subplots(1, 2), views, strict=True):
+        for kind, colour, label in (
+            (2, "#f3b6b6", "rejected"),
+            (0, "#e8a33d", "loop closures"),
+            (1, "#1f5fa8", "odometry"),
+        ):
+            chosen = edges[kinds == kind]
+            lines = places[chosen[:: 1 + len(chosen) // _DRAWN], :2]
+            if len(lines):
+                broken = np.pad(lines, ((0, 0), (0, 1), (0, 0)), constant_values=np.nan)
+                axes.plot(*broken.reshape(-1, 2).T, color=colour, linewidth=0.5, label=label)
+        axes.set(title=f"{title}: cost {cost:.6g}", xlabel="x", ylabel="y")
+        axes.set_aspect("equal", "datalim")
+    if len(estimate.landmarks):
+        axes.plot(
+            *estimate.landmarks[:, :2].T, ".", color="#2a8a4a", markersize=3, label="landmarks"
+        )
+    if axes.lines:
+        axes.legend(loc="upper right")
+    with writing(path) as file:
+        figure.savefig(file, format=ending(path)[1:], dpi=110)
