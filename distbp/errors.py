@@ -42,8 +42,9 @@ class MemoryLimitError(InputError):
 
     def __str__(self) -> str:
         return (
-            f"exact inference needs {'more than ' * self.at_least}{show_bytes(self.needed)} of memory, "
-            f"and the limit is {show_bytes(self.limit)}: raise the memory limit or use another method"
+            f"exact inference needs {'more than ' * self.at_least}{show_bytes(self.needed)} "
+            f"of memory, and the limit is {show_bytes(self.limit)}: "
+            "raise the memory limit or use another method"
         )
 
 

@@ -71,7 +71,7 @@ def minimum_degree(starts: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
             _Quotient(pool, *lists, ones, zeros[1], np.arange(count), *links),
             len(neighbours),
             order,
-        ):  # type: ignore[call-arg]
+        ):
             order[count - hubs.sum() :] = np.flatnonzero(hubs)
             return order
         room *= 3

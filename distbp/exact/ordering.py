@@ -21,7 +21,7 @@ def total_size(tree: CliqueTree, log_sizes: np.ndarray) -> float:
 
 
 def sweep(graph: Graph) -> np.ndarray:
-    """Backwards through a breadth-first search from a far corner: perfect on trees, good on grids."""
+    """A breadth-first search from a far corner, reversed: perfect on trees, good on grids."""
     found = breadth_first(*graph)
     corners = found.order[np.flatnonzero(np.diff(found.component, append=len(found.order)))]
     return breadth_first(*graph, roots=corners).order[::-1].astype(np.int64)

@@ -306,7 +306,7 @@ def visit(
 def load_unaries(
     plan: Plan, state: State, unary: np.ndarray, starts: np.ndarray
 ) -> tuple[float, int]:
-    """`starts` is by rank. Returns the log of what scaling removed, and an impossible rank or -1."""
+    """`starts` is by rank. Returns the log of the scale removed, and an impossible rank or -1."""
     scale = 0.0
     for rank in range(len(starts)):
         values, flat = _table(plan, state, rank), True

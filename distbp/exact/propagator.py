@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -64,7 +65,8 @@ class Propagator:
         self.state = kernels.State(
             pool,
             np.zeros(len(table_start), bool),
-            *np.zeros((2, len(table_start))),
+            low=np.zeros(len(table_start)),
+            high=np.zeros(len(table_start)),
             flat=np.zeros(len(states), bool),
             maximising=np.zeros(cliques, bool),
             modes=np.zeros(cliques, np.int64),
@@ -124,7 +126,7 @@ class Propagator:
         return self._marginals(), self._by_group(beliefs, starts)
 
     def table(self, clique: int, ranks: np.ndarray) -> np.ndarray:
-        """The joint of some of a clique's ranks: of a root after collecting, else after both passes."""
+        """The joint of ranks of one clique: of a root after collecting, else after both passes."""
         state = self.state._replace(query=ranks)
         everything = PREPARE | CONTRACT | FINISH
         kernels.visit(
@@ -179,7 +181,8 @@ class Propagator:
             for part in group.shape_rows(layout.states):
                 shape = layout.states[group.scopes[part[0]]]
                 values = beliefs[starts[factor] : starts[factor + len(part)]]
-                joint[(part, *map(slice, shape))] = values.reshape(-1, *shape)  # type: ignore[arg-type]
+                index: list[Any] = [part, *map(slice, shape)]
+                joint[tuple(index)] = values.reshape(-1, *shape)
                 factor += len(part)
             found.append(joint)
         return found
@@ -200,11 +203,13 @@ class Propagator:
         operands = counts.max(initial=0)
         axes = np.diff(tree.residual_start + tree.separator_start).max(initial=0)
         work = contraction.Work(
-            *np.zeros((2, axes), np.int64),
-            np.zeros((operands, axes), np.int64),
-            *np.zeros((2, operands), np.int64),
+            sizes=np.zeros(axes, np.int64),
+            counter=np.zeros(axes, np.int64),
+            strides=np.zeros((operands, axes), np.int64),
+            base=np.zeros(operands, np.int64),
+            run=np.zeros(operands, np.int64),
             moving=np.zeros(operands, bool),
-            index=np.empty(room, np.uint32),
+            offsets=np.empty(room, np.uint32),
             blocks=np.empty(room),
         )
         return kernels.Operands(work, np.zeros(axes, np.int64), *np.zeros((2, operands), np.int64))

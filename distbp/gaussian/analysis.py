@@ -54,7 +54,7 @@ class Analysis:
             options.workers or cores(), 1 + int(self.work.sum() // _THREAD)
         )
         self._cut(wanted)
-        if order is None and self.bytes < 20 * options.memory_limit:
+        if order is None and self.bytes < 200 * options.memory_limit:
             serial = self.work[self.level > 0].sum() * (1 - 1 / wanted)
             lopsided = options.shards and serial > self.work.sum() / 4
             if lopsided or uses * (self.work.sum() / 3 + serial / 2) > _DISSECTION * len(sizes):

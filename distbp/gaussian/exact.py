@@ -35,6 +35,8 @@ def analyse(
 ) -> Analysis:
     """A tree in which `pairs` of variables share a clique too."""
     count, matrix = len(system.sizes), system.precision
+    starts: np.ndarray | None
+    members: np.ndarray | None
     if system.rows is not None:
         starts, members = system.rows.member_start, system.rows.variable
     elif count == matrix.shape[0] and pairs is None:
@@ -61,7 +63,7 @@ def analyse(
 def factorised(
     system: System, analysis: Analysis, options: Options, keep: bool = False
 ) -> Iterator[tuple[TreeTeam, Outcome]]:
-    """Shards that hold the factorisation and the means. With `keep`, also the square-root messages."""
+    """Shards that hold the factorisation and the means; with `keep`, the messages too."""
     sizes = system.sizes[analysis.tree.order]
     given, sides = system.rows, system.information.shape[1]
     if given is None:

@@ -74,7 +74,7 @@ def place_slots(
     sizes: np.ndarray,
     slots: np.ndarray,
 ) -> int:
-    """Messages that are not `lasting` share a stack, in both directions. Returns the room needed."""
+    """Messages that are not `lasting` share a stack, up and down. Returns the room needed."""
     top = 0
     for clique in range(len(sizes)):
         slots[clique] = top

@@ -43,7 +43,7 @@ class StateSpace:
             return Estimates(exact.means(team, system).reshape(len(seen), -1), blocks)
 
     def filter(self, observations: ArrayLike) -> Estimates:
-        """Each state given the observations up to then: the message from the past, times its own."""
+        """Each state given the observations up to then: the past's message, times its own."""
         system, seen = self._system(observations, 1)  # the last clique holds two states
         settings, size = Options(workers=1, memory_limit=np.inf), seen.shape[2] - 1
         analysis = exact.analyse(system, settings, order=np.arange(len(seen) + 1))
@@ -52,7 +52,9 @@ class StateSpace:
         assert system.rows is not None
         prior = system.rows.values[: size * (size + 1)].reshape(1, size, -1)
         predicted = np.concatenate((prior, messages.reshape(-1, size, size + 1)))
-        roots = np.linalg.qr(np.concatenate((predicted, seen), axis=1), mode="r")[:, :size]
+        roots = np.asarray(np.linalg.qr(np.concatenate((predicted, seen), axis=1), mode="r"))[
+            :, :size
+        ]
         inverse = np.linalg.inv(roots[..., :size])
         return Estimates((inverse @ roots[..., size:])[..., 0], inverse @ inverse.swapaxes(1, 2))
 

@@ -80,7 +80,7 @@ def solve(
                     continue
                 with clock.phase("solve"):
                     scale *= math.sqrt(np.einsum("i,i", column / scale, column / scale))
-                    team.call("start", lambda n, b=column / scale: (b[bounds[n] : bounds[n + 1]],))  # type: ignore[misc]
+                    team.call("start", [(b,) for b in np.split(column / scale, bounds[1:-1])])
                     runs.append(
                         _gradients(team, correct, stop) if correct else _plain(team, options, stop)
                     )
@@ -132,7 +132,7 @@ def _plain(team: Team, options: Options, stop: Stop) -> tuple[float, int, str]:
     sweeps, best = 0, 1.0
     while True:
         sweeps = min(sweeps + max(4, sweeps // 8), options.max_iterations)
-        team.call("allow", lambda _, given=(sweeps, options.damping or 0.0): given)  # type: ignore[misc]
+        team.tell("allow", sweeps, options.damping or 0.0)
         (team.run_in_rounds if options.deterministic else team.run_free)(lambda _: None)
         with np.errstate(all="ignore"):
             left = math.sqrt(sum(team.round("check")))
@@ -149,8 +149,8 @@ def _coarse_solver(team: Team, entries: int) -> Iterator[Callable[[Any], list[np
 
     local = Options(workers=1, memory_limit=max(40 * entries, 1e8))
     for halvings in _HALVINGS:
-        first = np.cumsum([0, *team.call("cluster", lambda _, count=halvings: (count,))])  # type: ignore[misc]
-        team.call("number", lambda shard, first=first: (first[shard],))  # type: ignore[misc]
+        first = np.cumsum([0, *team.tell("cluster", halvings)])
+        team.call("number", [(start,) for start in first])
         blocks, touched = zip(*team.round("coarse_rows"), strict=True)
         parts = [
             sparse.csr_array((b.data, ids[b.indices], b.indptr), (b.shape[0], first[-1]))
@@ -174,7 +174,7 @@ def _coarse_solver(team: Team, entries: int) -> Iterator[Callable[[Any], list[np
 
             def correct(sides: Any) -> list[np.ndarray]:
                 summed = np.bincount(joined, np.concatenate(sides), first[-1])
-                (found,) = tree.team.call("solve_again", lambda _: (summed,))
+                (found,) = tree.team.tell("solve_again", summed)
                 return [found[ranks] for ranks in places]
 
             yield correct
@@ -189,19 +189,15 @@ def _gradients(
     iteration, best = 0, math.inf
     while True:
         sides = team.call("coarse_residual")
-        team.round_each("direct", lambda n, found=correct(sides): (found[n], 0.0))  # type: ignore[misc]
+        team.round_each("direct", [(found, 0.0) for found in correct(sides)])
         step, before, reason = 1.0, math.inf, None
         while True:
-            squares, products, sides = zip(
-                *team.call("smooth", lambda _, s=step: (s,)), strict=True
-            )  # type: ignore[misc]
+            squares, products, sides = zip(*team.tell("smooth", step), strict=True)
             if reason := stop(iteration, math.sqrt(sum(squares))):
                 break
             keep, before, iteration = sum(products) / before, sum(products), iteration + 1
-            found = correct(sides)
-            slopes, curvatures = zip(
-                *team.round_each("direct", lambda n, f=found, k=keep: (f[n], k)), strict=True
-            )  # type: ignore[misc]
+            given = [(found, keep) for found in correct(sides)]
+            slopes, curvatures = zip(*team.round_each("direct", given), strict=True)
             if not sum(curvatures) > 0:
                 raise NotPositiveDefiniteError(_INDEFINITE)
             step = sum(slopes) / sum(curvatures)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.jit import inline, kernel, uint64
+from partitioner.jit import inline, int64, kernel, uint64
 
 
 class Matrix(NamedTuple):
@@ -97,19 +97,23 @@ def smooth(
     y: np.ndarray,
 ) -> tuple[float, float]:
     """x += step p, r -= step q, and y = the smoother applied to r. Returns r . r and r . y."""
-    squares = product = 0.0
+    # The neighbour just computed is kept in a register, since each row waits for it.
+    squares = product = latest = 0.0
     for row in range(len(r)):
         x[row] += step * p[row]
-        r[row] -= step * q[row]
-        squares += r[row] * r[row]
-        y[row] = (r[row] - _sum(a, a.start[row], a.later[row], y)) * variances[row]
+        value = r[row] = r[row] - step * q[row]
+        squares += value * value
+        first, last, coupling = int64(a.start[row]), int64(a.later[row]), 0.0
+        if first < last and a.column[uint64(last - 1)] == row - 1:
+            last, coupling = last - 1, a.value[uint64(last - 1)] * variances[row]
+        y[row] = latest = (value - _sum(a, first, last, y)) * variances[row] - coupling * latest
     for back in range(len(r)):
-        row, total = uint64(len(r) - 1 - back), 0.0
-        for count in range(a.cut[row] - a.later[row]):  # the entry just computed comes last
-            entry = uint64(a.cut[row] - 1 - count)
-            total += a.value[entry] * y[a.column[entry]]
-        y[row] -= total * variances[row]
-        product += r[row] * y[row]
+        row = uint64(len(r) - 1 - back)
+        first, last, coupling = int64(a.later[row]), int64(a.cut[row]), 0.0
+        if first < last and a.column[uint64(first)] == len(r) - back:
+            first, coupling = first + 1, a.value[uint64(first)] * variances[row]
+        y[row] = latest = y[row] - _sum(a, first, last, y) * variances[row] - coupling * latest
+        product += r[row] * latest
     return squares, product
 
 

@@ -11,7 +11,10 @@ from distbp.runtime.worker import Progress
 from partitioner.contraction import coarsen
 from partitioner.graph import Graph
 
-DIVERGED = "plain Gaussian belief propagation diverged: the matrix is too far from diagonally dominant, or not positive definite. Use the accelerated or the exact method"
+DIVERGED = (
+    "plain Gaussian belief propagation diverged: the matrix is too far from diagonally dominant, "
+    "or not positive definite. Use the accelerated or the exact method"
+)
 
 
 class RowShard:
@@ -27,7 +30,7 @@ class RowShard:
         ].copy()
         owners = np.searchsorted(bounds, self.cut[:, 1], "right") - 1
         # Both ends list a link's entries by the earlier row, then the later.
-        ends = np.sort([*self.cut, first, 0], axis=1)
+        ends = np.sort(np.add(self.cut, [first, 0]), axis=1)
         order = np.lexsort((ends[:, 1], ends[:, 0], owners))
         self.neighbours = np.unique(owners).tolist()
         self.links = {owner: order[owners[order] == owner] for owner in self.neighbours}
@@ -93,7 +96,7 @@ class PlainShard(RowShard):
             return None
         self._news.discard(neighbour)
         sent = self._messages[len(self._mirror) + self.links[neighbour]]
-        return np.concatenate((super().outgoing(neighbour, True), sent), axis=None)
+        return np.concatenate((self.shared[0, self.cut[self.links[neighbour], 0]], sent), axis=None)
 
     def absorb(self, neighbour: int, values: np.ndarray) -> None:
         link = self.links[neighbour]
@@ -130,7 +133,7 @@ class KrylovShard(RowShard):
         self._first = first
 
     def coarse_rows(self) -> tuple[Any, np.ndarray]:
-        """With the clusters shared: this shard's part of Z' A Z, and the clusters that it touches."""
+        """With the clusters shared: its part of Z' A Z, and the clusters that it touches."""
         from scipy import sparse
 
         assert self._cluster is not None
@@ -170,11 +173,11 @@ class KrylovShard(RowShard):
         )
 
     def smooth(self, step: float) -> tuple[float, float, np.ndarray]:
-        """Take the step, and share the smoothed residual y. Returns r . r, r . y and Z' (r - A y)."""
+        """Step, and share the smoothed residual y. Returns r . r, r . y and Z' (r - A y)."""
         y, coarse = self.shared[0], np.zeros(self._touched)
         sums = kernels.smooth(self.a, self._variances, step, self._p, self._q, self._x, self.r, y)
         kernels.restrict(self._az, self._local, self._shape, self.r, y, coarse)
-        return *sums, coarse
+        return sums[0], sums[1], coarse
 
     def direct(self, corrections: np.ndarray, keep: float) -> tuple[float, float]:
         """A new direction p. Returns r . p and p . A p."""

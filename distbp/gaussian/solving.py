@@ -78,7 +78,8 @@ class Solver:
     """Solves one model after another, and analyses each pattern of entries only once."""
 
     def __init__(self, *, accelerate: bool = True, **options: Any) -> None:
-        self.options, self._accelerate = Options(**{"tolerance": TOLERANCE} | options), accelerate
+        options.setdefault("tolerance", TOLERANCE)
+        self.options, self._accelerate = Options(**options), accelerate
         if self.options.method == "trws":
             raise InputError("a Gaussian model takes the methods auto, exact and loopy")
         self._analysed: tuple[tuple[np.ndarray, ...], Analysis] | None = None
@@ -120,7 +121,11 @@ class Solver:
                     means, log_det = exact.means(team, system), outcome.log_det
                 report = Report.of_exact(team.team.workers, clock.read(), analysis.shards)
                 found = means, dataclasses.replace(report, residual=loopy.residual(system, means))
-        means = found[0] if np.ndim(information) == 2 else self.shaped(found[0][:, 0], system.sizes)
+        means = (
+            found[0]
+            if np.asarray(information).ndim == 2
+            else self.shaped(found[0][:, 0], system.sizes)
+        )
         solution = Solution(self, system, means, found[1])
         if log_det is not None:
             solution.log_det = log_det
@@ -191,7 +196,7 @@ def _system(precision: Any, information: ArrayLike | None) -> System:
     vector = np.zeros(count) if information is None else real(information, "the information")
     if vector.ndim not in (1, 2) or len(vector) != count or vector.shape[1:] == (0,):
         raise InputError(
-            f"the information must have the shape ({count},) or ({count}, sides), not {vector.shape}"
+            f"the information needs the shape ({count},) or ({count}, sides), not {vector.shape}"
         )
     return System(
         np.ones(count, np.int64),

@@ -30,7 +30,7 @@ class TreeTeam:
         factor_start: np.ndarray | None,
         factor_bytes: int,
     ) -> None:
-        """contents(shard, piece, the ranks of its variables) is what `shard_class` is built from."""
+        """contents(shard, piece, the ranks of its variables) goes to `shard_class`."""
         self.analysis = analysis
         self.ranks: dict[int, np.ndarray] = {}
 
@@ -59,7 +59,7 @@ class TreeTeam:
         """Factorise, in the square-root form if `rooted`, and find the means."""
         log_det = gain = 0.0
         for level in range(self.analysis.levels):
-            run = self.team.round if level else self._everyone
+            run = self.team.round if level else self.team.tell
             for shard, (part, gained, failed) in enumerate(run("eliminate", level, rooted)):
                 if failed >= 0:
                     return Outcome(0.0, 0.0, np.inf, int(self.variables(shard)[failed]))
@@ -92,10 +92,7 @@ class TreeTeam:
 
     def _down(self, method: str) -> list[Any]:
         top = self.analysis.levels - 1
-        answers = self._everyone(method, top)
+        answers = self.team.tell(method, top)
         for level in range(top - 1, -1, -1):
             answers = self.team.round(method, level)
         return answers
-
-    def _everyone(self, method: str, *arguments: Any) -> list[Any]:
-        return self.team.call(method, lambda _: arguments)

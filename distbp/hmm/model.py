@@ -41,7 +41,7 @@ class HMM:
             self.emission is not None and len(self.emission) != count
         ):
             raise InputError(
-                f"with {count} states, transition must be ({count}, {count}) and emission ({count}, symbols)"
+                f"transition must be ({count}, {count}) and emission ({count}, symbols)"
             )
 
     def __repr__(self) -> str:
@@ -122,16 +122,20 @@ class HMM:
         else:
             logs, removed = data.scaled
             emission = padded(logs, in_logs=True)
-        tables = map(padded, (self.start[None], self.transition, self.transition.T))
+        start, onward, back = map(padded, (self.start[None], self.transition, self.transition.T))
         watchful = bool(min(self.transition.min(), self.start.min()) < _SAFE)
-        return passes.Chain(count, *tables, emission, data.symbols, watchful), removed  # type: ignore[call-arg]
+        return passes.Chain(count, start, onward, back, emission, data.symbols, watchful), removed
 
     def _forward(
         self, data: Sequences, out: np.ndarray, strict: bool = True
     ) -> tuple[np.ndarray, Algebra, passes.Chain]:
         """In probabilities, unless a state that matters would underflow; then in logarithms."""
-        tables = [self.start, self.transition, *([self.emission] if data.logs is None else [])]
-        smallest = min(table.min(where=table > 0, initial=1) for table in tables)  # type: ignore[union-attr]
+        tables = [
+            self.start,
+            self.transition,
+        ]
+        tables += [self.emission] if data.logs is None and self.emission is not None else []
+        smallest = min(table.min(where=table > 0, initial=1) for table in tables)
         if data.logs is not None and min(self.transition.min(), self.start.min()) < _SAFE:
             smallest = min(
                 smallest, math.exp(data.scaled[0].min(where=data.logs > -np.inf, initial=0))

@@ -131,7 +131,7 @@ def backward(
 ) -> int:
     """Turn the filter in `out` into the posterior probabilities.
 
-    Unless empty, `moves` and `emitted` gain the expected counts, shaped like `onward` and `emission`.
+    Unless empty, `moves` and `emitted` gain expected counts, shaped like `onward` and `emission`.
     """
     states, width = chain.states, width_of(algebra, chain.states)
     beta, ahead = 0, width  # in `work`: b(t), and e(t + 1) * b(t + 1)

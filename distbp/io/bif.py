@@ -139,10 +139,10 @@ def write(graph: FactorGraph, path: PathLike) -> None:
             head = " | ".join(filter(None, [names[variable], ", ".join(names[p] for p in parents)]))
             rows = network.table(variable).reshape(-1, len(states[variable])).tolist()
             lines = [f"probability ( {head} ) {{"]
-            for labels, row in zip(
+            for given, row in zip(
                 itertools.product(*(states[p] for p in parents)), rows, strict=True
-            ):  # type: ignore[assignment]
-                key = f"({', '.join(labels)})" if parents else "table"
+            ):
+                key = f"({', '.join(given)})" if parents else "table"
                 lines.append(f"  {key} {', '.join(map(repr, row))};")
             file.write("\n".join([*lines, "}\n"]).encode())
 

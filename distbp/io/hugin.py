@@ -30,13 +30,13 @@ def read(path: PathLike) -> BayesianNetwork:
             tables.append((scanner.line, words(head[1].replace("|", " ")), _attributes(scanner)))
     for line, names, attributes in tables:
         with builder.at(line):
-            ids, states = builder.family(names[0] if names else "", names[1:])
+            ids, families = builder.family(names[0] if names else "", names[1:])
             if "data" not in attributes and "model_data" in attributes:
                 raise InputError("this table is given by expressions; have Hugin generate its data")
-        size = math.prod(map(len, states))
-        line, text = attributes.get("data", (line, None))
+        size = math.prod(map(len, families))
+        line, text = attributes.get("data", (line, ""))
         with builder.at(line):
-            builder.define(ids, np.ones(size) if text is None else numbers(text, size))
+            builder.define(ids, numbers(text, size) if "data" in attributes else np.ones(size))
     return builder.finish()
 
 

@@ -9,7 +9,8 @@ from distbp.errors import InputError
 from distbp.io.files import PathLike
 from distbp.io.tokens import Tokens
 
-_BANNER = r"%%?matrixmarket\s+matrix\s+(coordinate|array)\s+(?:real|double|integer)\s+(general|symmetric)\b"
+_BANNER = r"%%?matrixmarket\s+matrix\s+(coordinate|array)"
+_BANNER += r"\s+(?:real|double|integer)\s+(general|symmetric)\b"
 _MAX_EMPTY = 2**26  # rows beyond the number of entries
 
 
@@ -20,7 +21,8 @@ def read(path: PathLike) -> Any:
     tokens = Tokens(path)
     if not (banner := re.match(_BANNER, tokens.heading.lower())):
         raise InputError(
-            f"{path}:1: expected the banner '%%MatrixMarket matrix', coordinate or array, real or integer, and general or symmetric"
+            f"{path}:1: expected the banner '%%MatrixMarket matrix', coordinate or array, "
+            "real or integer, and general or symmetric"
         )
     head, mirrored = 3 if banner[1] == "coordinate" else 2, banner[2] == "symmetric"
     tokens.require_count(head, "the size of the matrix")

@@ -25,7 +25,7 @@ class Work(NamedTuple):
     base: np.ndarray  # (operands,) where each one's present block starts
     run: np.ndarray  # (operands,) its runs' length in a block: contiguous, or constant if negative
     moving: np.ndarray  # (operands,) whether it differs between blocks
-    index: np.ndarray  # for each operand, the offset of each entry of a block
+    offsets: np.ndarray  # for each operand, the offset of each entry of a block
     blocks: np.ndarray
 
 
@@ -52,7 +52,7 @@ def zero(mode: int) -> float:
 @inline
 def _multiply(mode: int, work: Work, pool: np.ndarray, k: int, block: np.ndarray) -> None:
     size, run, table = len(block), work.run[k], pool[work.base[k] :]
-    index = work.index[k * size :]
+    index = work.offsets[k * size :]
     if run >= _RUN:
         for start in range(0, size, run):
             source, target = table[index[start] :], block[start:]
@@ -71,7 +71,7 @@ def _multiply(mode: int, work: Work, pool: np.ndarray, k: int, block: np.ndarray
 @inline
 def _add(mode: int, work: Work, pool: np.ndarray, k: int, block: np.ndarray) -> None:
     size, run, table = len(block), work.run[k], pool[work.base[k] :]
-    index = work.index[k * size :]
+    index = work.offsets[k * size :]
     if run >= _RUN:
         for start in range(0, size, run):
             source, target = block[start:], table[index[start] :]
@@ -92,7 +92,7 @@ def _add(mode: int, work: Work, pool: np.ndarray, k: int, block: np.ndarray) -> 
 
 @inline
 def _describe(work: Work, k: int, inner: int, axes: int, size: int) -> None:
-    index, filled = work.index[k * size :], 1
+    index, filled = work.offsets[k * size :], 1
     index[0], contiguous, constant = 0, 1, 1
     for axis in range(axes - 1, inner - 1, -1):
         stride, states = work.strides[k, axis], work.sizes[axis]

@@ -54,7 +54,7 @@ class TrwsEngine(ShardedEngine):
             reason = next((reason for reason, holds in ending.items() if holds), None)
             # Decoding costs about an iteration, so it grows rarer.
             allowed = min(done + min(1 + done // 4, 4 + done // 20), options.max_iterations - 1)
-            team.call("allow", lambda _, given=(allowed, improved): given)  # type: ignore[misc]
+            team.tell("allow", allowed, improved)
             progress = Progress(residual, done * self._slots, self._slots)
             self._watch(progress)
             if reason:

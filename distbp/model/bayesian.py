@@ -96,7 +96,7 @@ class BayesianNetwork(FactorGraph):
 
     @classmethod
     def of(cls, graph: FactorGraph) -> Self:
-        """The same model as a network. Each factor must be its last variable's conditional table."""
+        """The same model as a network. Each factor must be its last variable's table."""
         if isinstance(graph, cls) and graph.is_plain:
             return graph
         network, count = cls(), graph.num_variables
@@ -145,7 +145,8 @@ class BayesianNetwork(FactorGraph):
     def _checked(title: str, shape: list[int], table: ArrayLike) -> np.ndarray:
         if Table(table).parameters.shape != tuple(shape):
             raise InputError(
-                f"the table of {title} needs the shape {tuple(shape)}, parents first; got {np.shape(table)}"
+                f"the table of {title} needs the shape {tuple(shape)}, parents first; "
+                f"got {np.shape(table)}"
             )
         probabilities = np.asarray(table, float)
         sums = probabilities.sum(axis=-1, keepdims=True)

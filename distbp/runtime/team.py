@@ -8,6 +8,7 @@ from typing import Any
 
 from distbp.runtime.worker import Progress, Shard, Status
 
+PerShard = Callable[[int], tuple[Any, ...]] | Sequence[tuple[Any, ...]]
 Watcher = Callable[[Progress], None]
 
 _POLL = 0.2  # seconds between reports of progress
@@ -63,17 +64,19 @@ class Team(abc.ABC):
     def _by_shard(self, answers: list[dict[int, Any]]) -> list[Any]:
         return [answers[host][shard] for shard, host in enumerate(self.hosts)]
 
-    def call(self, method: str, arguments: Callable[[int], tuple[Any, ...]] | None = None) -> Any:
+    def call(self, method: str, arguments: PerShard | None = None) -> Any:
         """Call a method of every shard, with arguments(shard); return the results by shard."""
         return self._to_each("call", (method,), arguments)
 
-    def _to_each(
-        self, name: str, common: tuple[Any, ...], arguments: Callable[[int], tuple[Any, ...]] | None
-    ) -> list[Any]:
-        calls = []
+    def tell(self, method: str, *arguments: Any) -> list[Any]:
+        """Like `call`, with the same arguments for all."""
+        return self.call(method, [arguments] * self.shards)
+
+    def _to_each(self, name: str, common: tuple[Any, ...], arguments: PerShard | None) -> list[Any]:
+        calls, of = [], arguments.__getitem__ if isinstance(arguments, Sequence) else arguments
         for worker in range(self.workers):
             owned = [shard for shard, host in enumerate(self.hosts) if host == worker]
-            given = {shard: arguments(shard) if arguments else () for shard in owned}
+            given = {shard: of(shard) if of else () for shard in owned}
             calls.append(self._start(worker, name, *common, given))
         return self._by_shard(self._wait(calls))
 
@@ -81,7 +84,7 @@ class Team(abc.ABC):
         """Like `call`, after every boundary has been exchanged and with nothing in flight."""
         return self._by_shard(self._everyone("round", next(_epochs), method, *arguments))
 
-    def round_each(self, method: str, arguments: Callable[[int], tuple[Any, ...]]) -> Any:
+    def round_each(self, method: str, arguments: PerShard) -> Any:
         """A round in which each shard has its own arguments."""
         return self._to_each("round_each", (next(_epochs), method), arguments)
 

@@ -174,20 +174,18 @@ class Newton:
         if not self.rooted and not outcome.condition < limit:
             self.rooted, outcome = True, self.tree.solve(True)
         if not outcome.condition < SINGULAR and damp:  # free directions stay as they are
-            self.tree.team.call(
-                "stiffen", lambda _: (1e-14 * self._stiffness / len(self._free) or 1.0,)
-            )
+            self.tree.team.tell("stiffen", 1e-14 * self._stiffness / len(self._free) or 1.0)
             outcome = self.tree.solve(True)
         if not outcome.condition < SINGULAR:
             node = self._free[outcome.weakest]
             kind = "pose" if self.problem.is_pose[node] else "landmark"
             raise NotPositiveDefiniteError(
-                f"the measurements do not determine {kind} {self.problem.ids[node]} in every direction"
+                f"the measurements do not fully determine {kind} {self.problem.ids[node]}"
             )
         return outcome
 
     def _all(self, method: str, *arguments: Any) -> float:
-        return sum(self.tree.team.call(method, lambda _: arguments))
+        return sum(self.tree.team.tell(method, *arguments))
 
     def _of(self, values: np.ndarray, shard: int) -> np.ndarray:
         return values.take(self._nodes[shard], axis=0)

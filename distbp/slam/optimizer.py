@@ -43,7 +43,8 @@ def optimize(
         or not 0 < (scale := _SCALES[loss] if loss_scale is None else loss_scale) < math.inf
     ):
         raise InputError(f"loss must be one of {', '.join(_SCALES)}, and loss_scale positive")
-    settings = Options(**{"max_iterations": MAX_ITERATIONS, "memory_limit": 1e12} | options)
+    options.setdefault("max_iterations", MAX_ITERATIONS)
+    settings = Options(**options)
     clock, chosen = Stopwatch(), (LOSSES.index(loss), float(scale))
     launch.warm_up(settings.shards is not None, settings.address)
     with clock.phase("build"):
@@ -59,21 +60,17 @@ def optimize(
     with newton:
         with clock.phase("initialise"):
             candidates = [starts.chordal(newton, guess), starts.align(problem, guess.copy())]
-            judge = (_REJECTING, _FALSE[problem.dimensions] ** 0.5) if robust else chosen
-            if robust or growing:
-                candidates.append(
-                    starts.grown(newton, candidates[1], (_REJECTING, 1.0) if robust else chosen)
-                )
             if robust:
-                candidates[0] = newton.descend(candidates[0], steps=5).states
-            costs = [problem.evaluate(states, *judge)[0] for states in candidates]
-            start = candidates[int(np.nanargmin(costs))]
-            del candidates
+                candidates = _doubting_starts(newton, *candidates)
+            elif growing:
+                candidates.append(starts.grown(newton, candidates[1], chosen))
         with clock.phase("solve"):
-            active = np.ones(len(f.kind), bool)
-            found = (
-                _reject(newton, start, chosen, active) if robust else newton.descend(start, chosen)
-            )
+            if robust:
+                found, active = _best_consensus(newton, candidates, chosen)
+            else:
+                costs = [problem.evaluate(states, *chosen)[0] for states in candidates]
+                found = newton.descend(candidates[int(np.nanargmin(costs))], chosen)
+                active = np.ones(len(f.kind), bool)
     report = dataclasses.replace(
         Report.of_exact(newton.tree.team.workers, clock.read(), analysis.shards),
         method="gauss-newton",
@@ -87,10 +84,30 @@ def optimize(
     )
 
 
+def _doubting_starts(newton: Newton, chordal: np.ndarray, guess: np.ndarray) -> list[np.ndarray]:
+    """No one start suits all: growth copes with drift, but is strict with noisy true closures."""
+    grown = starts.grown(newton, guess, (_REJECTING, 1.0))
+    gentle = (LOSSES.index("cauchy"), _SCALES["cauchy"])
+    eased = [newton.descend(s, gentle, steps=20, tolerance=1e-3).states for s in (grown, guess)]
+    return [grown, *eased, newton.descend(chordal, steps=5).states]
+
+
+def _best_consensus(
+    newton: Newton, candidates: list[np.ndarray], loss: Loss
+) -> tuple[Descent, np.ndarray]:
+    """Each rejected edge costs as much as the worst one kept. Later candidates must win by one."""
+    price, outcomes = _FALSE[newton.problem.dimensions] / 2, []
+    for number, states in enumerate(candidates):
+        active = np.ones(len(newton.problem.factors.kind), bool)
+        found = _reject(newton, states, loss, active)
+        outcomes.append((found.cost + price * ((~active).sum() + number), found, active))
+    return min(outcomes, key=lambda outcome: outcome[0])[1:]
+
+
 def _reject(newton: Newton, states: np.ndarray, loss: Loss, active: np.ndarray) -> Descent:
     """Drop the loop closures that disagree, and solve; repeat until the same ones disagree."""
     problem, limit = newton.problem, _FALSE[newton.problem.dimensions]
-    for turn in range(10):
+    for turn in range(6):
         agreeing = ~problem.factors.doubted | (problem.evaluate(states, *SQUARED)[1] <= limit)
         if turn and (agreeing == active).all():
             break

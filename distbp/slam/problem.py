@@ -122,7 +122,9 @@ class Problem:
                 poses.to_states(values, self.dimensions),
                 np.zeros(len(ids), bool),
             )
-            residuals.square_roots(np.require(information, requirements="CW"), f.root[rows], failed)
+            residuals.square_roots(
+                np.require(information, requirements=["C", "W"]), f.root[rows], failed
+            )
             if failed.any():
                 eigenvalues, axes = np.linalg.eigh(information[failed])
                 scale = np.abs(eigenvalues).max(axis=1, keepdims=True)

@@ -67,7 +67,7 @@ def read(path: PathLike) -> PoseGraph:
         _add(graph, tokens, tag, lines, sizes)
     if graph is None:
         raise tokens.error(0, "the file has no poses or edges")
-    graph.equivalences = len(others.get("EQUIV", [[]])[0])
+    graph.equivalences = len(others["EQUIV"][0]) if "EQUIV" in others else 0
     if "FIX" in others:
         places = np.concatenate(
             [np.arange(line + 1, line + size) for line, size in zip(*others["FIX"], strict=True)]

@@ -133,7 +133,7 @@ def linearise(
     squares: np.ndarray,
     out: np.ndarray,
 ) -> float:
-    """Returns the cost. Fills `squares` with r' W r, and `out`, unless empty, with whitened blocks."""
+    """The cost. `squares` gets r' W r, and `out`, unless empty, the whitened blocks."""
     size = 3 * (len(dims) - 1)
     cost, width = 0.0, 2 * size + 1
     for k in range(len(active)):

@@ -62,7 +62,7 @@ class Estimate:
         return self._solved[0].evaluate(self._guess)[0]
 
     def covariances(self) -> np.ndarray:
-        """(poses, 3, 3) or (poses, 6, 6): body frame, translation first, relative to the anchors."""
+        """(poses, 3, 3) or (poses, 6, 6): body frame, translation first, given the anchors."""
         return self._covariances[self._posed]
 
     def landmark_covariances(self) -> np.ndarray:

@@ -95,7 +95,7 @@ class PoseShard(TreeShard):
             self._new_rows(self._tangent, 1)
             self.shape(np.where(self._is_pose, self._tangent, self._dimensions), 1)
             self._shaped = True
-        self._states = self._best = np.array(states)
+        self._states = self._best = self._origin = np.array(states)
         self._active, self._loss, self.fronts.ridge[:] = np.array(active), (loss, scale), ridge
         return self._linearise()
 

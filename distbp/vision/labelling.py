@@ -115,7 +115,7 @@ def solve(
     best = map_assignment(graph, **{"tolerance": TOLERANCE} | options)
     labels, confidence = best.states.reshape(shape[:2]).astype(np.int32), None
     if reach is not None:
-        rough = {"method": "auto", "tolerance": 1e-2, "max_iterations": 30}
+        rough: dict[str, Any] = {"method": "auto", "tolerance": 1e-2, "max_iterations": 30}
         beliefs = marginals(graph, **options | rough).beliefs.values.reshape(*shape[:2], -1)
         near = np.abs(np.arange(beliefs.shape[2], dtype=np.int32) - labels[..., None]) <= reach
         confidence = np.minimum(beliefs.sum(axis=2, where=near), 1)

@@ -72,7 +72,7 @@ def _interior(colours: np.ndarray, marked: np.ndarray, slack: int) -> np.ndarray
 def _dominant(colours: np.ndarray, marked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The colours that fill strokes, and for each marked pixel the one it has, or -1."""
     rest = colours[_interior(colours, marked, _SAME // 2)]
-    fewest, centres = max(len(rest) // 100, 3), []
+    fewest, centres = max(len(rest) // 100, 3), list[tuple[int, ...]]()
     while len(rest) >= fewest and len(centres) <= MAX_CLASSES:
         cells = np.unique(rest // 16, axis=0, return_inverse=True)[1]
         centre = np.median(rest[cells == np.bincount(cells).argmax()], axis=0)

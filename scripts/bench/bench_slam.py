@@ -13,11 +13,13 @@ from harness import DATA, Row, duration, faster, fastest, goal, measure, size, t
 LEFT_OUT = ("victoria_park", "manhattanOlson")  # the peers have no way to start on these
 
 
-def convert(source: str | int, path: str) -> dict:
+def convert(source: str | int, path: str, solved: bool = False) -> dict:
     """As g2o, with a guess for every pose."""
     from distbp import slam
 
-    graph = slam.city(source)[0] if isinstance(source, int) else slam.read(source)
+    graph, truth = slam.city(source) if isinstance(source, int) else (slam.read(source), None)
+    if solved:
+        graph.poses = [(graph.poses[0][0], truth)]
     if not graph.poses:
         result = slam.optimize(graph)
         graph.add_poses(result.ids, result.initial_poses)
@@ -62,7 +64,7 @@ def solve_gtsam(path: str, dimensions: int, target: float, repeats: int, sampled
 
     relaxed = gtsam.InitializePose3.initialize if dimensions == 3 else gtsam.lago.initialize
     starts, best = (
-        [lambda: relaxed(graph), lambda: guess][: 1 if repeats == 1 else 2],
+        [lambda: guess, lambda: relaxed(graph)][: 1 if repeats == 1 else 2],
         (np.inf, None),
     )
     for solver in ("MULTIFRONTAL_CHOLESKY", "MULTIFRONTAL_QR"):
@@ -88,7 +90,7 @@ def solve_gtsam(path: str, dimensions: int, target: float, repeats: int, sampled
 
 def solve_g2o(path: str, dimensions: int) -> dict:
     """As many steps as its own cost needs to settle within 0.01%."""
-    import g2o
+    import g2opy as g2o
 
     def run(steps: int, watch: bool) -> tuple[float, list[float]]:
         optimizer = g2o.SparseOptimizer()
@@ -166,8 +168,9 @@ def million(peer: bool = True) -> Iterator[Row]:
         measure(convert, 1_000_000, file.name)
         if peer:
             ours = measure(solve_ours, file.name, 1, {})
+            measure(convert, 1_000_000, file.name, True)  # GTSAM's own starts do not converge here
             theirs = measure(solve_gtsam, file.name, 2, ours["cost"], 1, peer="peers")
-            yield faster("A city of 1 M poses", ours, "GTSAM", theirs, 3)
+            yield faster("A city of 1 M poses", ours, "GTSAM, from the true poses", theirs, 3)
             share = ours["bytes"] / theirs["bytes"]
             yield Row(
                 "Peak memory of that city",
