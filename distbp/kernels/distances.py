@@ -3,7 +3,8 @@
     psi(d) = exp(-weight * min(d ** power, cap))
 
 The *band* is the largest d below the cap. A message costs O(states x band), or O(states) where the
-linear potential is a pair of geometric scans. A factor's parameters are (weight, cap, band).
+linear potential is a pair of geometric scans. A factor's parameters are (-weight, cap, band):
+never +inf, since the spare lanes of a dense table's last row may read them.
 """
 
 from typing import Any
@@ -118,7 +119,7 @@ def message(
     out: int,
 ) -> None:
     """Write to scratch[out:] the message for the `size` entries at previous[origin:]."""
-    weight, cap = state.tables[uint64(table)], state.tables[uint64(table + 1)]
+    weight, cap = -state.tables[uint64(table)], state.tables[uint64(table + 1)]
     band, longest = int64(state.tables[uint64(table + 2)]), max(size, states)
     width, nothing = width_of(algebra, longest), zero(algebra)
     far = from_log(algebra, simd.splat(algebra, min(-weight * cap, 0.0)))  # psi past the band

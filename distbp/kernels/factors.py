@@ -127,7 +127,7 @@ def log_row(algebra: Algebra, state: Any, slot: int, other: int, states: int, s:
     apart = simd.maximum(apart, 0.0 - apart)
     if kind == POTTS:
         return simd.where(apart > 0.0, simd.splat(algebra, state.tables[table]), 0.0)
-    weight, cap = state.tables[table], state.tables[table + 1]
+    weight, cap = -state.tables[table], state.tables[table + 1]
     return distances.log_potential(apart, weight, cap, kind == QUADRATIC)
 
 

@@ -75,6 +75,9 @@ def _content(
         weight, cap = (given, np.ones_like(given)) if group.kind is Potts else given.T
         squared = group.kind is TruncatedQuadratic
         kind = factors.QUADRATIC if squared else factors.LINEAR
-        parameters = np.stack((weight, cap, group.bands), axis=-1)
+        # A cap below 1 only scales the weight.
+        parameters = np.stack(
+            (-weight * np.minimum(cap, 1), np.maximum(cap, 1), group.bands), axis=-1
+        )
     order = np.tile(np.arange(parameters.shape[1], dtype=np.uint32), (2, 1))
     return kind, parameters, np.arange(len(given), dtype=np.uint32), np.zeros(len(given)), order

@@ -78,7 +78,7 @@ def read(path: PathLike) -> PoseGraph:
             for given, *_ in (*graph.poses, *graph.landmarks, *graph.edges, *graph.observations)
         ]
         tokens.require(
-            np.isin(ids, np.concatenate(named or [[]], axis=None)),
+            np.isin(ids, np.concatenate([ids[:0], *named], axis=None)),
             places,
             "FIX needs the id of a pose or a landmark",
         )

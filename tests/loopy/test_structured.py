@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import distbp
+from tests import oracles
 
 POTENTIALS = [
     (distbp.TruncatedLinear, 1, [0, 0.4, 1, 2, 3.5, 7, 21, np.inf]),
@@ -66,3 +67,19 @@ def test_grid_neighbourhoods_with_a_mask(shape, neighbours, reach):
     near = (steps.max(axis=2) == 1) & (steps.sum(axis=2) <= reach) & np.outer(mask, mask)
     edges = distbp.grid_edges(x, neighbours, mask)
     assert sorted(map(sorted, edges.tolist())) == np.argwhere(np.triu(near)).tolist()
+
+
+def test_an_infinite_weight_does_not_leak_into_the_table_beside_it():
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        model = oracles.Model(
+            [np.array([0, -np.inf]) if v == 0 else np.zeros(2) for v in range(9)], []
+        )
+        for child, weight in enumerate(random.permutation([np.inf] * 3 + [-1] + [np.nan] * 4), 1):
+            scope = (int(random.integers(child)), child)
+            if np.isnan(weight):
+                model.factors.append((scope, random.normal(size=(2, 2))))
+            else:
+                model.add_potts(scope, weight)
+        result = distbp.marginals(model.graph(), method="loopy")
+        np.testing.assert_allclose(result.beliefs[:], oracles.marginals(model.joint()), atol=1e-6)
