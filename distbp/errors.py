@@ -60,3 +60,14 @@ class NotPositiveDefiniteError(InputError):
 
 class DivergenceError(DistbpError, ArithmeticError):
     """An iteration ran away."""
+
+
+class ActorLostError(ClusterError):
+    """An actor died or fell silent. Solvers replace it and go on."""
+
+    def __init__(self, message: str, worker: int) -> None:
+        super().__init__(message, worker)
+        self.worker = worker
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -14,11 +14,13 @@ from distbp.exact import elimination
 from distbp.exact.junction import JunctionTree
 from distbp.exact.layout import Layout
 from distbp.loopy.engine import LoopyEngine
+from distbp.loopy.sources import GraphSource
 from distbp.loopy.trws import TrwsEngine
 from distbp.model.evidence import Evidence, Observations
 from distbp.model.graph import FactorGraph
 from distbp.options import Options
 from distbp.results import Assignment, Marginals
+from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
 
 HUGE = 250_000  # unobserved variables from which auto tries only graphs with few loops
@@ -90,7 +92,8 @@ class Solver:
             raise InputError("trws needs factors of at most two variables; use auto or loopy")
         kind = TrwsEngine if pairwise and self.options.method != "loopy" else LoopyEngine
         with self._sharded(kind, clock) as engine:
-            return engine.map_assignment(observed, warm)
+            engine.source.ask(observed)
+            return engine.map_assignment(warm)
 
     def close(self) -> None:
         """Free the shards. A later solve builds them again."""
@@ -111,7 +114,8 @@ class Solver:
         if tree := self._exact(observed, clock):
             return tree.marginals(factor_beliefs=factor_beliefs)
         with self._sharded(LoopyEngine, clock) as engine:
-            return engine.marginals(observed, warm, factor_beliefs, last)
+            engine.source.ask(observed, factor_beliefs, last)
+            return engine.marginals(warm)
 
     def _exact(self, observed: Observations, clock: Stopwatch) -> JunctionTree | None:
         """The tree to answer with, if the method asks for one or auto finds that it fits."""
@@ -134,12 +138,16 @@ class Solver:
             engine.close(healthy)
 
     @contextlib.contextmanager
-    def _sharded(self, kind: type, clock: Stopwatch) -> Iterator[Any]:
+    def _sharded(self, kind: type[LoopyEngine | TrwsEngine], clock: Stopwatch) -> Iterator[Any]:
         purpose = (kind, self.graph.num_variables, len(self.graph.groups))
         if purpose != self._built_for:
             self.close()
         if self._engine is None:
-            self._engine, self._built_for = kind(self.graph, self.options, clock), purpose
+            with clock.phase("start"):
+                launch.warm_up(self.options.shards is not None, self.options.address)
+            with clock.phase("partition"):
+                source = GraphSource(self.graph, self.options, kind.tolerates_cuts, clock)
+            self._engine, self._built_for = kind(source, self.options, clock), purpose
             self._finalizer = weakref.finalize(self, self._engine.close)
             self._finalizer.atexit = False
         try:

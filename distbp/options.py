@@ -28,6 +28,8 @@ class Options:
     workers: int | None = None  # the most threads or actors; None: one a core
     address: str | None = None  # of a Ray cluster
     placement_timeout: float = 300.0  # seconds to wait for room on the cluster
+    checkpoint: Any = None  # a folder to save the run in now and then, and to resume from
+    checkpoint_interval: float = 30.0  # seconds, or more if saving would cost over 3% of them
     seed: int = 0  # for METIS
     progress: Callable[[Progress], None] | None = None
 
@@ -44,6 +46,7 @@ class Options:
         self._check("shards", int, lambda n: 0 < n <= MAX_SHARDS, f"from 1 to {MAX_SHARDS}")
         self._check("workers", int, lambda n: n > 0, "a positive integer")
         self._check("placement_timeout", float, lambda x: x > 0, "a positive number of seconds")
+        self._check("checkpoint_interval", float, lambda x: x > 0, "a positive number of seconds")
         self._check("seed", int, lambda n: 0 <= n < 2**31, "an integer from 0 to 2^31 - 1")
         if self.address is not None and self.shards is None:
             raise InputError("an address needs shards: without them the solve runs in this process")

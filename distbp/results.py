@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from distbp.model.graph import FactorGraph
+from distbp.runtime.worker import Usage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Report:
     shards: int
     workers: int
     seconds: dict[str, float]  # by phase
+    restarts: int = 0  # of lost actors
+    usage: Sequence[Usage] = dataclasses.field(default=(), repr=False)  # by shard
 
     @classmethod
     def of_exact(cls, workers: int, seconds: dict[str, float], shards: int = 1) -> "Report":
@@ -32,7 +36,7 @@ class Report:
 
     def summary(self, **values: float | None) -> dict[str, Any]:
         """`values` and the report, fit for JSON: None stands for what is not finite."""
-        facts = values | dataclasses.asdict(self)
+        facts = values | {name: fact for name, fact in vars(self).items() if name != "usage"}
         return {
             name: None if isinstance(fact, float) and not math.isfinite(fact) else fact
             for name, fact in facts.items()

@@ -30,6 +30,8 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "workers": (int, "The most actors or threads.  [default: one a core]"),
     "address": (str, "A Ray cluster.  [default: RAY_ADDRESS, else an embedded Ray]"),
     "placement_timeout": (float, "Seconds to wait for room on the cluster."),
+    "checkpoint": (str, "A folder to save the run in, and to resume from."),
+    "checkpoint_interval": (float, "Seconds between checkpoints."),
     "seed": (int, "For partitioning and other random choices."),
 }
 PLACEMENT = ("shards", "workers", "address", "placement_timeout")

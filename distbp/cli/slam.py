@@ -18,7 +18,7 @@ from distbp.slam.optimizer import MAX_ITERATIONS
 @click.option("--loss-scale", type=float, help="In deviations.  [default: 1.345 or 2.385]")
 @click.option("--half-angle", is_flag=True, help="Weigh 3D rotations as g2o does.")
 @click.option("--max-iterations", default=MAX_ITERATIONS, show_default=True)
-@common.options("tolerance", "time_limit", *common.PLACEMENT)
+@common.options("tolerance", "time_limit", "checkpoint", "checkpoint_interval", *common.PLACEMENT)
 @click.option("--out", metavar="FILE", help=".g2o, .tum, .parquet or .csv.")
 @click.option("--covariances", is_flag=True, help="Add them to a .parquet or .csv file.")
 @click.option("--plot", metavar="PNG", help="Draw the graph before and after.")

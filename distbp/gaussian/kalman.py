@@ -10,6 +10,7 @@ from distbp.errors import InputError
 from distbp.gaussian import exact
 from distbp.gaussian.graph import GaussianGraph, real, symmetric
 from distbp.options import Options
+from distbp.runtime import launch
 
 _FLOOR = 1e-14  # a variance of zero becomes this share of the largest in the model
 
@@ -34,6 +35,7 @@ class StateSpace:
     mean: ArrayLike
     covariance: ArrayLike
 
+    @launch.restarting
     def smooth(self, observations: ArrayLike, **options: Any) -> Estimates:
         """Each state given all observations."""
         system, seen = self._system(observations, 0)

@@ -38,6 +38,7 @@ class Solution:
         return f"Solution({len(self._system.sizes):,} variables; {self.report})"
 
     @functools.cached_property
+    @launch.restarting
     def log_det(self) -> float:
         """Of the precision."""
         with exact.factorised(
@@ -50,6 +51,7 @@ class Solution:
         diagonals, sizes = np.einsum("vii->vi", self.covariances()), self._system.sizes
         return self._solver.shaped(diagonals[np.arange(diagonals.shape[1]) < sizes[:, None]], sizes)
 
+    @launch.restarting
     def covariances(self, pairs: ArrayLike | None = None) -> np.ndarray:
         """(variables, size, size), or for any `pairs` of variables (pairs, size, size).
 
@@ -80,10 +82,13 @@ class Solver:
     def __init__(self, *, accelerate: bool = True, **options: Any) -> None:
         options.setdefault("tolerance", TOLERANCE)
         self.options, self._accelerate = Options(**options), accelerate
+        if self.options.checkpoint is not None:
+            raise InputError("a linear Gaussian solve takes a few passes, and has no checkpoints")
         if self.options.method == "trws":
             raise InputError("a Gaussian model takes the methods auto, exact and loopy")
         self._analysed: tuple[tuple[np.ndarray, ...], Analysis] | None = None
 
+    @launch.restarting
     def solve(self, precision: Any, information: ArrayLike | None = None) -> Solution:
         clock, options = Stopwatch(), self.options
         launch.warm_up(options.shards is not None, options.address)

@@ -7,6 +7,8 @@ import time
 import numpy as np
 
 from distbp.errors import ContradictionError
+from distbp.io import checkpoints
+from distbp.io.places import Place
 from distbp.kernels import rows, sweep
 from distbp.kernels.simd import MAX_LANES
 from distbp.loopy import arithmetic
@@ -78,6 +80,7 @@ class LoopyShard:
         self._log_scale, impossible = self._form.set_unary(np.require(unary, requirements="W"))
         if impossible >= 0:
             raise LocalContradiction(self._number, impossible)
+        self._cold = not warm
         if not warm:
             self._form.start_messages()
         elif self._algebra.logarithmic:
@@ -102,7 +105,14 @@ class LoopyShard:
             self._exports[neighbour] = (starts, widths, int(widths.sum()))
         return form
 
-    # What the runtime needs of any shard
+    def save(self, generation: Place) -> str:
+        return checkpoints.save_array(generation, self._number, self._state.messages)
+
+    def restore(self, generation: Place, expected: str) -> bool:
+        """A shard that has messages of its own keeps them. False if the file is torn."""
+        return not self._cold or checkpoints.load_into(
+            self._state.messages, generation, self._number, expected
+        )
 
     def progress(self) -> Progress:
         return Progress(self._residual, self._updates, self._structure.slots)

@@ -1,23 +1,17 @@
-"""What the drivers of loopy BP and TRW-S share: building the shards and collecting from them."""
+"""What the drivers of loopy BP and TRW-S share: the team, its recovery, and checkpoints."""
 
-import contextlib
-import dataclasses
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
-
-from distbp.errors import ContradictionError
-from distbp.loopy import placement, search
-from distbp.loopy.pieces import Cutter
+from distbp.io import places
+from distbp.io.checkpoints import Checkpoints, fingerprint
+from distbp.loopy.arithmetic import Arithmetic
 from distbp.loopy.shard import LocalContradiction
-from distbp.model.evidence import Observations
-from distbp.model.graph import FactorGraph
-from distbp.model.groups import merge
+from distbp.loopy.sources import Source
 from distbp.options import Options
-from distbp.results import Assignment, Report, States
-from distbp.runtime import launch
+from distbp.results import Report
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.runtime.worker import Progress
 
@@ -28,23 +22,16 @@ class ShardedEngine:
     shard_class: ClassVar[type]
     tolerates_cuts: ClassVar[bool] = False  # whether threads pay even if most factors are cut
 
-    def __init__(self, graph: FactorGraph, options: Options, clock: Stopwatch) -> None:
-        self._graph, self._options, self._clock = graph, options, clock
+    def __init__(self, source: Source, options: Options, clock: Stopwatch) -> None:
+        self.source, self._options, self._clock = source, options, clock
         self._watch = options.progress or (lambda progress: None)
-        with self._clock.phase("start"):
-            launch.warm_up(options.shards is not None, options.address)
-        with self._clock.phase("partition"):
-            self._groups, self._places = merge(graph.groups)
-            self._slots = sum(group.scopes.size for group in self._groups)
-            self._division = placement.divide(graph, self._groups, options, self.tolerates_cuts)
-        with self._clock.phase("start"):
-            self._team = placement.start_team(self._division, self._groups, options)
+        self._checkpoints: Checkpoints | None = None
+        with clock.phase("start"):
+            self._team = source.start()
         try:
-            with self._clock.phase("build"):
-                cutter = Cutter(self._division, self._groups, compact=options.shards is not None)
-                self._team.load(self.shard_class, cutter.piece)
-                del cutter
-                self._profiles = self._team.call("profile")
+            with clock.phase("build"):
+                source.load(self._team, self.shard_class)
+                self._profiles = self._team.recovering(lambda _: self._team.call("profile"))
         except BaseException:
             self.close(healthy=False)
             raise
@@ -52,59 +39,44 @@ class ShardedEngine:
     def close(self, healthy: bool = True) -> None:
         self._team.close(healthy)
 
-    def _prepare(self, observations: Observations, *settings: Any) -> list[Any]:
-        unary = observations.log_unary()
-        return self._team.call("prepare", lambda n: (*settings, self._division.take(unary, n)))
-
-    def _gather_states(self, parts: list[np.ndarray]) -> np.ndarray:
-        states = np.empty(self._graph.num_variables, np.int64)
-        for shard, part in enumerate(parts):
-            states[self._division.members(shard)] = part
-        return states
-
-    def _assignment(
-        self,
-        observations: Observations,
-        states: np.ndarray,
-        value: float,
-        bound: float | None,
-        report: Report,
-        optimal: bool = False,
-    ) -> Assignment:
-        """Polish an assignment by local search, unless it is known to be `optimal`."""
-        if bound is not None:
-            optimal = bound - value <= 1e-9 * max(1, abs(bound))
-        if not optimal:
-            with self._clock.phase("polish"):
-                problem = (self._graph, self._groups, observations)
-                states, value = search.improve(*problem, states, value, bound, self._options.seed)
-        report = dataclasses.replace(report, seconds=report.seconds | self._clock.read())
-        if value == -math.inf:
-            reason = "no assignment of non-zero probability was found"
-            report = dataclasses.replace(report, converged=False, reason=reason)
-        bound = None if bound is None else max(bound, value)
-        return Assignment(self._graph, States.of(self._graph, states), value, bound, report)
-
-    @contextlib.contextmanager
-    def _naming_contradictions(self) -> Iterator[None]:
+    def _recovering(self, solve: Callable[[bool], Any], warm: bool) -> Any:
+        """After a loss the survivors go on from their messages, unless the bits must repeat."""
+        resume = not self._options.deterministic
         try:
-            yield
+            return self._team.recovering(lambda again: solve(resume if again else warm))
         except LocalContradiction as error:
-            shard, local = error.args
-            ids = np.arange(self._graph.num_variables)[self._division.members(shard)]
-            raise ContradictionError(int(ids[local]), self._graph.name(ids[local])) from None
+            raise self.source.contradiction(*error.args) from None
 
-    def _report(self, method: str, progress: Progress, reason: str, damping: float = 0.0) -> Report:
-        return Report(
-            method=method,
-            exact=False,
-            converged=reason == "converged",
-            residual=progress.residual,
-            reason=reason,
-            iterations=progress.sweeps,
-            updates=progress.updates,
-            damping=damping,
-            shards=self._team.shards,
-            workers=self._team.workers,
-            seconds=self._clock.read(),
-        )
+    def _prepare(self, chosen: Arithmetic, *settings: Any) -> list[Any]:
+        """Shards that have no messages of their own take those of the last checkpoint."""
+        options, team = self._options, self._team
+        answers = self.source.prepare(team, *settings)
+        if options.checkpoint is not None:
+            run = fingerprint(
+                [self.source.fingerprint(), self.shard_class.__name__, chosen, team.shards]
+            )
+            self._checkpoints = Checkpoints(options.checkpoint, run, options.checkpoint_interval)
+            with places.visible(self._checkpoints.folder) as probe:
+                places.require_seen(self._checkpoints.folder, team.everywhere(probe.exists))
+            self._checkpoints.restore(
+                lambda folder, sums: all(team.call("restore", [(folder, s) for s in sums]))
+            )
+        return answers
+
+    @property
+    def _due(self) -> float:
+        return self._checkpoints.due if self._checkpoints else math.inf
+
+    def _checkpoint(self) -> None:
+        """If one is due."""
+        if self._checkpoints and time.monotonic() >= self._due:
+            with self._clock.phase("checkpoint"):
+                self._checkpoints.save(lambda folder: self._team.tell("save", folder))
+
+    def _report(
+        self, method: str, progress: Progress, reason: str, damping: float = 0.0
+    ) -> Callable[[], Report]:
+        team, usage = self._team, self._team.usage()
+        work = (progress.sweeps, progress.updates, damping, team.shards, team.workers)
+        outcome = (method, False, reason == "converged", progress.residual, reason)
+        return lambda: Report(*outcome, *work, self._clock.read(), team.restarts, usage)

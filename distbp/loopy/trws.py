@@ -3,12 +3,11 @@
 import bisect
 import math
 import time
+from typing import Any
 
 from distbp.loopy import arithmetic
 from distbp.loopy.sharded import ShardedEngine
 from distbp.loopy.trws_shard import TrwsShard
-from distbp.model.evidence import Observations
-from distbp.results import Assignment
 from distbp.runtime.worker import Progress
 
 _WINDOW = 10  # the fewest iterations over which a stall is judged
@@ -17,21 +16,24 @@ _WINDOW = 10  # the fewest iterations over which a stall is judged
 class TrwsEngine(ShardedEngine):
     shard_class = TrwsShard
 
-    def map_assignment(self, observations: Observations, warm: bool) -> Assignment:
+    def map_assignment(self, warm: bool) -> Any:
         chosen = arithmetic.choose_for_trws(self._profiles, self._options.tolerance)
-        with self._naming_contradictions():
-            with self._clock.phase("build"):
-                scales, margins = zip(*self._prepare(observations, chosen, warm), strict=True)
-            with self._clock.phase("solve"):
-                bound, residual, reason, progress = self._solve(sum(margins))
-        with self._clock.phase("collect"):
-            states = self._gather_states(self._team.call("best_states"))
-            value = observations.log_value(states)
-        bound += self._graph.log_constant + sum(scales) + sum(margins)
-        report = self._report("trws", progress._replace(residual=residual), reason)
-        return self._assignment(observations, states, value, bound, report)
 
-    def _solve(self, margin: float) -> tuple[float, float, str, Progress]:
+        def solve(warm: bool) -> Any:
+            with self._clock.phase("build"):
+                scales, margins = zip(*self._prepare(chosen, chosen, warm), strict=True)
+            with self._clock.phase("solve"):
+                bound, reason, progress = self._solve(sum(margins))
+            with self._clock.phase("collect"):
+                self.source.offer(self._team, "best_states")
+            bound += self.source.log_constant + sum(scales) + sum(margins)
+            return self.source.assignment(
+                self._team, bound, False, self._report("trws", progress, reason)
+            )
+
+        return self._recovering(solve, warm)
+
+    def _solve(self, margin: float) -> tuple[float, str, Progress]:
         """Values here are scaled so that no factor exceeds 0: minus the value is the energy."""
         options, team = self._options, self._team
         deadline = time.monotonic() + (options.time_limit or math.inf)
@@ -55,10 +57,11 @@ class TrwsEngine(ShardedEngine):
             # Decoding costs about an iteration, so it grows rarer.
             allowed = min(done + min(1 + done // 4, 4 + done // 20), options.max_iterations - 1)
             team.tell("allow", allowed, improved)
-            progress = Progress(residual, done * self._slots, self._slots)
+            progress = Progress(residual, done * self.source.slots, self.source.slots)
             self._watch(progress)
             if reason:
-                return bound, residual, reason, progress
+                return bound, reason, progress
+            self._checkpoint()
             run(lambda _: None)
             done = max(done, allowed)
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from distbp.io import checkpoints
+from distbp.io.places import Place
 from distbp.kernels import factors, rows, trws, vector
 from distbp.loopy import arithmetic, terms
 from distbp.loopy.arithmetic import Arithmetic
@@ -30,6 +32,7 @@ class TrwsShard:
     def prepare(self, chosen: Arithmetic, warm: bool, unary: np.ndarray) -> tuple[float, float]:
         """Returns the log of what scaling removed, and what rounding may cost the bound."""
         structure, algebra = self._structure, chosen.algebra
+        self._cold = not warm or chosen != self._arithmetic
         if chosen != self._arithmetic:
             self._arithmetic, self._algebra = chosen, algebra
             self._build()
@@ -100,6 +103,15 @@ class TrwsShard:
         for array in arrays:
             np.maximum(array, -cap, out=array, where=array > -np.inf)
         return max(float(np.abs(a).max(where=a > -np.inf, initial=0)) for a in arrays)
+
+    def save(self, generation: Place) -> str:
+        return checkpoints.save_array(generation, self._number, self._state.previous)
+
+    def restore(self, generation: Place, expected: str) -> bool:
+        """A shard that has messages of its own keeps them. False if the file is torn."""
+        return not self._cold or checkpoints.load_into(
+            self._state.previous, generation, self._number, expected
+        )
 
     def progress(self) -> Progress:
         return Progress(0.0, self._iterations * self._structure.slots, self._structure.slots)

@@ -77,14 +77,26 @@ class Cluster:
                 f"this solve needs {request}, and the embedded Ray has {room / 2**30:.2f} GiB: "
                 "use fewer workers, a cluster, or no shards"
             )
-        actor = ray.remote(num_cpus=cpus, memory=memory, max_concurrency=4)(kind)
-        lease = Lease([actor.remote() for _ in range(count)], memory)
+        lease = Lease([self._new_actor(kind, memory) for _ in range(count)], memory)
         try:
             _await_placement(lease, request, timeout)
         except BaseException:
             self._end(lease)
             raise
         return lease
+
+    def replace(self, lease: Lease, kind: type, numbers: list[int], timeout: float) -> None:
+        """End these of the lease's actors, and start others wherever there is room."""
+        for number in numbers:
+            ray.kill(lease.actors[number])
+            lease.actors[number] = self._new_actor(kind, lease.memory)
+        new = Lease([lease.actors[number] for number in numbers], lease.memory)
+        _await_placement(new, f"{len(numbers)} replacement actors", timeout)
+
+    def _new_actor(self, kind: type, memory: int) -> Any:
+        if kind not in _classes:
+            _classes[kind] = ray.remote(max_concurrency=6)(kind)
+        return _classes[kind].options(num_cpus=0 if self.embedded else 1, memory=memory).remote()
 
     def release(self, lease: Lease, healthy: bool) -> None:
         if not healthy:
@@ -119,6 +131,7 @@ class Cluster:
 
 _lock = threading.RLock()
 _current: Cluster | None = None
+_classes: dict[type, Any] = {}
 
 
 def connect(address: str | None) -> Cluster:

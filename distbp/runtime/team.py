@@ -1,18 +1,27 @@
 """A team of workers, as the driver sees it. Boundaries never pass through here."""
 
 import abc
+import collections
 import itertools
+import math
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distbp.runtime.worker import Progress, Shard, Status
+from distbp.errors import ActorLostError, ClusterError
+from distbp.runtime.worker import Progress, Shard, Status, Usage
 
 PerShard = Callable[[int], tuple[Any, ...]] | Sequence[tuple[Any, ...]]
 Watcher = Callable[[Progress], None]
 
+MOST_LOSSES = 5  # of one actor in one piece of work
 _POLL = 0.2  # seconds between reports of progress
 _epochs = itertools.count(1)  # never repeats, since actors outlive a team
+
+
+def new_epoch() -> int:
+    return next(_epochs)
 
 
 def cores() -> int:
@@ -38,7 +47,7 @@ class Team(abc.ABC):
     interval = 0.0  # seconds of work between sends to other workers
 
     def __init__(self, shards: int, workers: int) -> None:
-        self.shards, self.workers = shards, workers
+        self.shards, self.workers, self.restarts = shards, workers, 0
         # Parts with close numbers tend to be neighbours.
         self.hosts = [shard * workers // shards for shard in range(shards)]
 
@@ -88,24 +97,54 @@ class Team(abc.ABC):
         """A round in which each shard has its own arguments."""
         return self._to_each("round_each", (next(_epochs), method), arguments)
 
-    def run_in_rounds(self, watch: Watcher) -> None:
-        """Exchange and step in lockstep until no shard has work."""
+    def everywhere(self, function: Callable[[], Any]) -> list[Any]:
+        """Call a function once in each worker's process."""
+        return self._everyone("apply", function)
+
+    def usage(self) -> list[Usage]:
+        """By shard, since the last reading."""
+        return self._by_shard(self._everyone("usage"))
+
+    def recovering(self, work: Callable[[bool], Any]) -> Any:
+        """work(again), started again after each loss of an actor, once that has been replaced."""
+        losses = collections.Counter[int]()
+        while True:
+            try:
+                if losses:
+                    self._recover()
+                return work(bool(losses))
+            except ActorLostError as error:
+                losses[error.worker] += 1
+                self.restarts += 1
+                if losses[error.worker] >= MOST_LOSSES:
+                    raise ClusterError(f"gave up after {MOST_LOSSES} attempts: {error}") from error
+
+    def _recover(self) -> None:
+        raise NotImplementedError("only actors can be lost")
+
+    def run_in_rounds(self, watch: Watcher, until: float = math.inf) -> bool:
+        """Exchange and step in lockstep. True once no shard has work; False at the time `until`."""
         while True:
             worked, progress = zip(*self.round(None), strict=True)
             if not any(worked):
-                return
+                return True
             watch(Progress.combine(progress))
+            if time.monotonic() >= until:
+                return False
 
-    def run_free(self, watch: Watcher) -> None:
-        """Let the workers run without waiting for each other until no shard has work."""
+    def run_free(self, watch: Watcher, until: float = math.inf) -> bool:
+        """Like `run_in_rounds`, with workers that do not wait for each other."""
         epoch = next(_epochs)
         running = [self._start(w, "run", epoch, self.interval) for w in range(self.workers)]
         before = None
         while True:
             now = self._everyone("status", epoch, _POLL)
-            if terminated(before, now) or any(status.ended for status in now):
+            if done := terminated(before, now) or any(status.ended for status in now):
                 break
             watch(Progress.combine(status.progress for status in now))
+            if time.monotonic() >= until and not all(status.idle for status in now):
+                break
             before = now
         self._everyone("halt", epoch)
         self._wait(running)
+        return done

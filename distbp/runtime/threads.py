@@ -1,5 +1,6 @@
 """Workers in this process. Kernels release the GIL, so their threads run in parallel."""
 
+import math
 import sys
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
@@ -22,11 +23,8 @@ class ThreadTeam(Team):
         hosts = enumerate(self.hosts)
         self._wait([self._start(host, "load", cut_and_build, shard, None) for shard, host in hosts])
 
-    def run_free(self, watch: Watcher) -> None:
-        if self._threads:
-            super().run_free(watch)
-        else:
-            self.run_in_rounds(watch)
+    def run_free(self, watch: Watcher, until: float = math.inf) -> bool:
+        return (super().run_free if self._threads else self.run_in_rounds)(watch, until)
 
     def close(self, healthy: bool = True) -> None:
         for worker in self._workers:
@@ -40,7 +38,7 @@ class ThreadTeam(Team):
 
     def _start(self, worker: int, method: str, *arguments: Any) -> Any:
         function = getattr(self._workers[worker], method)
-        if self._threads and method not in ("status", "halt"):
+        if self._threads and method not in ("status", "halt", "usage"):
             return self._threads[worker].submit(function, *arguments)
         return function(*arguments)
 

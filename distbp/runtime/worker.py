@@ -4,6 +4,7 @@ Every round and every free run has its own epoch. Within an epoch, each link's b
 sequence numbers and hold the whole boundary, so the newest wins and late copies do no harm.
 """
 
+import collections
 import dataclasses
 import threading
 import time
@@ -31,6 +32,15 @@ class Progress(NamedTuple):
     def combine(cls, parts: Iterable["Progress"]) -> "Progress":
         residuals, updates, messages = zip(*parts, strict=True)
         return cls(max(residuals), sum(updates), sum(messages))
+
+
+@dataclasses.dataclass
+class Usage:
+    """What one shard did."""
+
+    worker: int
+    seconds: float = 0.0  # computing
+    sent: int = 0  # bytes of boundaries, to other workers
 
 
 class Shard(Protocol):
@@ -75,6 +85,7 @@ class Worker:
         self._shards: dict[int, Any] = {}
         self._changed = threading.Condition()  # guards what other threads read or write
         self._mail: dict[Route, Envelope] = {}
+        self._usage: dict[int, Usage] = collections.defaultdict(lambda: Usage(number))
         self._halted = 0  # the latest epoch that must end
         self.begin(0)
 
@@ -82,7 +93,19 @@ class Worker:
         self._shards[number] = build(number, rows)
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        return {n: getattr(self._shards[n], method)(*given) for n, given in arguments.items()}
+        return {n: self._timed(n, method, *given) for n, given in arguments.items()}
+
+    def apply(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+    def usage(self) -> dict[int, Usage]:
+        return {number: self._usage.pop(number, Usage(self._number)) for number in self._shards}
+
+    def _timed(self, number: int, method: str, *arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = getattr(self._shards[number], method)(*arguments)
+        self._usage[number].seconds += time.perf_counter() - start
+        return result
 
     def begin(self, epoch: int) -> None:
         with self._changed:
@@ -131,7 +154,9 @@ class Worker:
         for number in self._shards:
             self._absorb(number)
         if method is None:
-            return {n: (shard.step(), shard.progress()) for n, shard in self._shards.items()}
+            return {
+                n: (self._timed(n, "step"), shard.progress()) for n, shard in self._shards.items()
+            }
         return self.call(method, dict.fromkeys(self._shards, arguments))
 
     # Free running
@@ -145,6 +170,7 @@ class Worker:
         start = time.monotonic()
         due, patience, heard = 0.0, 1, self._progress().sweeps
         try:
+            self._send(self._shards, always=True)  # mail of an interrupted run may be lost
             while self._halted < epoch:
                 sweeps, now = self._progress().sweeps, time.monotonic()
                 ahead = sweeps - heard >= patience * max(_LEAD, sweeps / 6)
@@ -170,9 +196,9 @@ class Worker:
         with self._changed:
             self._idle = False
         busy = False
-        for number, shard in self._shards.items():
+        for number in self._shards:
             self._absorb(number)
-            busy |= shard.step()
+            busy |= self._timed(number, "step")
             self._send([number], abroad=False)
         if remote or not busy:
             self._send(self._shards)
@@ -233,6 +259,7 @@ class Worker:
                     continue
                 with self._changed:
                     sequence = self._sent[source, target] = self._sent.get((source, target), 0) + 1
+                self._usage[source].sent += values.nbytes * (target not in self._shards)
                 envelope = Envelope(source, target, self._epoch, sequence, values)
                 batches.setdefault(self._hosts[target], []).append(envelope)
         for host, envelopes in batches.items():

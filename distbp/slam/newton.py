@@ -1,7 +1,9 @@
 """Gauss-Newton on the shards of a pose graph."""
 
+import functools
 import math
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,6 +12,7 @@ from distbp.errors import NotPositiveDefiniteError
 from distbp.exact.trees import moralise
 from distbp.gaussian.analysis import Analysis, TreePiece, localise
 from distbp.gaussian.tree_team import HOPELESS, SINGULAR, Outcome, TreeTeam
+from distbp.io.checkpoints import Checkpoints, save_array
 from distbp.options import Options
 from distbp.runtime.worker import Progress
 from distbp.slam.problem import Problem
@@ -29,6 +32,10 @@ class Descent(NamedTuple):
     reason: str
 
 
+def save_states(checkpoints: Checkpoints, states: np.ndarray) -> None:
+    checkpoints.save(lambda generation: [save_array(generation, 0, states)])
+
+
 def analyse(problem: Problem, options: Options, uses: int) -> Analysis:
     """The variables are the nodes that are not fixed, in order."""
     variable = np.where(problem.fixed, -1, np.cumsum(~problem.fixed) - 1)
@@ -38,6 +45,16 @@ def analyse(problem: Problem, options: Options, uses: int) -> Analysis:
     )
     graph = moralise(int(variable.max()) + 1, np.arange(0, ends.size + 1, 2), ends.ravel())
     return Analysis(graph, sizes[~problem.fixed], options, uses)
+
+
+def _recovering(stage: Callable[..., Any]) -> Callable[..., Any]:
+    """A stage starts from states that the driver holds, so after a loss it can start again."""
+
+    @functools.wraps(stage)
+    def attempt(self: "Newton", *arguments: Any, **keywords: Any) -> Any:
+        return self.tree.team.recovering(lambda _: stage(self, *arguments, **keywords))
+
+    return attempt
 
 
 class Newton:
@@ -79,6 +96,7 @@ class Newton:
     def __exit__(self, *error: Any) -> None:
         self.tree.__exit__(*error)
 
+    @_recovering
     def relax(
         self, states: np.ndarray, turning: bool, weights: np.ndarray, held: np.ndarray
     ) -> np.ndarray:
@@ -98,6 +116,7 @@ class Newton:
             else states
         )
 
+    @_recovering
     def descend(
         self,
         states: np.ndarray,
@@ -106,6 +125,7 @@ class Newton:
         unborn: np.ndarray | None = None,
         steps: int | None = None,
         tolerance: float | None = None,
+        checkpoints: Checkpoints | None = None,
     ) -> Descent:
         """Take full steps, even uphill for a while; search along the step only if that fails."""
         cost = best = self._start(states, loss, active, unborn)
@@ -125,6 +145,8 @@ class Newton:
                 share /= 4
                 cost = self._all("move", share, True)
             best, strikes = (cost, 0) if cost < best else (best, strikes + 1)
+            if checkpoints and not strikes and time.monotonic() >= checkpoints.due:
+                save_states(checkpoints, self._gather("own_states", states))
             if self.options.progress:
                 self.options.progress(Progress(residual, self.iterations, 1))
             if residual <= tolerance and strikes <= 1:
@@ -142,6 +164,7 @@ class Newton:
             self._all("retreat")
         return Descent(self._gather("own_states", states), best, residual, reason)
 
+    @_recovering
     def covariances(self, states: np.ndarray, loss: Loss, active: np.ndarray) -> np.ndarray:
         """(nodes, tangent, tangent), zero for fixed nodes and beyond a landmark's size."""
         self._start(states, loss, active, None)

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from distbp.errors import InputError
+from distbp.io.checkpoints import Checkpoints, fingerprint, load_into
 from distbp.options import Options
 from distbp.results import Report
 from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.slam import starts
 from distbp.slam.graph import PoseGraph
-from distbp.slam.newton import SQUARED, Descent, Loss, Newton, analyse
+from distbp.slam.newton import SQUARED, Descent, Loss, Newton, analyse, save_states
 from distbp.slam.problem import Problem
 from distbp.slam.residuals import LOSSES, POSE
 from distbp.slam.result import Estimate
@@ -53,30 +54,47 @@ def optimize(
         relative = f.ends[:, 0] < problem.world
         closures = relative & (f.kind == POSE) & ~starts.is_odometry(problem) if robust else None
         f.doubted[:] = relative | (f.kind != POSE) if closures is None else closures
+        saved, candidates = None, list[np.ndarray]()
+        if settings.checkpoint is not None:
+            run = fingerprint([*f, guess, problem.fixed, chosen])
+            saved, states = (
+                Checkpoints(settings.checkpoint, run, settings.checkpoint_interval),
+                guess.copy(),
+            )
+            if saved.restore(lambda generation, sums: load_into(states, generation, 0, sums[0])):
+                candidates = [states]
     with clock.phase("order"):
         analysis = analyse(problem, settings, uses=100 if robust or growing else 6)
     with clock.phase("build"):
         newton = Newton(problem, analysis, settings)
     with newton:
         with clock.phase("initialise"):
-            candidates = [starts.chordal(newton, guess), starts.align(problem, guess.copy())]
-            if robust:
-                candidates = _doubting_starts(newton, *candidates)
-            elif growing:
-                candidates.append(starts.grown(newton, candidates[1], chosen))
+            if not candidates:
+                candidates = [starts.chordal(newton, guess), starts.align(problem, guess.copy())]
+                if robust:
+                    candidates = _doubting_starts(newton, *candidates)
+                elif growing:
+                    candidates.append(starts.grown(newton, candidates[1], chosen))
         with clock.phase("solve"):
             if robust:
                 found, active = _best_consensus(newton, candidates, chosen)
             else:
                 costs = [problem.evaluate(states, *chosen)[0] for states in candidates]
-                found = newton.descend(candidates[int(np.nanargmin(costs))], chosen)
+                found = newton.descend(
+                    candidates[int(np.nanargmin(costs))], chosen, checkpoints=saved
+                )
                 active = np.ones(len(f.kind), bool)
+        if saved:
+            save_states(saved, found.states)
+        usage = newton.tree.team.recovering(lambda _: newton.tree.team.usage())
     report = dataclasses.replace(
         Report.of_exact(newton.tree.team.workers, clock.read(), analysis.shards),
         method="gauss-newton",
         converged=found.reason == "converged",
         residual=found.residual,
         reason=found.reason,
+        restarts=newton.tree.team.restarts,
+        usage=usage,
         iterations=float(newton.iterations),
     )
     return Estimate(

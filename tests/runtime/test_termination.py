@@ -48,7 +48,7 @@ class Simulation(team.Team):
             self.carry()
         return self._by_shard([member.close_round(method, *arguments) for member in self.members])
 
-    def run_free(self, watch):
+    def run_free(self, watch, until):
         epoch, before, now = next(team._epochs), None, []
         for member in self.members:
             member.begin(epoch)
@@ -68,6 +68,7 @@ class Simulation(team.Team):
         for host, buffer in self.network:
             self.members[host].deliver(wire.decode(buffer))
         assert not any(member.advance(True) for member in self.members), "stopped with work left"
+        return True
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,0 +1,107 @@
+"""Checkpoints: numbered generations of Arrow files, each complete once its manifest exists."""
+
+import logging
+import re
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distbp.columns import to_arrow, to_numpy
+from distbp.errors import InputError
+from distbp.io.places import Place
+
+log = logging.getLogger(__name__)
+
+_FORMAT, _MANIFEST = "distbp-checkpoint", "checkpoint.json"
+_SHARE = 0.03  # of the run that writing may take
+
+
+def fingerprint(parts: Iterable[Any]) -> str:
+    """Of arrays, and of anything else by its text."""
+    code = size = 0
+    for part in parts:
+        data = (
+            np.ascontiguousarray(part).reshape(-1).view(np.uint8)
+            if isinstance(part, np.ndarray)
+            else repr(part).encode()
+        )
+        code, size = zlib.crc32(data, code), size + len(data)  # type: ignore[arg-type]
+    return f"{size:x}-{code:08x}"
+
+
+def save_array(generation: Place, number: int, values: np.ndarray) -> str:
+    batch = pa.RecordBatch.from_arrays([to_arrow(values.ravel())], ["values"])
+    (generation / f"shard-{number}.arrow").write_batches([batch])
+    return fingerprint([values])
+
+
+def load_into(target: np.ndarray, generation: Place, number: int, expected: str) -> bool:
+    """False, with `target` untouched, if the file is missing or torn."""
+    try:
+        batch = (generation / f"shard-{number}.arrow").read_batch(0)
+        batch.validate()
+        values = to_numpy(batch.column(0))
+    except (InputError, pa.ArrowException, IndexError):
+        return False
+    if whole := values.size == target.size and fingerprint([values]) == expected:
+        target[...] = values.reshape(target.shape)
+    return whole
+
+
+class Checkpoints:
+    """Keeps the last two generations of one run."""
+
+    def __init__(self, address: Any, run: str, interval: float) -> None:
+        self.folder, self._run, self._interval = Place.of(address), run, interval
+        self.due = time.monotonic() + interval
+
+    def restore(self, load: Callable[[Place, list[str]], bool]) -> bool:
+        """Try load(generation, its files' fingerprints), newest first, until it succeeds."""
+        for number in self._numbers()[::-1]:
+            generation = self._generation(number)
+            try:
+                manifest = (generation / _MANIFEST).read_json(_FORMAT)
+            except InputError as error:
+                if "format version" in str(error):
+                    raise
+                continue
+            if manifest["run"] != self._run:
+                raise InputError(
+                    f"{self.folder} holds a checkpoint of another model, evidence, task or "
+                    "shard count; name another folder"
+                )
+            if load(generation, manifest["files"]):
+                log.info("resuming from %s", generation)
+                return True
+            log.warning("%s is torn; trying the checkpoint before it", generation)
+            (generation / _MANIFEST).remove()
+        return False
+
+    def save(self, write: Callable[[Place], list[str]]) -> None:
+        """write(generation) stores the files and returns their fingerprints."""
+        start, earlier = time.monotonic(), list(map(self._generation, numbers := self._numbers()))
+        generation = self._generation(max(numbers, default=0) + 1)
+        try:
+            (generation / _MANIFEST).write_json(
+                _FORMAT, {"run": self._run, "files": write(generation)}
+            )
+        except BaseException:
+            generation.remove()
+            raise
+        kept = [old for old in earlier if (old / _MANIFEST).exists()][-1:]
+        for old in earlier:
+            if old not in kept:
+                old.remove()
+        now = time.monotonic()
+        self.due = now + max(self._interval, (now - start) / _SHARE)
+
+    def _numbers(self) -> list[int]:
+        names = (re.fullmatch(r"distbp-checkpoint-(\d{6,})", name) for name in self.folder.names())
+        return sorted(int(name[1]) for name in names if name)
+
+    def _generation(self, number: int) -> Place:
+        return self.folder / f"distbp-checkpoint-{number:06}"

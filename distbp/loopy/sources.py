@@ -1,0 +1,174 @@
+"""Where an engine's shards come from, and where their results go."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from distbp.errors import ContradictionError
+from distbp.io.checkpoints import fingerprint
+from distbp.loopy import placement, search, splitting
+from distbp.loopy.pieces import Cutter
+from distbp.model.evidence import Observations
+from distbp.model.graph import FactorGraph
+from distbp.model.groups import merge
+from distbp.options import Options
+from distbp.results import Assignment, Beliefs, Marginals, Report, States
+from distbp.runtime.stopwatch import Stopwatch
+from distbp.runtime.team import Team
+
+Finish = Callable[[], Report]  # the report, with the clock as it then stands
+
+
+class Source(Protocol):
+    """A graph in memory or a shard store, with the evidence of the present solve."""
+
+    slots: int
+    log_constant: float
+
+    @property
+    def forest(self) -> bool: ...
+
+    def start(self) -> Team: ...
+
+    def load(self, team: Team, shard_class: type) -> None: ...
+
+    def prepare(self, team: Team, *settings: Any) -> list[Any]:
+        """Call each shard's `prepare` with these and its log unaries."""
+
+    def fingerprint(self) -> str: ...
+
+    def contradiction(self, shard: int, local: int) -> ContradictionError: ...
+
+    def marginals(self, team: Team, log_z: float, finish: Finish) -> Any: ...
+
+    def offer(self, team: Team, method: str) -> None:
+        """Take the states that this method of the shards gives, if they are the best so far."""
+
+    def assignment(self, team: Team, bound: float | None, optimal: bool, finish: Finish) -> Any: ...
+
+
+def flagged(report: Report, value: float) -> Report:
+    reason = "no assignment of non-zero probability was found"
+    return (
+        report if value > -math.inf else dataclasses.replace(report, converged=False, reason=reason)
+    )
+
+
+class GraphSource:
+    def __init__(
+        self, graph: FactorGraph, options: Options, tolerates_cuts: bool, clock: Stopwatch
+    ) -> None:
+        self._graph, self._options, self._clock = graph, options, clock
+        self._groups, self._places = merge(graph.groups)
+        self.slots = sum(group.scopes.size for group in self._groups)
+        self._division = placement.divide(graph, self._groups, options, tolerates_cuts)
+
+    def ask(
+        self, observations: Observations, factor_beliefs: bool = False, last: bool = False
+    ) -> None:
+        """With `last`, threads give up their shards before the result is put together."""
+        self._observations, self._joints, self._last = observations, factor_beliefs, last
+        self.log_constant = self._graph.log_constant
+        self._best, self._value = np.empty(0, np.int64), -math.inf
+
+    @functools.cached_property
+    def forest(self) -> bool:
+        return splitting.is_forest(self._graph.num_variables, self._groups)
+
+    def start(self) -> Team:
+        return placement.start_team(self._division, self._groups, self._options)
+
+    def load(self, team: Team, shard_class: type) -> None:
+        cutter = Cutter(self._division, self._groups, compact=self._options.shards is not None)
+        team.load(shard_class, cutter.piece)
+
+    def prepare(self, team: Team, *settings: Any) -> list[Any]:
+        unary = self._observations.log_unary()
+        return team.call("prepare", lambda shard: (*settings, self._division.take(unary, shard)))
+
+    def fingerprint(self) -> str:
+        factors = [part for g in self._groups for part in (g.kind.__name__, g.scopes, g.parameters)]
+        return fingerprint(
+            [self._graph.offsets, self._observations.log_unary(), self._division.parts, *factors]
+        )
+
+    def contradiction(self, shard: int, local: int) -> ContradictionError:
+        variable = int(np.arange(self._graph.num_variables)[self._division.members(shard)][local])
+        return ContradictionError(variable, self._graph.name(variable))
+
+    def marginals(self, team: Team, log_z: float, finish: Finish) -> Marginals:
+        with self._clock.phase("collect"):
+            parts = team.call("beliefs")
+            messages = team.call("log_messages") if self._joints else None
+            if self._last and self._options.shards is None:
+                team.close()
+            values = np.zeros(self._graph.offsets[-1])
+            while parts:
+                self._division.put(values, len(parts) - 1, parts.pop())
+            beliefs = Beliefs(self._graph, values)
+            joint = None if messages is None else self._factor_beliefs(messages, beliefs)
+        return Marginals(self._graph, beliefs, log_z, finish(), joint)
+
+    def offer(self, team: Team, method: str) -> None:
+        states = np.empty(self._graph.num_variables, np.int64)
+        for shard, part in enumerate(team.call(method)):
+            states[self._division.members(shard)] = part
+        if (value := self._observations.log_value(states)) >= self._value:
+            self._best, self._value = states, value
+
+    def assignment(
+        self, team: Team, bound: float | None, optimal: bool, finish: Finish
+    ) -> Assignment:
+        """Polished by local search, unless it is known to be `optimal`."""
+        states, value = self._best, self._value
+        if bound is not None:
+            optimal = bound - value <= 1e-9 * max(1, abs(bound))
+        if not optimal or value == -math.inf:
+            with self._clock.phase("polish"):
+                problem = (self._graph, self._groups, self._observations)
+                states, value = search.improve(*problem, states, value, bound, self._options.seed)
+        bound = None if bound is None else max(bound, value)
+        return Assignment(
+            self._graph, States.of(self._graph, states), value, bound, flagged(finish(), value)
+        )
+
+    def _factor_beliefs(
+        self, messages: list[dict[int, list[np.ndarray]]], beliefs: Beliefs
+    ) -> list[np.ndarray]:
+        """b(x) is proportional to psi(x) times the product of the messages that reach it."""
+        merged = []
+        for number, group in enumerate(self._groups):
+            tables = group.log_tables(self._graph.offsets)
+            joint = np.broadcast_to(tables, (len(group), *tables.shape[1:])).copy()
+            routes = self._division.route(group)
+            for axis, size in enumerate(joint.shape[1:]):
+                sent = np.full((len(group), size), -np.inf)
+                for rows, shard in zip(routes, messages, strict=True):
+                    if len(rows):
+                        sent[rows, : shard[number][axis].shape[1]] = shard[number][axis]
+                # Messages may hold a tiny floor in place of a zero.
+                sent[beliefs[group.scopes[:, axis]] == 0] = -np.inf
+                np.moveaxis(joint, axis + 1, 0)[...] += sent.T.reshape(
+                    size, -1, *[1] * (group.arity - 1)
+                )
+            merged.append(_normalise(joint))
+        joints = []
+        for number, group in enumerate(self._graph.groups):
+            if number in self._places:
+                joined, span = self._places[number]
+                index: list[slice] = [span, *map(slice, group.shape(self._graph.offsets))]
+                joints.append(merged[joined][tuple(index)])
+            else:
+                joints.append(beliefs[group.scopes[:, 0]])
+        return joints
+
+
+def _normalise(logs: np.ndarray) -> np.ndarray:
+    axes = tuple(range(1, logs.ndim))
+    top = logs.max(axis=axes, keepdims=True)
+    weights = np.exp(logs - np.where(top > -np.inf, top, 0))
+    return weights / np.maximum(weights.sum(axis=axes, keepdims=True), 1)

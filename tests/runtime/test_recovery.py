@@ -1,0 +1,122 @@
+"""Lost actors, interrupted drivers and damaged checkpoints, on the embedded Ray."""
+
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+
+import distbp
+from distbp.io import checkpoints
+from distbp.runtime import actors
+
+
+def own_actors():
+    children = psutil.Process().children(recursive=True)
+    return [
+        p for p in children if p.name().startswith("ray::ShardActor") and p.status() != "zombie"
+    ]
+
+
+def fault(number=signal.SIGKILL, times=1):
+    """A progress callback that signals one of this process's actors."""
+    left = [times]
+
+    def strike(_):
+        if left[0] > 0:
+            left[0] -= 1
+            for actor in own_actors()[: 1 if times == 1 else None]:
+                os.kill(actor.pid, number)
+
+    return strike
+
+
+@pytest.fixture(scope="module")
+def graph():
+    distbp.shutdown()  # no spare actors of other tests
+    return distbp.generate.grid((300, 300), coupling=0.6, field=0.2)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_or_paused_actor_is_replaced(graph, number, monkeypatch):
+    reference = distbp.marginals(graph, tolerance=1e-9)
+    distbp.marginals(graph, shards=4)  # compiled, so that the short silence is no false alarm
+    monkeypatch.setattr(actors, "SILENCE", 3.0)
+    result = distbp.marginals(graph, shards=4, schedule="synchronous", progress=fault(number))
+    assert result.report.converged
+    assert result.report.restarts >= 1
+    np.testing.assert_allclose(result.beliefs[:], reference.beliefs[:], atol=1e-4)
+
+
+def test_every_sharded_solver_recovers(graph):
+    reference = distbp.map_assignment(graph)
+    best = distbp.map_assignment(graph, shards=4, progress=fault())
+    assert best.report.restarts == 1
+    assert best.bound >= reference.log_value
+    assert best.log_value == pytest.approx(graph.log_value(best.states))
+    assert best.log_value == pytest.approx(reference.log_value, rel=1e-3)
+
+    city = distbp.slam.city(2000)[0]
+    estimate = distbp.slam.optimize(city, shards=4, progress=fault())
+    assert estimate.report.restarts == 1
+    np.testing.assert_allclose(estimate.poses, distbp.slam.optimize(city).poses, atol=1e-6)
+
+    matrix = 2.01 * np.eye(300) - np.eye(300, k=1) - np.eye(300, k=-1)
+    means = distbp.gaussian.solve(
+        matrix, np.ones(300), method="loopy", shards=4, progress=fault()
+    ).means
+    np.testing.assert_allclose(matrix @ means, 1, atol=1e-6)
+
+
+def test_a_shard_that_keeps_failing_ends_the_run_with_the_cause(graph, monkeypatch):
+    monkeypatch.setattr("distbp.runtime.team.MOST_LOSSES", 2)
+    with pytest.raises(distbp.ClusterError, match=r"gave up after 2 attempts: the actor of shards"):
+        distbp.marginals(graph, shards=2, schedule="synchronous", progress=fault(times=99))
+
+
+def interrupted(graph, folder, solve=distbp.marginals, **options):
+    def stop(progress):
+        if progress.sweeps > 15:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        solve(graph, checkpoint=folder, checkpoint_interval=1e-6, progress=stop, **options)
+    return sorted(folder.iterdir())
+
+
+def test_an_interrupted_run_resumes_and_a_torn_checkpoint_falls_back(
+    graph, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(checkpoints, "_SHARE", 1e9)
+    options = {"shards": 3, "schedule": "synchronous"}
+    cold = distbp.marginals(graph, **options)
+    _, newest = interrupted(graph, tmp_path, **options)
+    (newest / "shard-1.arrow").write_bytes((newest / "shard-1.arrow").read_bytes()[:5000])
+    resumed = distbp.marginals(graph, checkpoint=tmp_path, **options)
+    assert "torn" in caplog.text
+    assert resumed.report.iterations < cold.report.iterations - 10
+    np.testing.assert_allclose(resumed.beliefs[:], cold.beliefs[:], atol=1e-4)
+    with pytest.raises(distbp.InputError, match="another model"):
+        distbp.marginals(graph, {0: 1}, checkpoint=tmp_path, **options)
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint_whole(graph, tmp_path, monkeypatch):
+    before = interrupted(graph, tmp_path, distbp.map_assignment)
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(distbp.OutputError, match="No space left"):
+        patch.setattr("pyarrow.ipc.new_file", full)
+        distbp.map_assignment(graph, checkpoint=tmp_path, checkpoint_interval=1e-6)
+    assert sorted(tmp_path.iterdir()) == before
+    assert distbp.map_assignment(graph, checkpoint=tmp_path).report.converged
+
+
+def test_slam_resumes(tmp_path):
+    city = distbp.slam.city(500)[0]
+    first, second = (distbp.slam.optimize(city, checkpoint=tmp_path) for _ in range(2))
+    assert second.report.iterations == 1 < first.report.iterations
+    with pytest.raises(distbp.InputError, match="another model"):
+        distbp.slam.optimize(distbp.slam.city(500, seed=1)[0], checkpoint=tmp_path)
