@@ -14,9 +14,9 @@ from distbp.errors import (
     OutputError,
 )
 from distbp.exact.junction import JunctionTree
-from distbp.inference import Solver, joint, map_assignment, marginal_map, marginals, shutdown
+from distbp.inference import Solver, joint, map_assignment, marginal_map, marginals, read, shutdown
 from distbp.io.answers import write_result
-from distbp.io.models import read, write
+from distbp.io.models import write
 from distbp.io.uai import read_evidence
 from distbp.model import generate
 from distbp.model.bayesian import BayesianNetwork
@@ -65,7 +65,7 @@ __all__ = [
     "write_result",
 ]
 
-_APPLICATIONS = ("gaussian", "hmm", "slam", "vision")
+_APPLICATIONS = ("gaussian", "hmm", "slam", "store", "vision")
 
 
 def __getattr__(name: str) -> ModuleType:

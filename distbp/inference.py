@@ -1,6 +1,7 @@
 """The functions that users call, and the choice of a method."""
 
 import contextlib
+import os
 import sys
 import weakref
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from distbp.errors import InputError
 from distbp.exact import elimination
 from distbp.exact.junction import JunctionTree
 from distbp.exact.layout import Layout
+from distbp.io import models
+from distbp.io.places import Place
 from distbp.loopy.engine import LoopyEngine
 from distbp.loopy.sources import GraphSource
 from distbp.loopy.trws import TrwsEngine
@@ -22,6 +25,10 @@ from distbp.options import Options
 from distbp.results import Assignment, Marginals
 from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
+from distbp.store import manifest
+from distbp.store.manifest import Store
+from distbp.store.model import Model
+from distbp.store.source import MOST_COLLECTED, StoreSource, clear_for_result
 
 HUGE = 250_000  # unobserved variables from which auto tries only graphs with few loops
 _FEW_LOOPS = 64
@@ -31,14 +38,66 @@ def marginals(
     graph: FactorGraph, evidence: Evidence = None, *, factor_beliefs: bool = False, **options: Any
 ) -> Marginals:
     """Each variable's distribution, and log Z. `options` are the fields of `Options`."""
+    if isinstance(graph, Store):
+        return _solve_store(graph, evidence, False, factor_beliefs, **options)
     with Solver(graph, **options) as solver:
         return solver._marginals(evidence, factor_beliefs, warm=False, last=True)
 
 
 def map_assignment(graph: FactorGraph, evidence: Evidence = None, **options: Any) -> Assignment:
     """The most probable joint assignment. `options` are the fields of `Options`."""
+    if isinstance(graph, Store):
+        return _solve_store(graph, evidence, True, False, **options)
     with Solver(graph, **options) as solver:
         return solver.map_assignment(evidence)
+
+
+def _solve_store(
+    store: Store,
+    evidence: Evidence,
+    maximising: bool,
+    joints: bool,
+    out: Any = None,
+    **options: Any,
+) -> Any:
+    """With `out`, the shards write their results there as a Parquet dataset."""
+    if options.get("shards") not in (None, store.shards):
+        raise InputError(
+            f"this store has {store.shards} shards; partition the model again to change that"
+        )
+    options["shards"] = store.shards
+    settings, clock = Options(**options), Stopwatch()
+    pairwise = all(group["arity"] <= 2 for group in store.facts["groups"])
+    if (
+        joints
+        or settings.method == "exact"
+        or (settings.method == "trws" and not (maximising and pairwise))
+    ):
+        raise InputError(
+            "a store takes loopy, or trws for pairwise MAP, and gives no factor beliefs"
+        )
+    if out is None and store.facts["states"] > MOST_COLLECTED:
+        raise InputError("this result is too large for the driver; name a folder for it as out")
+    source = StoreSource(store, settings, clock)
+    source.ask(evidence, None if out is None else Place.of(out))
+    if out is not None:
+        clear_for_result(Place.of(out))
+    kind = TrwsEngine if maximising and pairwise and settings.method != "loopy" else LoopyEngine
+    engine, healthy = kind(source, settings, clock), False
+    try:
+        result = engine.map_assignment(False) if maximising else engine.marginals(False)  # type: ignore[union-attr]
+        healthy = True
+        return result
+    finally:
+        engine.close(healthy)
+
+
+def read(path: Any, filesystem: Any = None) -> Any:
+    """A `FactorGraph` from a model file or folder, or a `Store`; folders may be addresses."""
+    if filesystem is None and "://" not in str(path) and not os.path.isdir(path):
+        return models.read(path)
+    folder = Place.of(path, filesystem)
+    return Store(folder) if (folder / manifest.MANIFEST).exists() else Model(folder).load()
 
 
 def joint(

@@ -28,6 +28,7 @@ class Report:
     seconds: dict[str, float]  # by phase
     restarts: int = 0  # of lost actors
     usage: Sequence[Usage] = dataclasses.field(default=(), repr=False)  # by shard
+    cut: int | None = None  # factors that span shards
 
     @classmethod
     def of_exact(cls, workers: int, seconds: dict[str, float], shards: int = 1) -> "Report":

@@ -14,6 +14,7 @@ from partitioner.refinement import cut_weight, refine
 _IMBALANCE = 1.03
 # METIS gets a graph of at most this many vertices, or this many for each part.
 _COARSE, _COARSE_PER_PART = 20_000, 300
+_SMOOTHING = 6  # levels at which given parts are refined
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,21 +53,33 @@ def partition(
     return Partition(assigned, cut, float(loads.max() / loads.mean()) if loads.any() else 1.0)
 
 
-def _split(graph: Graph, count: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def improve(graph: Graph, parts: np.ndarray, count: int) -> np.ndarray:
+    """Smooth ragged parts by refining at several scales. The first `count` vertices stay put."""
+    found, everyone = _split(graph, count, 0, parts)[0], np.arange(graph.vertices)
+    better = cut_weight(graph, found, everyone) < cut_weight(graph, parts, everyone)
+    return found if better and (found[:count] == parts[:count]).all() else parts
+
+
+def _split(
+    graph: Graph, count: int, seed: int, start: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each vertex's part, each part's weight, and flags that cover the boundary."""
     total = int(graph.vertex_weights.sum())
     target = max(_COARSE, _COARSE_PER_PART * count)
-    levels = []
-    while graph.vertices > target and count > 1:
+    levels: list[tuple[Graph, np.ndarray]] = []
+    while count > 1 and (graph.vertices > target if start is None else len(levels) < _SMOOTHING):
         # No cluster may grow far past its share, or the parts cannot be balanced.
-        heaviest = 4 * total // graph.vertices + 1
-        coarse, clusters = coarsen(graph, heaviest)
+        light = total if start is None else int(np.median(graph.vertex_weights)) * graph.vertices
+        coarse, clusters = coarsen(graph, 4 * light // graph.vertices + 1)
         levels.append((graph, clusters))
+        if start is not None:
+            start, fine = np.empty(coarse.vertices, np.int32), start
+            start[clusters] = fine
         shrunk, graph = coarse.vertices < 0.9 * graph.vertices, coarse
         if not shrunk:
             break
 
-    parts = _metis(graph, count, seed)
+    parts = _metis(graph, count, seed) if start is None else start.copy()
     loads = np.bincount(parts, graph.vertex_weights, count).astype(np.int64)
     limit = max(int(_IMBALANCE * total / count), -(-total // count))
     boundary = np.ones(graph.vertices, bool)

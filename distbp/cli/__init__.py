@@ -8,7 +8,17 @@ import click
 from distbp.cli import terminal
 from distbp.errors import DistbpError, InputError
 
-_COMMANDS = ("solve", "info", "convert", "generate", "slam", "stereo", "denoise", "segment")
+_COMMANDS = (
+    "solve",
+    "info",
+    "convert",
+    "generate",
+    "partition",
+    "slam",
+    "stereo",
+    "denoise",
+    "segment",
+)
 
 
 class _Commands(click.Group):

@@ -36,6 +36,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
 }
 PLACEMENT = ("shards", "workers", "address", "placement_timeout")
 
+report = click.option("--report", metavar="HTML", help="Write a page about the run.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 

@@ -11,4 +11,8 @@ from distbp.io.models import WRITTEN
 def command(model: str, out: str) -> None:
     """Write a model in the format that OUT's ending names: .uai, .LG, .bif or .fg."""
     check_output(out, WRITTEN)
-    distbp.write(distbp.read(model), out)
+    if not isinstance(graph := distbp.read(model), distbp.FactorGraph):
+        raise distbp.InputError(
+            f"{model} is a shard store; convert the model that it was made from"
+        )
+    distbp.write(graph, out)

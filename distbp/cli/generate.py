@@ -6,7 +6,8 @@ import click
 import distbp
 from distbp.cli import terminal
 from distbp.io import models
-from distbp.io.files import check_output
+from distbp.io.files import check_output, ending
+from distbp.store.generate import write_grid
 
 
 @click.group("generate")
@@ -43,9 +44,11 @@ def _write(graph: distbp.FactorGraph, out: str) -> None:
 @click.option("--states", default=2, show_default=True)
 @_shared
 def grid(shape: tuple[str, ...], out: str, **parameters: Any) -> None:
-    """A Potts model on a grid, such as 1000x1000 or 50x50x50."""
-    check_output(out, models.WRITTEN)
+    """A Potts model on a grid, such as 1000x1000. An OUT without an ending is a model folder."""
     sides = _whole_numbers("x".join(shape), "[x,]", "1000x1000")
+    if not ending(out):
+        return write_grid(out, sides, **parameters)
+    check_output(out, models.WRITTEN)
     _write(distbp.generate.grid(sides, **parameters), out)
 
 

@@ -12,5 +12,7 @@ from distbp.describe import describe
 def command(model: str, evidence: str | None, as_json: bool) -> None:
     """Show a model's size and structure, and what exact inference would need."""
     graph = distbp.read(model)
+    if isinstance(graph, distbp.store.Store):
+        return terminal.summary(graph.summary(), as_json)
     observed = distbp.read_evidence(evidence, graph) if evidence else None
     terminal.summary(describe(graph, observed), as_json)

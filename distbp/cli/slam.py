@@ -6,6 +6,7 @@ from distbp import slam
 from distbp.cli import common, terminal
 from distbp.errors import InputError
 from distbp.io.files import check_output
+from distbp.io.report import History, write_report
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.slam import writing
 from distbp.slam.optimizer import MAX_ITERATIONS
@@ -22,9 +23,16 @@ from distbp.slam.optimizer import MAX_ITERATIONS
 @click.option("--out", metavar="FILE", help=".g2o, .tum, .parquet or .csv.")
 @click.option("--covariances", is_flag=True, help="Add them to a .parquet or .csv file.")
 @click.option("--plot", metavar="PNG", help="Draw the graph before and after.")
+@common.report
 @common.as_json
 def command(
-    file: str, out: str | None, covariances: bool, plot: str | None, as_json: bool, **options: Any
+    file: str,
+    out: str | None,
+    covariances: bool,
+    plot: str | None,
+    report: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Optimise a pose graph in g2o, TORO or Victoria Park format."""
     if out:
@@ -33,17 +41,21 @@ def command(
         raise InputError("--covariances needs --out with a .parquet or .csv file")
     if plot:
         check_output(plot, writing.PLOT_ENDINGS)
+    if report:
+        check_output(report, [".html"])
     clock = Stopwatch()
     with terminal.progress() as progress:
         with clock.phase("read"):
             graph = slam.read(file)
-        estimate = slam.optimize(graph, progress=progress, **options)
+        estimate = slam.optimize(graph, progress=(history := History(progress)), **options)
         with clock.phase("write"):
             if out:
                 slam.write(estimate, out, covariances)
             if plot:
                 writing.plot(estimate, plot)
     facts = estimate.summary()
+    if report:
+        write_report(report, file, facts, estimate.report, history)
     if not as_json:
         facts["rejected"] = [f"{i}-{j}" for i, j in facts["rejected"]] or None
     terminal.finish(facts | {"seconds": facts["seconds"] | clock.read()}, as_json)

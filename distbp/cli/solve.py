@@ -1,3 +1,4 @@
+import os
 from typing import Any
 
 import click
@@ -7,8 +8,11 @@ import distbp
 from distbp.cli import common, terminal
 from distbp.io.answers import ENDINGS
 from distbp.io.files import check_output, ending
+from distbp.io.places import Place
+from distbp.io.report import History, write_report
 from distbp.model.evidence import parse_observation
 from distbp.runtime.stopwatch import Stopwatch
+from distbp.store import manifest
 
 _SHOWN_VARIABLES, _SHOWN_STATES = 100, 12
 
@@ -21,7 +25,12 @@ _SHOWN_VARIABLES, _SHOWN_STATES = 100, 12
 @click.option("--information", metavar="FILE", help="For a .mtx precision.  [default: all ones]")
 @click.option("--variances", is_flag=True, help="For a .mtx precision: compute them too.")
 @common.options()
-@click.option("--out", metavar="FILE", help=".parquet, .csv, or UAI's .MAR, .PR or .MAP.")
+@click.option(
+    "--out",
+    metavar="FILE",
+    help=".parquet, .csv, or UAI's .MAR, .PR or .MAP; for a store, a folder.",
+)
+@common.report
 @common.as_json
 def command(
     model: str,
@@ -31,6 +40,7 @@ def command(
     information: str | None,
     variances: bool,
     out: str | None,
+    report: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -46,20 +56,23 @@ def command(
     if information or variances:
         raise distbp.InputError("--information and --variances are for .mtx files")
     task = task or "marginals"
-    distbp.Options(**options)
-    if out:
+    clock, stored = Stopwatch(), is_store(model)
+    if stored:
+        options["out"] = out
+    else:
+        distbp.Options(**options)
+    if out and not stored:
         check_output(out, ENDINGS[task])
-    clock = Stopwatch()
+    if report:
+        check_output(report, [".html"])
     with terminal.progress() as progress:
         with clock.phase("read"):
             graph = distbp.read(model)
-            pairs = np.array([parse_observation(graph, text) for text in observe], np.int64)
-            observed = pairs.reshape(-1, 2).T
-            if evidence:
-                observed = np.hstack((observed, distbp.read_evidence(evidence, graph)))
+            observed = _evidence(graph, evidence, observe)
         solve = distbp.map_assignment if task == "map" else distbp.marginals
-        result = solve(graph, tuple(observed), progress=progress, **options)
-        if out:
+        history = History(progress)
+        result = solve(graph, observed, progress=history, **options)
+        if out and not stored:
             with clock.phase("write"):
                 distbp.write_result(result, out)
     if not (out or as_json or task == "logz"):
@@ -68,4 +81,32 @@ def command(
             click.echo(f"... of {graph.num_variables:,} variables; --out FILE writes them all")
         click.echo()
     facts = result.summary()
-    terminal.finish(facts | {"seconds": facts["seconds"] | clock.read()}, as_json)
+    facts["seconds"] = facts["seconds"] | clock.read()
+    if report:
+        write_report(report, model, facts, result.report, history)
+    terminal.finish(facts, as_json)
+
+
+def is_store(model: str) -> bool:
+    return ("://" in model or os.path.isdir(model)) and (
+        Place.of(model) / manifest.MANIFEST
+    ).exists()
+
+
+def _evidence(graph: Any, path: str | None, observe: tuple[str, ...]) -> Any:
+    variables, states = (
+        (column.tolist() for column in distbp.read_evidence(path, graph)) if path else ([], [])
+    )
+    variable: int | str
+    state: int | str
+    for text in observe:
+        if isinstance(graph, distbp.FactorGraph):
+            variable, state = parse_observation(graph, text)
+        else:  # only the shards of a store know its names
+            variable, state = (
+                int(w) if w.isdecimal() else w for w in map(str.strip, text.partition("=")[::2])
+            )
+        variables.append(variable)
+        states.append(state)
+    kind = None if isinstance(graph, distbp.FactorGraph) or not observe else object
+    return (np.array(variables, kind), np.array(states, kind)) if variables else None

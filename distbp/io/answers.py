@@ -75,21 +75,27 @@ def write_csv(file: IO[bytes], columns: dict[str, pa.Array]) -> None:
 
 
 def _wide(result: Marginals | Assignment) -> dict[str, pa.Array]:
-    """A row for each variable."""
     graph = result.graph
-    columns = {"variable": _variables(graph)}
-    if isinstance(result, Assignment):
-        columns["state"] = to_arrow(np.asarray(result.states))
-        if graph.has_labels:
-            columns["label"] = _labels(graph).take(to_arrow(graph.offsets[:-1] + result.states))
-        return columns
-    offsets = to_arrow(result.beliefs.offsets)
-    columns["probabilities"] = pa.LargeListArray.from_arrays(
-        offsets, to_arrow(result.beliefs.values)
-    )
-    if graph.has_labels:
-        columns["labels"] = pa.LargeListArray.from_arrays(offsets, _labels(graph))
-    return columns
+    values = np.asarray(result.states) if isinstance(result, Assignment) else result.beliefs.values
+    return columns(graph, values, np.arange(graph.num_variables), graph.has_names, graph.has_labels)
+
+
+def columns(
+    graph: FactorGraph, values: np.ndarray, ids: np.ndarray, named: bool, labelled: bool
+) -> dict[str, pa.Array]:
+    """A row for each variable, from its state or from the per-state column of probabilities."""
+    titles = (graph.name(variable) or str(ids[variable]) for variable in range(len(ids)))
+    found = {"variable": _text(titles) if named else to_arrow(ids.astype(np.int64))}
+    if values.dtype.kind == "i":
+        found["state"] = to_arrow(values)
+        if labelled:
+            found["label"] = _labels(graph).take(to_arrow(graph.offsets[:-1] + values))
+        return found
+    offsets = to_arrow(graph.offsets)
+    found["probabilities"] = pa.LargeListArray.from_arrays(offsets, to_arrow(values))
+    if labelled:
+        found["labels"] = pa.LargeListArray.from_arrays(offsets, _labels(graph))
+    return found
 
 
 def _long(result: Marginals) -> dict[str, pa.Array]:
@@ -97,18 +103,12 @@ def _long(result: Marginals) -> dict[str, pa.Array]:
     graph = result.graph
     owners = np.arange(graph.num_variables).repeat(graph.states)
     columns = {
-        "variable": _variables(graph).take(to_arrow(owners)),
+        "variable": _wide(result)["variable"].take(to_arrow(owners)),
         "state": to_arrow(np.arange(len(owners)) - graph.offsets[owners]),
     }
     if graph.has_labels:
         columns["label"] = _labels(graph)
     return columns | {"probability": to_arrow(result.beliefs.values)}
-
-
-def _variables(graph: FactorGraph) -> pa.Array:
-    if graph.has_names:
-        return _text(map(graph.title, range(graph.num_variables)))
-    return to_arrow(np.arange(graph.num_variables))
 
 
 def _labels(graph: FactorGraph) -> pa.Array:

@@ -44,6 +44,10 @@ class Place:
         with self.reading():
             return bool(self.system.get_file_info(self.path).type != fs.FileType.NotFound)
 
+    def names_a_folder(self) -> bool:
+        with self.reading():
+            return bool(self.system.get_file_info(self.path).type == fs.FileType.Directory)
+
     def names(self) -> list[str]:
         """Of what this folder holds, sorted."""
         with self.reading():
@@ -57,13 +61,9 @@ class Place:
             self.system.create_dir(self.path)
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):
-            folder = self.system.get_file_info(self.path).type == fs.FileType.Directory
+        with contextlib.suppress(OSError, InputError):
+            folder = self.names_a_folder()
             (self.system.delete_dir if folder else self.system.delete_file)(self.path)
-
-    def move(self, target: "Place") -> None:
-        with self._failing():
-            self.system.move(self.path, target.path)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

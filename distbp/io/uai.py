@@ -1,5 +1,7 @@
 """The UAI competition's models and evidence. In a table the last variable changes fastest."""
 
+from typing import Any
+
 import numpy as np
 
 from distbp.io.files import PathLike, ending, writing
@@ -107,7 +109,7 @@ def _walk(
     return 0, at, 0, 0.0
 
 
-def read_evidence(path: PathLike, graph: FactorGraph) -> tuple[np.ndarray, np.ndarray]:
+def read_evidence(path: PathLike, graph: Any) -> tuple[np.ndarray, np.ndarray]:
     """(variables, states) from `n variable state ...`, with or without a leading sample count."""
     tokens = Tokens(path, decimals=False)
     numbers = tokens.numbers(0, np.int64)
@@ -125,7 +127,9 @@ def read_evidence(path: PathLike, graph: FactorGraph) -> tuple[np.ndarray, np.nd
     count = graph.num_variables
     rule = f"the model's variables are numbered 0 to {count - 1}"
     tokens.require((variables >= 0) & (variables < count), places, rule)
-    valid = (states >= 0) & (states < graph.states[variables])
+    valid = (states >= 0) & (
+        states < (graph.states[variables] if isinstance(graph, FactorGraph) else MAX_STATES)
+    )
     tokens.require(valid, places + 1, "a state must be below its variable's number of states")
     return variables, states
 

@@ -42,6 +42,7 @@ class Profile:
     strength: float  # S, or a bound on it that already allows float32
     growth: float  # the log of the largest product of a variable's unscaled messages
     degree: int
+    cut: float  # its share of the factors that span shards
     entries: int
     state_range: tuple[int, ...]  # the fewest and the most, if there are variables
     vectors: tuple[int, ...]  # how many the messages fill, for each of _LANES
@@ -74,6 +75,7 @@ def profile(structure: Structure) -> Profile:
         strength=strength,
         growth=degree * math.log(max([*sums, states.max(initial=1)])),
         degree=degree,
+        cut=structure.cut_share(),
         entries=int(slots @ states),
         state_range=(int(states.min()), int(states.max())) if len(states) else (),
         vectors=tuple(int(slots @ -(-states // lanes)) for lanes in _LANES),

@@ -80,12 +80,16 @@ class Division:
 
     def route(self, group: FactorGroup) -> list[np.ndarray]:
         """For each shard, the rows of `group` that touch it."""
-        ends = np.zeros(self.shards + 1, np.int64)
-        cutting.route_rows(group.scopes, self.parts, ends[1:], np.empty(0, np.uint32))
-        np.cumsum(ends, out=ends)
-        routed = np.empty(ends[-1], np.uint32)
-        cutting.route_rows(group.scopes, self.parts, ends[:-1].copy(), routed)
-        return [routed[start:stop] for start, stop in itertools.pairwise(ends)]
+        return route(group.scopes, self.parts, self.shards)
+
+
+def route(scopes: np.ndarray, parts: np.ndarray, shards: int) -> list[np.ndarray]:
+    ends = np.zeros(shards + 1, np.int64)
+    cutting.route_rows(scopes, parts, ends[1:], np.empty(0, np.uint32))
+    np.cumsum(ends, out=ends)
+    routed = np.empty(ends[-1], np.uint32)
+    cutting.route_rows(scopes, parts, ends[:-1].copy(), routed)
+    return [routed[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 class Cutter:

@@ -45,15 +45,21 @@ def divide(
 
 
 def start_team(division: Division, groups: Sequence[FactorGroup], options: Options) -> Team:
-    return launch.start(division.shards, _memory(division.offsets, groups), *options.placement)
+    shapes = [(len(group), group.arity, group.entries, group.shared) for group in groups]
+    needed = memory(len(division.parts), int(division.offsets[-1]), shapes, division.shards)
+    return launch.start(division.shards, needed, *options.placement)
 
 
-def _memory(offsets: np.ndarray, groups: Sequence[FactorGroup]) -> int:
-    """Bytes that all shards need together at their peak, if they compute in float64."""
-    variables, states = len(offsets) - 1, int(offsets[-1])
-    width = 1 if states == 2 * variables else -(-states // max(4 * variables, 1)) * 4
-    needed = 48 * variables + 32 * states
-    for group in groups:
-        tables = len(group.parameters) * group.entries * (group.arity + 1)
-        needed += group.scopes.size * (32 + 16 * max(width, group.arity - 1)) + 8 * tables
-    return needed
+def memory(
+    variables: int, states: int, groups: Sequence[tuple[int, int, int, bool]], shards: int
+) -> int:
+    """Bytes that all shards need together; groups are (factors, arity, entries, shared)."""
+    binary = states == 2 * variables and all(arity == 2 for _, arity, *_ in groups)
+    width = -(-states // max(4 * variables, 1)) * 4
+    needed = 24 * variables + (0 if binary else 24 * states)
+    for factors, arity, entries, shared in groups:
+        tables = 8 * entries * (arity + 1) * (1 if shared else factors)
+        needed += factors * arity * (14 if binary else 28 + 8 * width) + tables
+    return int(
+        needed * (1 + min(2, 6 / shards))
+    )  # the shard being built takes several times its share

@@ -77,6 +77,7 @@ class ShardedEngine:
         self, method: str, progress: Progress, reason: str, damping: float = 0.0
     ) -> Callable[[], Report]:
         team, usage = self._team, self._team.usage()
+        cut = round(sum(profile.cut for profile in self._profiles))
         work = (progress.sweeps, progress.updates, damping, team.shards, team.workers)
         outcome = (method, False, reason == "converged", progress.residual, reason)
-        return lambda: Report(*outcome, *work, self._clock.read(), team.restarts, usage)
+        return lambda: Report(*outcome, *work, self._clock.read(), team.restarts, usage, cut)

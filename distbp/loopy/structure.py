@@ -144,6 +144,15 @@ class Structure:
         owned = (self.slots_of(factors) < self.slots).sum(axis=0)
         return float((owned * values).sum() / factors.arity)
 
+    def cut_share(self) -> float:
+        """The cut factors, each counted by the share of its variables that are here."""
+        ghosts, partner = np.arange(self.slots, self.layout.chunk_slot[-1]), self.layout.partner
+        member, arity, foreign = partner[ghosts], np.ones(len(ghosts)), np.ones(len(ghosts))
+        while (going := member != ghosts).any():
+            arity, foreign = arity + going, foreign + (going & (member >= self.slots))
+            member = np.where(going, partner[member], member)
+        return float(((arity - foreign) / arity / foreign).sum())
+
     def log_scale(self) -> float:
         """This shard's share of what scaling each factor to a largest entry of 1 removes."""
         return sum(self.own_share(factors, factors.ranges[0]) for factors in self.factors)

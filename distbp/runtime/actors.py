@@ -37,6 +37,12 @@ class ShardActor:
         if anew:
             self._worker = Worker(hosts, number, self._post)
 
+    def apply(self, function: Callable[[], Any]) -> Any:
+        try:
+            return function()
+        except DistbpError as error:
+            return error
+
     def dismiss(self) -> None:
         self._worker = None
 
@@ -91,6 +97,11 @@ class RayTeam(Team):
         except ray.exceptions.RayError:
             healthy = False
         self._cluster.release(self._lease, healthy)
+
+    def everywhere(self, function: Callable[[], Any]) -> list[Any]:
+        return self._wait(
+            [self._note(a.apply.remote(function), n) for n, a in enumerate(self._actors)]
+        )
 
     def _fill(self) -> None:
         """Each new worker builds one shard while its next is cut, so few pieces exist at once."""

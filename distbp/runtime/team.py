@@ -99,7 +99,7 @@ class Team(abc.ABC):
 
     def everywhere(self, function: Callable[[], Any]) -> list[Any]:
         """Call a function once in each worker's process."""
-        return self._everyone("apply", function)
+        return [function()]
 
     def usage(self) -> list[Usage]:
         """By shard, since the last reading."""

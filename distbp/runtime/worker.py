@@ -95,9 +95,6 @@ class Worker:
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         return {n: self._timed(n, method, *given) for n, given in arguments.items()}
 
-    def apply(self, function: Callable[[], Any]) -> Any:
-        return function()
-
     def usage(self) -> dict[int, Usage]:
         return {number: self._usage.pop(number, Usage(self._number)) for number in self._shards}
 

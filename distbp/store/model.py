@@ -1,0 +1,268 @@
+"""A model on disk: `model.json`, and tables of variables and of each group's factors."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from distbp.columns import to_arrow
+from distbp.errors import InputError
+from distbp.io.places import Place
+from distbp.kernels import rows
+from distbp.model import flat
+from distbp.model.graph import MAX_ARITY, FactorGraph, integers
+from distbp.model.potentials import (
+    LogTable,
+    Potential,
+    Potts,
+    Table,
+    Truncated,
+    TruncatedLinear,
+    TruncatedQuadratic,
+)
+from distbp.store import tables
+
+MANIFEST, MAX_VARIABLES = "model.json", 2**32 - 2
+KINDS = {
+    kind.__name__: kind for kind in (LogTable, Table, Potts, TruncatedLinear, TruncatedQuadratic)
+}
+_FORMAT = "distbp-model"
+_PIECE = 1 << 22  # numbers in one file
+Group = dict[str, Any]  # folder, kind, arity, shape, and perhaps shared
+
+
+class ModelWriter:
+    """Writes a graph piece by piece. The model exists once the writer has been closed."""
+
+    def __init__(self, folder: Any, filesystem: Any = None) -> None:
+        self.folder, self.variables, self.log_constant = Place.of(folder, filesystem), 0, 0.0
+        self.folder.make_empty()
+        self._groups: dict[Any, Group] = {}
+        self._files = 0
+
+    def add_variables(
+        self,
+        shape: Any,
+        states: ArrayLike | None = None,
+        unary: LogTable | None = None,
+        **titles: Any,
+    ) -> np.ndarray:
+        """As on a `FactorGraph`, with their unary potentials. Returns their ids."""
+        part, first = FactorGraph(), self.variables
+        x = part.add_variables(shape, states, **titles)
+        if unary is not None:
+            part.add_unary(x, unary)
+        self._add_variables(part)
+        return x + first
+
+    def add_factors(self, scopes: ArrayLike, potential: Potential) -> None:
+        """As on a `FactorGraph`. The variables may be added later."""
+        ids = integers(scopes, "variable ids")
+        if (
+            ids.ndim < 2
+            or not isinstance(potential, Potential)
+            or potential.arity not in (None, ids.shape[-1])
+        ):
+            raise InputError("factors need scopes (factors, arity) and a potential of that arity")
+        kind = LogTable if isinstance(potential, LogTable) else type(potential)
+        parameters = potential.rows(ids.shape[:-1], ids.shape[-1])
+        self._add_factors(
+            checked_scopes(ids.reshape(-1, ids.shape[-1]), MAX_VARIABLES), kind, parameters
+        )
+
+    def add_graph(self, graph: FactorGraph) -> None:
+        """A whole graph, whose ids follow those written so far."""
+        first, self.log_constant = self.variables, self.log_constant + graph.log_constant
+        self._add_variables(graph)
+        for group in graph.groups:
+            self._add_factors(group.scopes + np.uint32(first), group.kind, group.parameters)
+
+    def close(self) -> None:
+        facts = {"variables": self.variables, "log_constant": _plain(self.log_constant)}
+        (self.folder / MANIFEST).write_json(
+            _FORMAT, facts | {"groups": list(self._groups.values())}
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self.folder.remove() if kind else self.close()
+
+    def _add_variables(self, part: FactorGraph) -> None:
+        count, offsets = part.num_variables, part.offsets
+        if self.variables + count > MAX_VARIABLES:
+            raise InputError(f"a model on disk has up to {MAX_VARIABLES:,} variables")
+        step = max(1, _PIECE * count // max(int(offsets[-1]), 1))
+        for start in range(0, count, step):
+            own, ends = range(start, min(start + step, count)), offsets[start : start + step + 1]
+            unary = to_arrow(part.log_unary[ends[0] : ends[-1]])
+            columns = {
+                "variable": to_arrow(
+                    np.arange(own.start, own.stop, dtype=np.uint32) + np.uint32(self.variables)
+                ),
+                "states": to_arrow(np.diff(ends).astype(np.uint32)),
+                "log_unary": pa.ListArray.from_arrays(
+                    to_arrow((ends - ends[0]).astype(np.int32)), unary
+                ),
+            }
+            if part.has_names:
+                columns["name"] = pa.array([*map(part.name, own)], pa.string())
+            if part.has_labels:
+                columns["labels"] = pa.array([*map(part.labels, own)], pa.list_(pa.string()))
+            self._write("variables", columns)
+        self.variables += count
+
+    def _add_factors(self, scopes: np.ndarray, kind: type, parameters: np.ndarray) -> None:
+        shared, arity = (
+            len(parameters) == 1 < len(scopes) and parameters.size <= 1 << 16,
+            scopes.shape[1],
+        )
+        key = (kind, arity, parameters.shape[1:], shared and parameters.tobytes())
+        if key not in self._groups:
+            group = {"kind": kind.__name__, "arity": arity, "shape": parameters.shape[1:]}
+            group |= {"shared": [*map(_plain, parameters.ravel().tolist())]} if shared else {}
+            self._groups[key] = {"folder": f"factors/{len(self._groups)}", **group}
+        each = np.broadcast_to(parameters, (len(scopes), *parameters.shape[1:]))
+        step = max(1, _PIECE // (arity + (0 if shared else math.prod(each.shape[1:]))))
+        for start in range(0, len(scopes), step):
+            columns = {"scope": tables.lists(scopes[start : start + step])}
+            columns |= {} if shared else {"parameters": tables.lists(each[start : start + step])}
+            self._write(self._groups[key]["folder"], columns)
+
+    def _write(self, folder: str, columns: dict[str, pa.Array]) -> None:
+        self._files += 1
+        (self.folder / folder / f"part-{self._files:07}.arrow").write_batches(
+            [tables.batch(columns)]
+        )
+
+
+def _plain(number: float) -> float | str:
+    return number if math.isfinite(number) else str(number)
+
+
+def checked_scopes(ids: np.ndarray, variables: int) -> np.ndarray:
+    narrow = np.empty(ids.shape, np.uint32)
+    if (row := rows.narrow_scopes(ids, variables, narrow)) >= 0:
+        raise InputError(
+            f"row {row}: the scope {ids[row].tolist()} has a repeated or unknown variable"
+        )
+    return narrow
+
+
+@contextlib.contextmanager
+def naming(place: Place) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(
+            str(error) if str(error).startswith(str(place)) else f"{place}: {error}"
+        ) from None
+
+
+class Model:
+    """What a model folder holds, without its rows."""
+
+    def __init__(self, folder: Place) -> None:
+        facts = (folder / MANIFEST).read_json(_FORMAT)
+        with naming(folder / MANIFEST):
+            try:
+                self.variables, self.groups = int(facts["variables"]), list[Group](facts["groups"])
+                self.log_constant = float(LogTable(float(facts.get("log_constant", 0))).parameters)
+                for group in self.groups:
+                    kind, axes = KINDS[group["kind"]], len(group["shape"])
+                    wanted = group["arity"] if kind.arity is None else int(kind is not Potts)
+                    inside = ".." not in group["folder"].split("/")
+                    if not (
+                        inside
+                        and axes == wanted
+                        and 0 < group["arity"] == (kind.arity or axes) <= MAX_ARITY
+                    ):
+                        raise ValueError(
+                            f"the group {group['folder']} has a wrong folder, arity or shape"
+                        )
+                    if "shared" in group:
+                        potential(group, np.array(group["shared"], float))
+            except (KeyError, TypeError, ValueError, AttributeError) as error:
+                raise InputError(f"a field is missing or wrong: {error}") from None
+            if not 0 <= self.variables <= MAX_VARIABLES:
+                raise InputError(f"a model on disk has 0 to {MAX_VARIABLES:,} variables")
+        self.folder, self.variable_pieces = folder, tables.pieces(folder / "variables")
+        self.factor_pieces = [
+            (n, piece)
+            for n, g in enumerate(self.groups)
+            for piece in tables.pieces(folder / g["folder"])
+        ]
+
+    def load(self) -> FactorGraph:
+        """The whole graph, in memory."""
+        with naming(self.folder / "variables"):
+            ids, graph = variables_of([piece.read() for piece in self.variable_pieces])
+            if len(ids) != self.variables or not np.array_equal(ids, np.arange(len(ids))):
+                raise InputError(f"each variable from 0 to {self.variables - 1} needs one row")
+        graph.log_constant = self.log_constant
+        for number, piece in self.factor_pieces:
+            with naming(piece.file):
+                if (batch := piece.read()).num_rows:
+                    graph.add_factors(*factors_of(self.groups[number], batch, self.variables))
+        return graph
+
+
+def potential(group: Group, values: np.ndarray) -> Potential:
+    kind, shaped = KINDS[group["kind"]], values.reshape(-1, *group["shape"])
+    return kind(*shaped.T) if issubclass(kind, Truncated) else kind(shaped)
+
+
+def scopes_of(group: Group, batch: pa.RecordBatch, variables: int) -> np.ndarray:
+    return checked_scopes(
+        tables.numbers(batch, "scope", np.uint32, group["arity"]).reshape(-1, group["arity"]),
+        variables,
+    )
+
+
+def factors_of(group: Group, batch: pa.RecordBatch, variables: int) -> tuple[np.ndarray, Potential]:
+    if "shared" in group:
+        values = np.array(group["shared"], float)
+    else:
+        values = tables.numbers(batch, "parameters", np.float64, math.prod(group["shape"]))
+    return scopes_of(group, batch, variables), potential(group, values)
+
+
+def variables_of(batches: list[pa.RecordBatch]) -> tuple[np.ndarray, FactorGraph]:
+    """Their ids, rising, and a graph of just these variables in that order."""
+    ids, states, unary = [np.empty(0, np.uint32)], [np.empty(0, np.uint32)], [np.empty(0)]
+    for batch in batches:
+        ids.append(tables.numbers(batch, "variable", np.uint32))
+        states.append(tables.numbers(batch, "states", np.uint32))
+        given = "log_unary" in batch.schema.names
+        unary.append(
+            tables.numbers(batch, "log_unary", np.float64, states[-1])
+            if given
+            else np.zeros(states[-1].sum())
+        )
+    joined, counts = np.concatenate(ids), np.concatenate(states)
+    order, graph = np.argsort(joined, kind="stable"), FactorGraph()
+    if any({"name", "labels"} & set(batch.schema.names) for batch in batches):
+        names, labels = (
+            [
+                item
+                for b in batches
+                for item in (b.column(c).to_pylist() if c in b.schema.names else [None] * len(b))
+            ]
+            for c in ("name", "labels")
+        )
+        for row in order.tolist():
+            graph.add_variables((), counts[row], names=names[row], labels=labels[row])
+    else:
+        graph.add_variables(len(order), counts[order])
+    rows.take_rows(
+        LogTable(np.concatenate(unary)).parameters,
+        flat.starts(counts),
+        order.astype(np.uint32),
+        graph.log_unary,
+    )
+    return joined[order], graph

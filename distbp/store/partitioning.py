@@ -1,0 +1,180 @@
+"""From a model on disk to a shard store. One task finds the parts, and many route the rows."""
+
+import math
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distbp.columns import to_arrow
+from distbp.errors import InputError
+from distbp.io import models, places
+from distbp.io.places import Place
+from distbp.loopy.pieces import route
+from distbp.model.graph import MAX_STATES, FactorGraph
+from distbp.model.potentials import LogTable, Truncated
+from distbp.options import Options
+from distbp.store import manifest, tables
+from distbp.store import model as folders
+from distbp.store.manifest import Store
+from distbp.store.model import Model, ModelWriter
+from partitioner.streaming import partition_stream
+
+Assigned = tuple[
+    np.ndarray, np.ndarray
+]  # by variable: the shard, and the state count (or just one)
+
+
+def partition(
+    model: Any, shards: int, out: Any, *, filesystem: Any = None, **options: Any
+) -> Store:
+    """Split a model folder, a model file or a `FactorGraph` into a store in the new folder `out`.
+
+    `filesystem` is a `pyarrow.fs` one for both paths; `options` may be workers, address and seed.
+    """
+    from distbp.runtime.tasks import Tasks
+
+    settings, folder = Options(shards=shards, **options), Place.of(out, filesystem)
+    source = None if isinstance(model, FactorGraph) else Place.of(model, filesystem)
+    if source is not None and not source.names_a_folder():
+        model, source = models.read(model), None
+    described = None if source is None else Model(source)
+    folder.make_empty()
+    try:
+        if described is None:
+            with ModelWriter(folder / "model") as writer:
+                writer.add_graph(model)
+            described = Model(folder / "model")
+        tasks = Tasks(settings.address, settings.workers)
+        places.require_seen(
+            described.folder, tasks.on_every_node((described.folder / folders.MANIFEST).exists)
+        )
+        with places.visible(folder) as probe:
+            places.require_seen(folder, tasks.on_every_node(probe.exists))
+        facts, assigned = tasks.keep(_assign, described, shards, settings.seed)
+        work = [(-1, piece) for piece in described.variable_pieces] + described.factor_pieces
+        common = (described.groups, facts["most_states"], shards, assigned)
+        routed = tasks.map(
+            _route, ((*job, folder / f"rows/{n:07}.arrow", *common) for n, job in enumerate(work))
+        )
+        facts |= _describe(described, [group for group, _ in work], routed, shards)
+        (folder / "model").remove()
+        (folder / manifest.MANIFEST).write_json(manifest.FORMAT, facts)
+    except BaseException:
+        folder.remove()
+        raise
+    return Store(folder)
+
+
+def _assign(model: Model, shards: int, seed: int) -> tuple[dict[str, Any], Assigned]:
+    states, rows, titled = np.zeros(model.variables, np.uint32), 0, set[str]()
+    for piece in model.variable_pieces:
+        with folders.naming(piece.file):
+            batch = piece.read()
+            ids, counts = (
+                tables.numbers(batch, name, np.uint32) for name in ("variable", "states")
+            )
+            if (ids >= model.variables).any() or ((counts < 1) | (counts > MAX_STATES)).any():
+                raise InputError(
+                    f"ids must be below {model.variables}, and states from 1 to {MAX_STATES}"
+                )
+            states[ids], rows = counts, rows + len(ids)
+            titled |= {"name", "labels"} & set(batch.schema.names)
+    if rows != model.variables or not states.all():
+        raise InputError(
+            f"{model.folder}: each variable from 0 to {model.variables - 1} needs one row"
+        )
+    most, total = int(states.max(initial=1)), int(states.sum(dtype=np.int64))
+    states = states[:1].copy() if total == most * len(states) else states
+
+    def edges() -> Iterator[tuple[np.ndarray, int]]:
+        for number, piece in model.factor_pieces:
+            group = model.groups[number]
+            with folders.naming(piece.file):
+                scopes = folders.scopes_of(group, piece.read("scope"), model.variables)
+            work = max(1, max(math.prod(group["shape"]), 2 * total // max(rows, 1)) // 4)
+            for axis in range(group["arity"] - 1):
+                yield np.ascontiguousarray(scopes[:, axis : axis + 2]), work
+
+    facts = {
+        "variables": model.variables,
+        "states": total,
+        "most_states": most,
+        "titles": sorted(titled),
+    }
+    return facts, (partition_stream(model.variables, edges, shards, seed), states)
+
+
+def _route(
+    number: int,
+    piece: tables.Piece,
+    out: Place,
+    groups: list[folders.Group],
+    most: int,
+    shards: int,
+    assigned: Assigned,
+) -> tuple[dict[int, int], int, int]:
+    """Returns the rows of each shard that has any, the piece's rows, and those that are cut."""
+    parts, states = assigned
+    with folders.naming(piece.file):
+        if not (batch := piece.read()).num_rows:
+            return {}, 0, 0
+        if number < 0:
+            scopes = np.array(tables.numbers(batch, "variable", np.uint32))[:, None]
+            if "log_unary" in batch.schema.names:
+                LogTable(
+                    tables.numbers(
+                        batch, "log_unary", np.float64, tables.numbers(batch, "states", np.uint32)
+                    )
+                )
+        else:
+            scopes, potential = folders.factors_of(groups[number], batch, len(parts))
+            counts = states[scopes] if len(states) > 1 else states
+            if isinstance(potential, LogTable) and (counts != groups[number]["shape"]).any():
+                raise InputError(
+                    f"the tables' shape {groups[number]['shape']} does not fit their variables"
+                )
+            columns = {"scope": tables.lists(scopes), "shards": tables.lists(parts[scopes])}
+            columns |= {"states": tables.lists(counts)} if len(states) > 1 else {}
+            if "shared" not in groups[number]:
+                columns["parameters"] = tables.lists(_parameters(potential, most))
+            batch = tables.batch(columns)
+    rows = {shard: own for shard, own in enumerate(route(scopes, parts, shards)) if len(own)}
+    out.write_batches(
+        [batch if len(own) == len(batch) else batch.take(to_arrow(own)) for own in rows.values()]
+    )
+    cut = np.zeros(len(scopes), bool)
+    for axis in range(1, scopes.shape[1] if len(rows) > 1 else 0):
+        cut |= parts[scopes[:, axis]] != parts[scopes[:, 0]]
+    pa.default_memory_pool().release_unused()
+    return {shard: len(own) for shard, own in rows.items()}, len(scopes), int(cut.sum())
+
+
+def _parameters(potential: Any, states: int) -> np.ndarray:
+    """As a graph in memory would hold them."""
+    return (
+        potential.within(potential.parameters, states)
+        if isinstance(potential, Truncated)
+        else potential.parameters
+    )
+
+
+def _describe(model: Model, numbers: list[int], routed: list[Any], shards: int) -> dict[str, Any]:
+    groups = [group | {"factors": 0} for group in model.groups]
+    batches, loads = [list[list[int]]() for _ in range(shards)], np.zeros(shards)
+    for file, (number, (rows, count, _)) in enumerate(zip(numbers, routed, strict=True)):
+        for position, (shard, size) in enumerate(rows.items()):
+            batches[shard].append([number, file, position])  # the group, or -1 for variables
+            loads[shard] += size * (groups[number]["arity"] if number >= 0 else 1)
+        if number >= 0:
+            groups[number]["factors"] += count
+    return {
+        "id": secrets.token_hex(8),
+        "log_constant": str(model.log_constant),
+        "groups": groups,
+        "cut": sum(cut for *_, cut in routed),
+        "balance": float(loads.max() / loads.mean()) if loads.any() else 1.0,
+        "shards": batches,
+    }

@@ -1,0 +1,215 @@
+"""A store as the source of an engine's shards. The driver sees no rows."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from distbp.errors import ContradictionError, InputError
+from distbp.io import places
+from distbp.io.checkpoints import fingerprint
+from distbp.io.places import Place
+from distbp.kernels import rows
+from distbp.loopy import placement
+from distbp.loopy.sources import Finish, flagged
+from distbp.model.graph import integers
+from distbp.model.potentials import LogTable
+from distbp.options import Options
+from distbp.results import Assignment, Beliefs, Marginals, Report, States
+from distbp.runtime import launch
+from distbp.runtime.stopwatch import Stopwatch
+from distbp.runtime.team import Team
+from distbp.store import manifest
+from distbp.store import model as folders
+from distbp.store.manifest import Store
+from distbp.store.shard import StoredShard
+
+SUMMARY = "_distbp.json"  # written last: without it, a result is not complete
+MOST_COLLECTED = 2**26  # states of a result that the driver will hold
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredResult:
+    """A result that the shards wrote as a Parquet dataset."""
+
+    folder: Place
+    report: Report
+    log_z: float | None = None
+    log_value: float | None = None
+    bound: float | None = None
+
+    def dataset(self) -> Any:
+        import pyarrow.dataset
+
+        return pyarrow.dataset.dataset(self.folder.path, filesystem=self.folder.system)
+
+    def summary(self) -> dict[str, Any]:
+        if self.log_value is None:
+            return self.report.summary(log_z=self.log_z)
+        gap = None if self.bound is None else self.bound - self.log_value
+        return self.report.summary(log_value=self.log_value, bound=self.bound, gap=gap)
+
+
+class StoreSource:
+    forest = False  # finding out would take the whole graph
+
+    def __init__(self, store: Store, options: Options, clock: Stopwatch) -> None:
+        self._store, self._options, self._clock, self._facts = store, options, clock, store.facts
+        self._groups = [group for group in store.facts["groups"] if group["arity"] > 1]
+        self.slots = sum(group["factors"] * group["arity"] for group in self._groups)
+        self.log_constant = float(store.facts["log_constant"])
+
+    def ask(self, evidence: Any, out: Place | None) -> None:
+        self._evidence, self._out, self._value = (
+            _portable(evidence, self._store.num_variables),
+            out,
+            -math.inf,
+        )
+
+    def start(self) -> Team:
+        shapes = [
+            (g["factors"], g["arity"], math.prod(g["shape"]), "shared" in g) for g in self._groups
+        ]
+        memory = placement.memory(
+            self._store.num_variables, self._facts["states"], shapes, self._store.shards
+        )
+        return launch.start(self._store.shards, memory, *self._options.placement)
+
+    def load(self, team: Team, shard_class: type) -> None:
+        folder, facts = (
+            self._store.folder,
+            {name: fact for name, fact in self._facts.items() if name != "shards"},
+        )
+        places.require_seen(folder, team.everywhere((folder / manifest.MANIFEST).exists))
+        team.load(
+            StoredShard, lambda shard: (shard_class, folder, facts, self._facts["shards"][shard])
+        )
+
+    def prepare(self, team: Team, *settings: Any) -> list[Any]:
+        self._value = -math.inf  # a new actor does not know the best states so far
+        if self._out is not None:
+            with places.visible(self._out) as probe:
+                places.require_seen(self._out, team.everywhere(probe.exists))
+        answers, counts = zip(*team.tell("prepare", self._evidence, *settings), strict=True)
+        if self._evidence is not None and (unknown := len(self._evidence[0]) - sum(counts)):
+            raise InputError(f"the evidence names {unknown} variables that the store does not have")
+        return list(answers)
+
+    def fingerprint(self) -> str:
+        keys, values = self._evidence or (np.empty(0), [])
+        listed = values if isinstance(values, list) else [values]
+        given = [np.asarray(getattr(part, "parameters", part)) for part in (keys, *listed)]
+        return fingerprint(
+            [
+                self._facts["id"],
+                *(part.tolist() if part.dtype == object else part for part in given),
+            ]
+        )
+
+    def contradiction(self, shard: int, local: int) -> ContradictionError:
+        ids = StoredShard.identify(self._store.folder, self._facts["shards"][shard], local)
+        return ContradictionError(*ids)
+
+    def marginals(self, team: Team, log_z: float, finish: Finish) -> Marginals | StoredResult:
+        if self._out is not None:
+            return self._write(team, self._out, False, finish, log_z=log_z)
+        graph, parts = self._collect(team, False)
+        values = np.zeros(graph.offsets[-1])
+        for _, ids, part in parts:
+            rows.add_rows(values, graph.offsets, ids, part)
+        return Marginals(graph, Beliefs(graph, values), log_z, finish())
+
+    def offer(self, team: Team, method: str) -> None:
+        ids, states = map(np.concatenate, zip(*team.tell("propose", method), strict=True))
+        order = np.argsort(ids)
+        value = self.log_constant + sum(team.tell("evaluate", ids[order], states[order]))
+        if value >= self._value:
+            self._value = value
+            team.call("accept")
+
+    def assignment(
+        self, team: Team, bound: float | None, optimal: bool, finish: Finish
+    ) -> Assignment | StoredResult:
+        value = self._value
+        bound = None if bound is None else max(bound, value)
+        if self._out is not None:
+            return self._write(
+                team,
+                self._out,
+                True,
+                lambda: flagged(finish(), value),
+                log_value=value,
+                bound=bound,
+            )
+        graph, parts = self._collect(team, True)
+        states = np.empty(graph.num_variables, np.int64)
+        for _, ids, part in parts:
+            states[ids] = part
+        return Assignment(graph, States.of(graph, states), value, bound, flagged(finish(), value))
+
+    def _collect(self, team: Team, maximising: bool) -> tuple[Any, list[Any]]:
+        with self._clock.phase("collect"):
+            parts = team.tell("result", maximising, None, {})
+            return folders.variables_of([batch for batches, *_ in parts for batch in batches])[
+                1
+            ], parts
+
+    def _write(
+        self, team: Team, out: Place, maximising: bool, finish: Finish, **values: float | None
+    ) -> StoredResult:
+        with self._clock.phase("write"):
+            team.tell("result", maximising, out, {})
+        result = StoredResult(out, finish(), **values)
+        (out / SUMMARY).write_json("distbp-result", result.summary())
+        return result
+
+
+def clear_for_result(out: Place) -> None:
+    """Make the folder, or empty it of what a run that never finished has left."""
+    names = out.names()
+    if all(
+        re.fullmatch(r"part-\d{5}\.parquet|\.(distbp|probe)-\w{12}(\.tmp)?", name) for name in names
+    ):
+        for name in names:
+            if name.startswith(".") or _is_ours(out / name):
+                (out / name).remove()
+    out.make_empty()
+
+
+def _is_ours(file: Place) -> bool:
+    import pyarrow.parquet as pq
+
+    with file.reading():
+        return b"distbp" in (pq.read_schema(file.path, filesystem=file.system).metadata or {})
+
+
+def _portable(evidence: Any, count: int) -> tuple[np.ndarray, Any] | None:
+    """(variables, their states or likelihoods), for each shard to pick its own from."""
+    if evidence is None:
+        return None
+    keys: Any
+    values: Any
+    if isinstance(evidence, Mapping):
+        keys, values = list(evidence), list(evidence.values())
+    elif isinstance(evidence, tuple) and len(evidence) == 2:
+        keys, values = evidence
+        try:
+            values = (
+                values
+                if isinstance(values, LogTable)
+                else np.broadcast_to(values, np.shape(keys)).ravel()
+            )
+        except ValueError:
+            raise InputError("the evidence needs a state for each of its variables") from None
+    else:
+        states = integers(evidence, "observed states").ravel()
+        if len(states) != count:
+            raise InputError(
+                f"an array of evidence needs {count} states, with -1 where none is observed"
+            )
+        keys, values = np.flatnonzero(states != -1), states[states != -1]
+    named = np.asarray(keys).dtype.kind in "UO"
+    return (np.array(keys, object) if named else integers(keys, "variable ids")).ravel(), values
