@@ -1,0 +1,132 @@
+"""Many inputs as Ray tasks: models, pose graphs and stereo pairs."""
+
+import collections
+import contextlib
+import hashlib
+import importlib.metadata
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from distbp import inference
+from distbp.errors import DistbpError, InputError
+from distbp.io import answers, places
+from distbp.io.files import PathLike, ending, writing
+from distbp.io.places import Place
+from distbp.options import Options
+
+_POSE_GRAPHS = (".g2o", ".graph", ".toro", ".txt")
+_FIGURES = ("log_z", "log_value", "bound", "cost", "energy", "residual", "seconds")
+_SCHEMA = pa.schema(
+    [(name, pa.string()) for name in ("input", "status", "output", "error", "method")]
+    + [("skipped", pa.bool_()), *((name, pa.float64()) for name in _FIGURES)]
+)
+
+
+def run(
+    inputs: Iterable[PathLike | Sequence[PathLike]],
+    out: PathLike,
+    *,
+    task: str = "marginals",
+    robust: bool = False,
+    workers: int | None = None,
+    address: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    **options: Any,
+) -> pa.Table:
+    """Solve each input, a path or a pair of pictures, on one thread, into the folder `out`.
+
+    Returns the summary, which is also `out`/summary.csv. A status is converged, not converged or
+    failed. An input whose content and options are unchanged, and whose output exists, is skipped.
+    """
+    from distbp.runtime.tasks import Tasks
+
+    if task not in answers.ENDINGS or "shards" in options:
+        raise InputError(f"a batch takes a task of {', '.join(answers.ENDINGS)}, and no shards")
+    Options(workers=workers, **options)
+    listed = ([given] if isinstance(given, str | os.PathLike) else given for given in inputs)
+    jobs = list(dict.fromkeys(tuple(map(os.path.abspath, paths)) for paths in listed))
+    folder, tasks = Place.of(os.fspath(out)), Tasks(address, workers)
+    with places.visible(folder) as probe:
+        places.require_seen(folder, tasks.on_every_node(probe.exists))
+    settings = {"task": task, "robust": robust, **options}
+    work = (
+        (paths, Path(folder.path, name), settings)
+        for paths, name in zip(jobs, _names(jobs), strict=True)
+    )
+    rows: list[dict[str, Any]] = [{"input": " + ".join(paths), "skipped": False} for paths in jobs]
+    for done, (number, outcome) in enumerate(tasks.outcomes(_solve, work), 1):
+        rows[number] |= (
+            {"status": "failed", "error": str(outcome)}
+            if isinstance(outcome, DistbpError)
+            else outcome
+        )
+        if progress:
+            progress(done, len(jobs))
+    table = pa.Table.from_pylist(rows, _SCHEMA)
+    with writing(Path(folder.path, "summary.csv")) as file:
+        answers.write_csv(file, {name: table[name].combine_chunks() for name in _SCHEMA.names})
+    return table
+
+
+def _names(jobs: list[tuple[str, ...]]) -> list[str]:
+    """The first file's name, with a digest of the paths where that is not enough."""
+    plain = [Path(paths[0]).name if paths else "" for paths in jobs]
+    counts = collections.Counter(name.casefold() for name in plain)
+    digests = (hashlib.sha256(repr(paths).encode()).hexdigest()[:8] for paths in jobs)
+    return [
+        name if counts[name.casefold()] == 1 else f"{name}-{digest}"
+        for name, digest in zip(plain, digests, strict=True)
+    ]
+
+
+def _solve(paths: tuple[str, ...], stem: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    start, digest = time.perf_counter(), hashlib.sha256(repr(sorted(settings.items())).encode())
+    if len(paths) not in (1, 2):
+        raise InputError("an input is one file, or a pair of pictures")
+    digest.update(importlib.metadata.version("distbp").encode())
+    for path in paths:
+        try:
+            with open(path, "rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from None
+    output = Path(f"{stem}.png" if len(paths) == 2 else f"{stem}.parquet")
+    record = Place.of(stem.parent / ".finished" / f"{stem.name}.json")
+    with contextlib.suppress(InputError):
+        known = record.read_json("distbp-batch")
+        if known["digest"] == digest.hexdigest() and output.exists():
+            return known["row"] | {"output": str(output), "skipped": True}
+    record.remove()
+    facts = _compute(paths, output, **settings).summary() | {"seconds": time.perf_counter() - start}
+    row = {name: facts.get(name) for name in ("method", *_FIGURES)}
+    row |= {"status": "converged" if facts["converged"] else "not converged", "output": str(output)}
+    record.write_json("distbp-batch", {"digest": digest.hexdigest(), "row": row})
+    return row
+
+
+def _compute(paths: tuple[str, ...], output: Path, task: str, robust: bool, **options: Any) -> Any:
+    result: Any
+    if len(paths) == 2:
+        from distbp import vision
+        from distbp.io.images import write_labels
+
+        result = vision.stereo(
+            vision.read_image(paths[0]), vision.read_image(paths[1]), workers=1, **options
+        )
+        write_labels(result.labels, output.with_suffix(".npy"))
+        vision.write_image(result.picture, output)
+    elif ending(paths[0]) in _POSE_GRAPHS:
+        from distbp import slam
+
+        result = slam.optimize(slam.read(paths[0]), robust=robust, workers=1, **options)
+        slam.write(result, output)
+    else:
+        solve = inference.map_assignment if task == "map" else inference.marginals
+        result = solve(inference.read(paths[0]), workers=1, **options)
+        answers.write_result(result, output)
+    return result

@@ -1,0 +1,100 @@
+"""Run jobs on a real three-node Ray cluster while things break, and check every answer.
+
+    .venv/bin/python scripts/faults [FAULTS]
+
+Needs root and iproute2. The nodes live in network namespaces with no route to anything else.
+"""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from nodes import HEAD, Network
+
+HERE = Path(__file__).resolve().parent
+KINDS = ("kill actor", "kill node", "pause actor", "cut link", "kill driver")
+PATIENCE = 180  # seconds without news, after which a run counts as hung
+
+
+def isolate(count: str) -> None:
+    """Install the built wheel, then start again in a namespace that holds nothing."""
+    with tempfile.TemporaryDirectory(dir="/tmp", prefix="f") as folder:
+        pip = [sys.executable, "-m", "pip", "--quiet"]
+        subprocess.run([*pip, "wheel", "--no-deps", "-w", folder, HERE.parents[1]], check=True)
+        wheel = next(Path(folder).glob("*.whl"))
+        subprocess.run(
+            [*pip, "install", "--no-deps", "--target", f"{folder}/site", wheel], check=True
+        )
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")  # stops the cloud probe
+        settings = {
+            "HOME": folder,
+            "TMPDIR": folder,
+            "PYTHONPATH": f"{folder}/site",
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": os.urandom(32).hex(),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray never looks for its own address
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        }
+        clean = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        words = ["unshare", "--net", sys.executable, HERE, count, "inside"]
+        sys.exit(subprocess.run(words, env=clean | settings, cwd=folder).returncode)
+
+
+def inflict(network: Network, seed: int, driver: int) -> None:
+    chance, kind = random.Random(seed), KINDS[seed % len(KINDS)]
+    node = chance.choice([1, 2])
+    actors = [p for p in network.processes(node) if p.name().startswith("ray::ShardActor")]
+    if kind == "kill actor":
+        chance.choice(actors).kill()
+    elif kind == "kill node":
+        network.stop(node)
+    elif kind == "kill driver":
+        os.kill(driver, signal.SIGKILL)
+    elif kind == "pause actor":
+        actors[0].suspend()
+    else:
+        network.link(node, "down")
+    Path(f"struck-{seed}").touch()
+    if kind in ("pause actor", "cut link"):
+        time.sleep(chance.uniform(0.5, 3))
+        actors[0].resume() if kind == "pause actor" else network.link(node, "up")
+
+
+def run(count: int) -> None:
+    with Network() as network:
+        job, seed, news = None, 0, time.monotonic()
+        while seed < count:
+            network.revive()
+            if job is None:
+                words = ["ray", "job", "submit", "--address=http://127.0.0.1:8265", "--"]
+                job = network.start(0, *words, "python", HERE / "job.py", os.getcwd(), HEAD, count)
+            if (done := Path(f"done-{seed}")).exists():
+                print(
+                    f"{seed:3} {KINDS[seed % len(KINDS)]:12} {json.loads(done.read_text())}",
+                    flush=True,
+                )
+                seed, news = seed + 1, time.monotonic()
+            elif (ready := Path(f"ready-{seed}")).exists() and not Path(f"struck-{seed}").exists():
+                inflict(network, seed, int(ready.read_text()))
+                job = None if KINDS[seed % len(KINDS)] == "kill driver" else job
+            elif job.poll() is not None or time.monotonic() > news + PATIENCE:
+                sys.exit(f"run {seed} failed or hung:\n{Path('log-0').read_text()[-4000:]}")
+            time.sleep(0.02)
+    print(f"all {count} runs gave the right answer")
+
+
+if __name__ == "__main__":
+    if sys.argv[2:] != ["inside"]:
+        isolate(sys.argv[1] if sys.argv[1:] else "50")
+    assert list(psutil.net_if_addrs()) == ["lo"], "this must run in a namespace of its own"
+    run(int(sys.argv[1]))
