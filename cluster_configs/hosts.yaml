@@ -1,7 +1,6 @@
 # Ray's cluster launcher on your own hosts. Ray listens on all their interfaces, so they must be on
 # a private network or behind a firewall that admits only each other, and your SSH.
 cluster_name: distbp
-min_workers: 2
 max_workers: 2
 
 provider:

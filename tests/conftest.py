@@ -10,6 +10,7 @@ from distbp.loopy import arithmetic, placement, structure
 from distbp.loopy.pieces import Division
 
 os.environ.pop("RAY_ADDRESS", None)  # tests never touch a real cluster
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(scope="session")

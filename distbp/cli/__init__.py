@@ -14,6 +14,7 @@ _COMMANDS = (
     "convert",
     "generate",
     "partition",
+    "batch",
     "slam",
     "stereo",
     "denoise",

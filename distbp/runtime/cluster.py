@@ -95,7 +95,8 @@ class Cluster:
 
     def _new_actor(self, kind: type, memory: int) -> Any:
         if kind not in _classes:
-            _classes[kind] = ray.remote(max_concurrency=6)(kind)
+            # Ray would keep a record of every call, and there are thousands in a solve.
+            _classes[kind] = ray.remote(max_concurrency=6, enable_task_events=False)(kind)
         return _classes[kind].options(num_cpus=0 if self.embedded else 1, memory=memory).remote()
 
     def release(self, lease: Lease, healthy: bool) -> None:

@@ -48,7 +48,8 @@ class Network:
             while holder.name() != "sleep":
                 time.sleep(0.01)
             ip(
-                f"link add host{number} up master bridge0 type veth peer name eth0 netns {holder.pid}"
+                f"link add host{number} up master bridge0 type veth "
+                f"peer name eth0 netns {holder.pid}"
             )
             for words in (
                 f"addr add 10.77.0.{number + 1}/24 dev eth0",

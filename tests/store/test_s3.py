@@ -24,7 +24,7 @@ def free_ports(count):
 
 @pytest.fixture
 def address(tmp_path):
-    """address(key) in a new bucket. Explicit credentials and region keep the SDK from asking around."""
+    """address(key) in a new bucket. Credentials and region are explicit: nothing is looked up."""
     if not (weed := shutil.which("weed")):
         pytest.skip("SeaweedFS's weed is not on the PATH")
     keys = {"accessKey": "tester", "secretKey": "password"}
@@ -49,6 +49,7 @@ def address(tmp_path):
         "-s3.config=s3.json",
         "-master.volumeSizeLimitMB=64",
         "-volume.max=50",
+        "-s3.port.iceberg=0",
         *map("{}={}".format, names, ports),
     ]
     with (
