@@ -65,7 +65,7 @@ __all__ = [
     "write_result",
 ]
 
-_APPLICATIONS = ("batch", "gaussian", "hmm", "slam", "store", "vision")
+_APPLICATIONS = ("batch", "gaussian", "hmm", "ldpc", "slam", "store", "vision")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -15,6 +15,7 @@ _COMMANDS = (
     "generate",
     "partition",
     "batch",
+    "ldpc",
     "slam",
     "stereo",
     "denoise",

@@ -5,13 +5,14 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import ray
 
 from distbp.errors import ClusterError
 from distbp.runtime.embedded import EmbeddedRay
-from distbp.runtime.team import cores
+from distbp.runtime.team import MOST_LOSSES, cores
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class Cluster:
             )
         lease = Lease([self._new_actor(kind, memory) for _ in range(count)], memory)
         try:
-            _await_placement(lease, request, timeout)
+            self._place(lease, kind, range(count), request, timeout)
         except BaseException:
             self._end(lease)
             raise
@@ -90,8 +91,32 @@ class Cluster:
         for number in numbers:
             ray.kill(lease.actors[number])
             lease.actors[number] = self._new_actor(kind, lease.memory)
-        new = Lease([lease.actors[number] for number in numbers], lease.memory)
-        _await_placement(new, f"{len(numbers)} replacement actors", timeout)
+        self._place(lease, kind, numbers, f"{len(numbers)} replacement actors", timeout)
+
+    def _place(
+        self, lease: Lease, kind: type, numbers: Iterable[int], request: str, timeout: float
+    ) -> None:
+        """Wait until these actors run. One sent to a node that has just died is started again."""
+        start, notice, failures = time.monotonic(), min(_FIRST_NOTICE, timeout / 2), 0
+        waiting = {lease.actors[number].ready.remote(): number for number in numbers}
+        while waiting:
+            left = start + min(notice, timeout) - time.monotonic()
+            done = ray.wait(list(waiting), timeout=max(left, 0))[0]
+            for call in done:
+                number = waiting.pop(call)
+                try:
+                    ray.get(call)
+                except ray.exceptions.RayError as error:
+                    if (failures := failures + 1) >= MOST_LOSSES * len(lease.actors):
+                        raise ClusterError(
+                            f"an actor could not start; is distbp installed on every node? {error}"
+                        ) from error
+                    ray.kill(lease.actors[number])
+                    lease.actors[number] = self._new_actor(kind, lease.memory)
+                    waiting[lease.actors[number].ready.remote()] = number
+            if not done:
+                _report_pending(f"{len(waiting)} of {request}", timeout, final=notice >= timeout)
+                notice *= 2
 
     def _new_actor(self, kind: type, memory: int) -> Any:
         if kind not in _classes:
@@ -168,29 +193,15 @@ def _alive(lease: Lease) -> bool:
     return True
 
 
-def _await_placement(lease: Lease, request: str, timeout: float) -> None:
-    start, notice = time.monotonic(), min(_FIRST_NOTICE, timeout / 2)
-    waiting = [actor.ready.remote() for actor in lease.actors]
-    while waiting:
-        left = start + min(notice, timeout) - time.monotonic()
-        done, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=max(left, 0))
-        try:
-            ray.get(done)
-        except ray.exceptions.RayError as error:
-            raise ClusterError(
-                f"an actor could not start; is distbp installed on every node? {error}"
-            ) from error
-        if not waiting:
-            return
-        free = ray.available_resources()
-        state = (
-            f"{len(waiting)} of {request} pending; the cluster has {free.get('CPU', 0):g} CPUs "
-            f"and {free.get('memory', 0) / 2**30:.2f} GiB free"
+def _report_pending(actors: str, timeout: float, final: bool) -> None:
+    free = ray.available_resources()
+    state = (
+        f"{actors} pending; the cluster has {free.get('CPU', 0):g} CPUs "
+        f"and {free.get('memory', 0) / 2**30:.2f} GiB free"
+    )
+    if final:
+        raise ClusterError(
+            f"gave up after {timeout:g} s with {state}. "
+            "Change workers or shards, add nodes, or raise the placement timeout"
         )
-        if notice >= timeout:
-            raise ClusterError(
-                f"gave up after {timeout:g} s with {state}. "
-                "Change workers or shards, add nodes, or raise the placement timeout"
-            )
-        log.warning("waiting for Ray, up to %g s: %s", timeout, state)
-        notice *= 2
+    log.warning("waiting for Ray, up to %g s: %s", timeout, state)

@@ -88,7 +88,10 @@ def run(count: int) -> None:
                 inflict(network, seed, int(ready.read_text()))
                 job = None if KINDS[seed % len(KINDS)] == "kill driver" else job
             elif job.poll() is not None or time.monotonic() > news + PATIENCE:
-                sys.exit(f"run {seed} failed or hung:\n{Path('log-0').read_text()[-4000:]}")
+                lines = [
+                    line for line in Path("log-0").read_text().splitlines() if "(raylet" not in line
+                ]
+                sys.exit("\n".join([f"run {seed} failed or hung:", *lines[-70:]]))
             time.sleep(0.02)
     print(f"all {count} runs gave the right answer")
 

@@ -1,0 +1,43 @@
+import dataclasses
+from typing import Any
+
+import click
+
+from distbp import ldpc
+from distbp.cli import common, terminal
+from distbp.io.files import check_output
+from distbp.ldpc import code, simulation
+
+
+@click.command("ldpc", context_settings={"ignore_unknown_options": True, "show_default": True})
+@click.argument("file")
+@click.argument("levels", nargs=-1, type=float, required=True)
+@click.option("--channel", type=click.Choice(list(simulation.CHANNELS)), default="awgn")
+@click.option("--rule", type=click.Choice(code.RULES), default=code.RULES[0])
+@click.option("--schedule", type=click.Choice(code.SCHEDULES), default=code.SCHEDULES[0])
+@click.option("--normalisation", default=0.8, help="Of min-sum's messages.")
+@click.option("--max-iterations", default=50)
+@click.option("--errors", default=100, help="Frame errors to collect at each level.")
+@click.option("--max-frames", default=1_000_000)
+@click.option("--ray", is_flag=True, help="Run as Ray tasks.")
+@common.options("workers", "address", "seed")
+@click.option("--plot", metavar="PNG", help="Draw the error rates.")
+@common.as_json
+def command(
+    file: str, levels: tuple[float, ...], plot: str | None, as_json: bool, **options: Any
+) -> None:
+    """Simulate a code's error rates at LEVELS: Eb/N0 in dB, or for bsc flip probabilities."""
+    if plot:
+        check_output(plot, (".png", ".svg", ".pdf"))
+    points = []
+    with terminal.status("simulating") as show:
+        for point in ldpc.simulate(ldpc.read(file), levels, **options):
+            points.append(point)
+            show(f"{len(points)} of {len(levels)} levels")
+    if plot:
+        simulation.plot(points, options["channel"], plot)
+    rows = list(map(dataclasses.asdict, points))
+    if as_json:
+        return terminal.summary({"points": rows}, True)
+    cells = [[f"{x:.4g}" if isinstance(x, float) else str(x) for x in row.values()] for row in rows]
+    terminal.table([list(rows[0]), *cells])

@@ -1,0 +1,203 @@
+"""A binary linear code, given by its parity checks."""
+
+import dataclasses
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError
+from distbp.kernels.algebra import Algebra
+from distbp.kernels.layout import padded
+from distbp.ldpc import decoder
+from distbp.ldpc.encoder import Encoder
+from distbp.model.graph import integers
+from distbp.options import Options
+from distbp.runtime.team import cores
+
+RULES, SCHEDULES = ("sum-product", "min-sum"), ("layered", "flooding")
+MAX_EDGES = 2**27  # and as many bits and checks
+_THREAD_WORK = 200_000  # edges times frames
+_MOST_FRAMES = 2**23  # in one call of the kernel, which counts them in float32
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decoded:
+    bits: np.ndarray  # (frames, n) uint8
+    posterior: np.ndarray  # (frames, n) log-likelihood ratios
+    success: np.ndarray  # (frames,) whether every check holds
+    iterations: np.ndarray
+
+
+class Code:
+    """`matrix` is (checks, bits) of zeros and ones. `punctured` bits are not transmitted."""
+
+    def __init__(self, matrix: Any, punctured: ArrayLike = ()) -> None:
+        from scipy import sparse
+
+        if (
+            np.ndim(matrix) != 2
+            or not 0 < min(np.shape(matrix)) <= max(np.shape(matrix)) <= MAX_EDGES
+        ):
+            raise InputError(f"a parity-check matrix has 1 to {MAX_EDGES:,} rows and columns")
+        given = sparse.csr_array(matrix, copy=True)
+        given.check_format()
+        given.sum_duplicates()
+        given.eliminate_zeros()
+        if (given.data != 1).any() or given.nnz > MAX_EDGES:
+            raise InputError(f"a parity-check matrix holds zeros, and up to {MAX_EDGES:,} ones")
+        self.matrix, (self.checks, self.n) = given.astype(np.uint8), given.shape
+        self.punctured = np.unique(integers(punctured, "punctured bits"))
+        if (self.punctured.view(np.uint64) >= self.n).any() or len(self.punctured) == self.n:
+            raise InputError(f"punctured bits must be some of 0 to {self.n - 1}")
+        self._edges = (given.indptr.astype(np.uint32), given.indices.astype(np.uint32))
+
+    @classmethod
+    def quasi_cyclic(cls, base: ArrayLike, lifting: int, punctured: ArrayLike = ()) -> Self:
+        """Entries shift an identity right; -1 is zeros. `punctured` lists block columns."""
+        from scipy import sparse
+
+        shifts = integers(base, "shifts")
+        if (
+            shifts.ndim != 2
+            or shifts.min(initial=0) < -1
+            or not 0 < lifting * shifts.size <= MAX_EDGES
+        ):
+            raise InputError(
+                f"need a matrix of shifts from -1 up, and 1 to {MAX_EDGES:,} lifted entries"
+            )
+        (rows, columns), steps = np.nonzero(shifts >= 0), np.arange(lifting)
+        turned = (shifts[rows, columns, None] % lifting + steps) % lifting
+        places = (
+            (rows[:, None] * lifting + steps).ravel(),
+            (columns[:, None] * lifting + turned).ravel(),
+        )
+        matrix = sparse.csr_array(
+            (np.ones(turned.size, np.uint8), places), np.multiply(shifts.shape, lifting)
+        )
+        return cls(matrix, integers(punctured, "block columns").reshape(-1, 1) * lifting + steps)
+
+    def __repr__(self) -> str:
+        return f"Code({self.n:,} bits, {self.checks:,} checks)"
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.matrix)
+
+    @property
+    def information(self) -> np.ndarray:
+        """Where a codeword carries its message: the first k bits, if the checks allow that."""
+        return self._encoder.positions
+
+    @property
+    def k(self) -> int:
+        return len(self.information)
+
+    def encode(self, messages: ArrayLike) -> np.ndarray:
+        words = self._encoder.encode(_bits(messages, self.k, "messages"))
+        return words[0] if np.ndim(messages) == 1 else words
+
+    def syndrome(self, words: ArrayLike) -> np.ndarray:
+        found = (self.matrix @ _bits(words, self.n, "words").T).T & 1
+        return found[0] if np.ndim(words) == 1 else found
+
+    def decode(
+        self,
+        llr: ArrayLike,
+        rule: str = "sum-product",
+        max_iterations: int = 50,
+        *,
+        schedule: str = "layered",
+        normalisation: float = 0.8,
+        syndrome: ArrayLike | None = None,
+        workers: int | None = None,
+    ) -> Decoded:
+        """`llr` is (frames, n) or (n,): positive for a zero, 0 for an erasure, infinite if certain.
+
+        It may leave out the punctured bits. With `syndrome`, the checks must sum to that, not to
+        zero; one `llr` then serves all frames. `normalisation` scales min-sum's messages.
+        """
+        Options(max_iterations=max_iterations, workers=workers)
+        if rule not in RULES or schedule not in SCHEDULES or not 0 < normalisation <= 1:
+            raise InputError(
+                f"need a rule of {RULES}, a schedule of {SCHEDULES}, and a normalisation up to 1"
+            )
+        ratios = self._ratios(llr)
+        wanted = (
+            np.empty((len(ratios), 0), np.uint8)
+            if syndrome is None
+            else _bits(syndrome, self.checks, "syndromes")
+        )
+        if len(wanted) != len(ratios):
+            if 1 not in (len(ratios), len(wanted)):
+                raise InputError(f"there are {len(ratios)} frames but {len(wanted)} syndromes")
+            ratios, wanted = (
+                a.repeat(len(b), axis=0) if len(a) == 1 else a
+                for a, b in ((ratios, wanted), (wanted, ratios))
+            )
+        count, maximising = len(ratios), rule == "min-sum"
+        frames = decoder.Frames(
+            ratios, wanted, np.empty_like(ratios), np.empty(count, bool), np.empty(count, np.int64)
+        )
+        algebra = Algebra(32, 16 if count > 4 else 4, maximising, maximising)
+        how = (
+            float(normalisation) if maximising else 1.0,
+            schedule == "layered",
+            min(max_iterations, 2**24),
+        )
+
+        def run(first: int, last: int) -> None:
+            part = decoder.Frames(*(array[first:last] for array in frames))
+            decoder.decode(algebra, *self._edges, part, self._lanes(algebra.lanes), *how)
+
+        threads = max(
+            1, min(workers or cores(), count // 16, count * self.matrix.nnz // _THREAD_WORK)
+        )
+        cuts = np.linspace(0, count, threads + count // _MOST_FRAMES + 1).astype(int).tolist()
+        if len(cuts) == 2:
+            run(0, count)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(run, cuts, cuts[1:]))
+        found = ((frames.posterior < 0).view(np.uint8), *frames[2:])
+        single = np.ndim(llr) == 1 and (syndrome is None or np.ndim(syndrome) == 1)
+        return Decoded(*(array[0] if single else array for array in found))
+
+    def _ratios(self, llr: ArrayLike) -> np.ndarray:
+        given = np.atleast_2d(llr)
+        if given.dtype.kind not in "fi" or given.shape[1:] not in (
+            (self.n,),
+            (self.n - len(self.punctured),),
+        ):
+            raise InputError(
+                f"llr must be signed numbers of the shape (frames, {self.n}), not {given.shape}"
+            )
+        with np.errstate(over="ignore"):
+            ratios = np.require(given, np.float32, ["C", "W"])
+        if np.isnan(ratios.min(initial=0)):
+            raise InputError("llr must not be NaN; an erased bit has 0")
+        if ratios.shape[1] == self.n:
+            return ratios
+        whole = np.zeros((len(ratios), self.n), np.float32)
+        whole[:, np.delete(np.arange(self.n), self.punctured)] = ratios
+        return whole
+
+    def _lanes(self, width: int) -> decoder.Lanes:
+        degree = int(np.diff(self._edges[0]).max())
+        sizes = (1, 1, self.n, self.n, self.n, self.checks, self.matrix.nnz, 3 * degree)
+        lanes = decoder.Lanes(*(padded(size * width, np.float32)[: size * width] for size in sizes))
+        lanes.frame[:], lanes.signs[:] = -1, 1
+        return lanes
+
+
+def _bits(given: ArrayLike, width: int, what: str) -> np.ndarray:
+    bits = np.atleast_2d(given)
+    if (
+        bits.shape[1:] != (width,)
+        or bits.dtype.kind not in "biuf"
+        or ((bits != 0) & (bits != 1)).any()
+    ):
+        raise InputError(f"{what} must be zeros and ones of the shape (frames, {width})")
+    return bits.astype(np.uint8, order="C")
