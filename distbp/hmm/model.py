@@ -1,9 +1,10 @@
 """The model, and the checks and choices around its passes."""
 
+import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -87,6 +88,39 @@ class HMM:
         )
         data.refuse_impossible(ends)
         return data.split(path)
+
+    def fit(
+        self,
+        obs: Any,
+        *,
+        lengths: ArrayLike | None = None,
+        iterations: int = 100,
+        tolerance: float = 1e-6,
+        pseudo_count: float = 0.0,
+    ) -> Self:
+        """Baum-Welch from the present parameters, in place, until a step gains less than
+        `tolerance` of the log-likelihood. `log_likelihoods` then has that before each step.
+        """
+        if not 0 <= pseudo_count < math.inf:
+            raise InputError(f"the pseudo-count must be 0 or more; got {pseudo_count}")
+        data, count = self._sequences(obs, lengths=lengths), len(self.start)
+        out, firsts = self._output(data), data.bounds[:-1][np.diff(data.bounds) > 0]
+        history = self.log_likelihoods = list[float]()
+        for _ in range(iterations):
+            logs, algebra, chain = self._forward(data, out)
+            history.append(float(logs.sum()))
+            counts = self._share(data, chain, functools.partial(_count, algebra, chain, out))
+            moves, emitted = (
+                sum(parts).reshape(-1, len(chain.start))[:, :count]
+                for parts in zip(*counts, strict=True)
+            )
+            starts = out[: data.steps * count].reshape(-1, count)[firsts].sum(axis=0)
+            self.start = _normalised(starts + pseudo_count, self.start)
+            self.transition = _normalised(moves + pseudo_count, self.transition)
+            self.emission = _normalised(emitted.T + pseudo_count, self.emission)
+            if len(history) > 1 and abs(history[-1] - history[-2]) <= tolerance * abs(history[-1]):
+                break
+        return self
 
     def _sequences(self, obs: Any, **given: Any) -> Sequences:
         symbols = None if self.emission is None else self.emission.shape[1]
@@ -183,6 +217,25 @@ class HMM:
             return [part(*cuts)]
         with ThreadPoolExecutor(threads) as pool:
             return list(pool.map(part, cuts, cuts[1:]))
+
+
+def _count(
+    algebra: Algebra,
+    chain: passes.Chain,
+    out: np.ndarray,
+    bounds: np.ndarray,
+    work: np.ndarray,
+    _: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    moves, emitted = np.zeros_like(chain.onward), np.zeros_like(chain.emission)
+    passes.backward(algebra, chain, bounds, work, out, moves, emitted)
+    return moves, emitted
+
+
+def _normalised(counts: np.ndarray, old: Any) -> np.ndarray:
+    """A row that was never visited stays as it is."""
+    sums = counts.sum(axis=-1, keepdims=True)
+    return np.divide(counts, sums, out=np.array(old), where=sums > 0)
 
 
 def _distributions(values: ArrayLike, name: str, axes: int) -> np.ndarray:

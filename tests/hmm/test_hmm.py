@@ -79,3 +79,22 @@ def test_impossible_and_invalid_observations():
         model.smooth([0, 2])
     with pytest.raises(distbp.InputError, match="sum to 1"):
         HMM([1, 1], np.eye(2))
+
+
+@pytest.mark.parametrize("zeros", [False, True])
+def test_a_step_of_baum_welch_matches_the_sum_over_all_paths(zeros):
+    model, batch = random_model(np.random.default_rng(1), 3, zeros), [[0, 4, 2, 2, 1], [3, 1]]
+    counts = [np.zeros(3), np.zeros((3, 3)), np.zeros((3, 5))]
+    for obs in batch:
+        paths = np.indices([3] * len(obs)).reshape(len(obs), -1).T
+        places = [(paths[:, :1],), (paths[:, :-1], paths[:, 1:]), (paths, obs)]
+        tables = (model.start, model.transition, model.emission)
+        weights = np.prod(
+            [t[at].prod(axis=1) for t, at in zip(tables, places, strict=True)], axis=0
+        )
+        for count, at in zip(counts, places, strict=True):
+            np.add.at(count, at, weights[:, None] / weights.sum())
+    model.fit(batch, iterations=1)
+    for found, count in zip((model.start, model.transition, model.emission), counts, strict=True):
+        np.testing.assert_allclose(found, count / count.sum(axis=-1, keepdims=True))
+    assert (np.diff(model.fit(batch, iterations=30).log_likelihoods) > -1e-12).all()
