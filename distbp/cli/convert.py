@@ -13,6 +13,6 @@ def command(model: str, out: str) -> None:
     check_output(out, WRITTEN)
     if not isinstance(graph := distbp.read(model), distbp.FactorGraph):
         raise distbp.InputError(
-            f"{model} is a shard store; convert the model that it was made from"
+            f"{graph.folder} is a shard store; convert the model that it was made from"
         )
     distbp.write(graph, out)

@@ -83,7 +83,9 @@ def command(
     facts = result.summary()
     facts["seconds"] = facts["seconds"] | clock.read()
     if report:
-        write_report(report, model, facts, result.report, history)
+        write_report(
+            report, str(Place.of(model)) if "://" in model else model, facts, result.report, history
+        )
     terminal.finish(facts, as_json)
 
 

@@ -111,7 +111,7 @@ class HMM:
             history.append(float(logs.sum()))
             counts = self._share(data, chain, functools.partial(_count, algebra, chain, out))
             moves, emitted = (
-                sum(parts).reshape(-1, len(chain.start))[:, :count]
+                np.sum(parts, axis=0).reshape(-1, len(chain.start))[:, :count]
                 for parts in zip(*counts, strict=True)
             )
             starts = out[: data.steps * count].reshape(-1, count)[firsts].sum(axis=0)
