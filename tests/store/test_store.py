@@ -1,6 +1,7 @@
 """Stores against the same models in memory."""
 
 import json
+import os
 
 import numpy as np
 import pyarrow as pa
@@ -104,3 +105,17 @@ def test_a_shuffled_stream_is_cut_nearly_as_well_as_in_memory(monkeypatch):
     )
     assert (parts[edges[:, 0]] != parts[edges[:, 1]]).sum() <= 1.5 * whole.cut
     assert np.bincount(parts).max() <= 1.06 * 250_000 / 8
+
+
+def test_a_path_that_only_the_driver_sees_is_refused(tmp_path):
+    graph, descriptor = distbp.generate.grid((5, 5)), os.open(tmp_path, os.O_RDONLY)
+    store.partition(graph, 2, tmp_path / "s")
+    private = f"/proc/self/fd/{descriptor}"  # another process has something else under this name
+    for work in (
+        lambda: distbp.marginals(distbp.read(f"{private}/s")),
+        lambda: distbp.marginals(distbp.read(tmp_path / "s"), out=f"{private}/out"),
+        lambda: store.partition(graph, 2, f"{private}/t"),
+    ):
+        with pytest.raises(distbp.InputError, match="some node cannot see"):
+            work()
+    os.close(descriptor)
