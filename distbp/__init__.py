@@ -23,7 +23,14 @@ from distbp.model.bayesian import BayesianNetwork
 from distbp.model.graph import FactorGraph
 from distbp.model.grids import grid_edges
 from distbp.model.networks import from_networkx, moral_graph, to_networkx
-from distbp.model.potentials import LogTable, Potts, Table, TruncatedLinear, TruncatedQuadratic
+from distbp.model.potentials import (
+    LogTable,
+    Parity,
+    Potts,
+    Table,
+    TruncatedLinear,
+    TruncatedQuadratic,
+)
 from distbp.options import Options
 from distbp.results import Assignment, Marginals, Report
 
@@ -43,6 +50,7 @@ __all__ = [
     "NotPositiveDefiniteError",
     "Options",
     "OutputError",
+    "Parity",
     "Potts",
     "Report",
     "Solver",
@@ -65,7 +73,7 @@ __all__ = [
     "write_result",
 ]
 
-_APPLICATIONS = ("batch", "gaussian", "hmm", "ldpc", "slam", "store", "vision")
+_APPLICATIONS = ("batch", "gaussian", "hmm", "ldpc", "learn", "slam", "store", "vision")
 
 
 def __getattr__(name: str) -> ModuleType:

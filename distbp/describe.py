@@ -11,6 +11,7 @@ from distbp.inference import is_huge
 from distbp.loopy import splitting
 from distbp.model.evidence import Evidence, Observations
 from distbp.model.graph import FactorGraph
+from distbp.model.parity import expand
 from distbp.options import Options
 from partitioner.traversal import breadth_first
 
@@ -22,7 +23,8 @@ def describe(graph: FactorGraph, evidence: Evidence = None) -> dict[str, Any]:
     for group in graph.groups:
         arities[group.arity] += len(group)
     states = graph.states
-    layout = Layout(graph, Observations(graph, evidence).log_unary())
+    solved = expand(graph)
+    layout = Layout(solved, Observations(solved, evidence).log_unary())
     if not is_huge(graph):
         layout.triangulate(Options.memory_limit)
     known = layout.tree is not None

@@ -21,6 +21,7 @@ from distbp.loopy.sources import GraphSource
 from distbp.loopy.trws import TrwsEngine
 from distbp.model.evidence import Evidence, Observations
 from distbp.model.graph import FactorGraph
+from distbp.model.parity import Expanded, expand
 from distbp.options import Options
 from distbp.results import Assignment, Marginals
 from distbp.runtime import launch
@@ -106,6 +107,7 @@ def joint(
     """The exact posterior of a few variables, an axis for each, by variable elimination."""
     settings = Options(**options)
     ids = elimination.query_ids(graph, variables, settings.memory_limit)
+    graph = expand(graph)
     return elimination.joint(graph, Observations(graph, evidence).log_unary(), ids, settings)
 
 
@@ -113,7 +115,8 @@ def marginal_map(
     graph: FactorGraph, variables: ArrayLike, evidence: Evidence = None, **options: Any
 ) -> tuple[np.ndarray, float]:
     """The exact best states of `variables` with all others summed out, and the log of that sum."""
-    ids, unary = elimination.query_ids(graph, variables), Observations(graph, evidence).log_unary()
+    ids, graph = elimination.query_ids(graph, variables), expand(graph)
+    unary = Observations(graph, evidence).log_unary()
     return elimination.marginal_map(graph, unary, ids, Options(**options))
 
 
@@ -135,7 +138,8 @@ class Solver:
             raise InputError(f"expected a FactorGraph, not {type(graph).__name__}")
         self.graph, self.options = graph, Options(**options)
         self._engine: Any = None
-        self._built_for: tuple[Any, ...] = ()
+        self._kind: type | None = None
+        self._solved, self._size = graph, (-1, -1)  # what the engines see, and for what size
 
     def marginals(
         self, evidence: Evidence = None, *, factor_beliefs: bool = False, warm: bool = True
@@ -143,7 +147,7 @@ class Solver:
         return self._marginals(evidence, factor_beliefs, warm, last=False)
 
     def map_assignment(self, evidence: Evidence = None, *, warm: bool = True) -> Assignment:
-        observed, clock = Observations(self.graph, evidence), Stopwatch()
+        observed, clock = self._observe(evidence), Stopwatch()
         if tree := self._exact(observed, clock):
             return tree.map_assignment()
         pairwise = all(group.arity <= 2 or not len(group) for group in self.graph.groups)
@@ -169,16 +173,25 @@ class Solver:
     ) -> Marginals:
         if self.options.method == "trws":
             raise InputError("trws finds MAP assignments; for marginals use auto, exact or loopy")
-        observed, clock = Observations(self.graph, evidence), Stopwatch()
+        observed, clock = self._observe(evidence), Stopwatch()
         if tree := self._exact(observed, clock):
             return tree.marginals(factor_beliefs=factor_beliefs)
         with self._sharded(LoopyEngine, clock) as engine:
             engine.source.ask(observed, factor_beliefs, last)
             return engine.marginals(warm)
 
+    def _observe(self, evidence: Evidence) -> Observations:
+        """Catch up with changes to the graph, and check the evidence against it."""
+        if self._size != (size := (self.graph.num_variables, len(self.graph.groups))):
+            self.close()
+            self._solved, self._size = expand(self.graph), size
+        elif isinstance(self._solved, Expanded):
+            self._solved.refresh()
+        return Observations(self._solved, evidence)
+
     def _exact(self, observed: Observations, clock: Stopwatch) -> JunctionTree | None:
         """The tree to answer with, if the method asks for one or auto finds that it fits."""
-        graph, options, auto = self.graph, self.options, self.options.method == "auto"
+        graph, options, auto = self._solved, self.options, self.options.method == "auto"
         if not auto and options.method != "exact":
             return None
         with clock.phase("order"):
@@ -198,15 +211,14 @@ class Solver:
 
     @contextlib.contextmanager
     def _sharded(self, kind: type[LoopyEngine | TrwsEngine], clock: Stopwatch) -> Iterator[Any]:
-        purpose = (kind, self.graph.num_variables, len(self.graph.groups))
-        if purpose != self._built_for:
+        if kind is not self._kind:
             self.close()
         if self._engine is None:
             with clock.phase("start"):
                 launch.warm_up(self.options.shards is not None, self.options.address)
             with clock.phase("partition"):
-                source = GraphSource(self.graph, self.options, kind.tolerates_cuts, clock)
-            self._engine, self._built_for = kind(source, self.options, clock), purpose
+                source = GraphSource(self._solved, self.options, kind.tolerates_cuts, clock)
+            self._engine, self._kind = kind(source, self.options, clock), kind
             self._finalizer = weakref.finalize(self, self._engine.close)
             self._finalizer.atexit = False
         try:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from distbp.model.graph import FactorGraph
+from distbp.model.parity import Expanded
 from distbp.runtime.worker import Usage
 
 
@@ -62,7 +63,7 @@ class Beliefs:
     def __init__(self, graph: FactorGraph, values: np.ndarray) -> None:
         self._graph, self._width = graph, graph.uniform_states
         self.offsets = graph.offsets
-        self.values = values  # variable v has values[offsets[v] : offsets[v + 1]]
+        self.values = values[: self.offsets[-1]]  # v has values[offsets[v] : offsets[v + 1]]
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -119,7 +120,21 @@ class Marginals:
     log_z: float  # with evidence, of the model times the evidence
     report: Report
     # On request: for each of graph.groups, an array (factors, *states).
-    factor_beliefs: list[np.ndarray] | None = None
+    factor_beliefs: list[Any] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        solved: FactorGraph,
+        values: np.ndarray,
+        log_z: float,
+        report: Report,
+        joints: list[Any] | None = None,
+    ) -> "Marginals":
+        """From the per-state column of the graph that was solved."""
+        if joints is not None and isinstance(solved, Expanded):
+            joints = solved.original_beliefs(joints)
+        return cls(solved.original, Beliefs(solved.original, values), log_z, report, joints)
 
     def summary(self) -> dict[str, Any]:
         return self.report.summary(log_z=self.log_z)
@@ -147,6 +162,13 @@ class Assignment:
     log_value: float  # of the model times the evidence, at `states`
     bound: float | None  # on the best log value, where the method proves one
     report: Report
+
+    @classmethod
+    def of(
+        cls, solved: FactorGraph, states: np.ndarray, value: float, bound: Any, report: Report
+    ) -> "Assignment":
+        graph = solved.original
+        return cls(graph, States.of(graph, states[: graph.num_variables]), value, bound, report)
 
     @property
     def gap(self) -> float | None:

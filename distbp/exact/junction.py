@@ -13,8 +13,9 @@ from distbp.exact.layout import Layout
 from distbp.exact.propagator import Propagator
 from distbp.model.evidence import Evidence, Observations
 from distbp.model.graph import FactorGraph
+from distbp.model.parity import expand
 from distbp.options import Options
-from distbp.results import Assignment, Beliefs, Marginals, Report, States
+from distbp.results import Assignment, Beliefs, Marginals, Report
 from distbp.runtime.stopwatch import Stopwatch
 
 _PROPAGATIONS = {"hugin": propagation.HUGIN, "shafer-shenoy": propagation.SHAFER_SHENOY}
@@ -41,7 +42,8 @@ class JunctionTree:
     ) -> None:
         options, clock = Options(memory_limit=memory_limit, workers=workers, seed=seed), Stopwatch()
         with clock.phase("order"):
-            layout = Layout(graph.snapshot(), Observations(graph, evidence).log_unary().copy())
+            graph = expand(graph.snapshot())
+            layout = Layout(graph, Observations(graph, evidence).log_unary())
             layout.triangulate(memory_limit, order, seed)
         self._compile(layout, options, clock, propagation)
 
@@ -55,7 +57,7 @@ class JunctionTree:
         if how not in _PROPAGATIONS:
             raise InputError(f"propagation must be {' or '.join(_PROPAGATIONS)}; got {how!r}")
         self._tree, self._task = layout.require(options.memory_limit), _PROPAGATIONS[how]
-        self.graph, self.width, self.memory = layout.graph, layout.width, layout.needed
+        self.graph, self.width, self.memory = layout.graph.original, layout.width, layout.needed
         self._layout, self._options, self._clock = layout, options, clock
         self._lock = threading.Lock()  # queries share the pool
         with clock.phase("build"):
@@ -96,14 +98,15 @@ class JunctionTree:
                     values, joints = self._engine.distribute_to_factors(self._task)
                 else:
                     values = self._engine.distribute(self._task)
-            beliefs, groups = Beliefs(self.graph, values), None
+            solved = self._layout.graph
+            beliefs, groups = Beliefs(solved, values), None
             if factor_beliefs:
                 found = iter(joints)
                 groups = [
                     next(found) if group.arity > 1 and len(group) else beliefs[group.scopes[:, 0]]
-                    for group in self.graph.groups
+                    for group in solved.groups
                 ]
-            return Marginals(self.graph, beliefs, log_z, self._report(), groups)
+            return Marginals.of(solved, values, log_z, self._report(), groups)
 
     def max_marginals(self, evidence: Evidence = None) -> Beliefs:
         """For each state, the best value of an assignment that has it; scaled to sum to one."""
@@ -116,8 +119,8 @@ class JunctionTree:
             with self._clock.phase("solve"):
                 extra = self._engine.largest_residual
                 value = self._engine.collect(self._unary(evidence), True, extra)
-                states = States.of(self.graph, self._engine.descend()[0])
-            return Assignment(self.graph, states, value, value, self._report())
+                states = self._engine.descend()[0]
+            return Assignment.of(self.graph, states, value, value, self._report())
 
     def sample(
         self, count: int, evidence: Evidence = None, *, seed: int | None = None
@@ -134,7 +137,7 @@ class JunctionTree:
             self._engine.collect(self._unary(evidence), extra=self._engine.largest_residual)
             for part in np.split(samples, range(step, count, step)):
                 part[:] = self._engine.descend(random.random((cliques, len(part))))
-        return samples
+        return samples[:, : self.graph.num_variables]
 
     def clique_marginals(self, evidence: Evidence = None) -> list[np.ndarray]:
         """The joint of each of `cliques`."""
@@ -154,7 +157,7 @@ class JunctionTree:
         clique = self._tree.owners()[ranks.min()] if len(ranks) else -1
         if clique < 0 or not np.isin(ranks, self._tree.ranks(clique)).all():
             self.log_z(evidence)  # elimination would not look at the other components
-            return elimination.joint(self.graph, unary, ids, self._options)
+            return elimination.joint(self._layout.graph, unary, ids, self._options)
         with self._lock:
             self._engine.collect(unary, extra=int(self._engine.plan.states[ranks].prod()))
             self._engine.distribute(self._task)

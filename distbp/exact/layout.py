@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distbp.errors import ContradictionError, InputError, MemoryLimitError
+from distbp.errors import InputError, MemoryLimitError
 from distbp.exact import ordering, trees
 from distbp.model import flat
 from distbp.model.graph import FactorGraph
@@ -29,7 +29,7 @@ class Layout:
         possible = unary > -np.inf
         counts = np.diff(flat.starts(possible)[self.offsets])
         for variable in np.flatnonzero(counts == 0)[:1].tolist():
-            raise self.contradiction(variable)
+            raise graph.contradiction(variable)
         self.free = np.flatnonzero(counts > 1)
         self.fixed = np.flatnonzero(counts == 1)
         entries = np.flatnonzero(possible & (counts == 1).repeat(self.states))
@@ -40,9 +40,6 @@ class Layout:
         self.log_sizes = np.log(self.states[self.free])
         self.tree: trees.CliqueTree | None = None
         self.needed = math.inf  # bytes; without a tree, a lower bound for the orders tried
-
-    def contradiction(self, variable: int) -> ContradictionError:
-        return ContradictionError(int(variable), self.graph.name(int(variable)))
 
     def triangulate(
         self,
@@ -111,7 +108,8 @@ class Layout:
         return 8 * float(max(work, 2 * messages.sum()) + 2 * tables + 2 * len(self.unary))
 
     def _vertices(self, order: ArrayLike) -> np.ndarray:
-        vertices = self.vertex[self.graph.ids(order).ravel()]
+        hidden = np.arange(self.graph.original.num_variables, self.graph.num_variables)
+        vertices = self.vertex[np.append(self.graph.original.ids(order), hidden)]
         vertices = vertices[vertices >= 0]
         if not np.array_equal(np.sort(vertices), np.arange(len(self.free))):
             raise InputError("an elimination order must list every unobserved variable once")

@@ -37,7 +37,7 @@ class Propagator:
         self._homes = np.append(tree.owners(), -1)[lowest]
         places = logs.row_start[logs.row] + shifts
         for factor in np.flatnonzero((self._homes < 0) & (logs.values[places] == -np.inf))[:1]:
-            raise layout.contradiction(scopes.variable[scopes.member_start[factor]])
+            raise layout.graph.contradiction(scopes.variable[scopes.member_start[factor]])
         self._constant += logs.values[places[self._homes < 0]].sum()
         lows = _reduce(np.minimum, np.where(logs.values > -np.inf, logs.values, 0), logs.row_start)
         factor_low = np.bincount(self._homes + 1, lows[logs.row], cliques + 1)[1:].astype(float)
@@ -93,10 +93,10 @@ class Propagator:
         self.state.maximising[:] = maximising
         fixed = unary[layout.offsets[layout.fixed] + layout.fixed_states[layout.fixed]]
         for variable in layout.fixed[fixed == -np.inf][:1]:
-            raise layout.contradiction(variable)
+            raise layout.graph.contradiction(variable)
         scale, rank = kernels.load_unaries(plan, self.state, unary, layout.offsets[self.variables])
         if rank >= 0:
-            raise layout.contradiction(self.variables[rank])
+            raise layout.graph.contradiction(self.variables[rank])
         return float(self._constant + fixed.sum() + scale + self._pass(COLLECT, self.state))
 
     def distribute(self, task: int) -> np.ndarray:
@@ -222,7 +222,9 @@ class Propagator:
                 self.plan, state, self._operands[part], first, last, task, stages, part, parts
             )
             if failed >= 0:
-                raise self.layout.contradiction(self.variables[self.tree.residual_start[failed]])
+                raise self.layout.graph.contradiction(
+                    self.variables[self.tree.residual_start[failed]]
+                )
             return scale
 
         bounds = sorted({0, len(self.tree.parent), *self._large, *(c + 1 for c in self._large)})

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from distbp.errors import InputError
 from distbp.gaussian.fronts import Rows
 from distbp.model import flat
-from distbp.model.graph import FactorGraph
+from distbp.model.graph import FactorGraph, checked_scopes
 
 
 def real(values: Any, what: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
@@ -132,7 +132,8 @@ class GaussianGraph:
         ids = self._variables.ids(scopes)
         if ids.ndim < 2 or not ids.size:
             raise InputError(f"scopes must have the shape (factors, arity), not {ids.shape}")
-        ids = self._variables.checked_scopes(ids.reshape(-1, ids.shape[-1])).astype(np.int64)
+        ids = checked_scopes(ids.reshape(-1, ids.shape[-1]), self._variables.num_variables)
+        ids = ids.astype(np.int64)
         sizes = self._variables.offsets[ids + 1] - self._variables.offsets[ids]
         if (sizes != sizes[0]).any():
             raise InputError("the factors of one call need variables of the same dimensions")

@@ -23,7 +23,7 @@ LOG_FLOOR = -1e250
 class Algebra(Format):
     logarithmic: bool
     maximising: bool
-    banded: bool = False  # whether to compile the messages of `distances`
+    banded: bool = False  # whether to compile the messages of `distances` and of parity checks
     # What holds for a whole large model becomes a constant, and its loops and tests vanish.
     vectors: int = 0  # in every message, if that is 1 or 2
     band: int = 0  # the widest, if all factors are attractive, narrow and of one power

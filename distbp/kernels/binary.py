@@ -27,6 +27,7 @@ from distbp.kernels.algebra import (
     to_log,
 )
 from distbp.kernels.layout import Layout
+from distbp.kernels.parity import sum_of_bits
 from distbp.kernels.simd import Vector
 from partitioner.jit import inline, int64, kernel
 
@@ -47,12 +48,6 @@ class BinaryState(NamedTuple):
 def _saturate(algebra: Algebra, state: BinaryState, ratio: Vector) -> Vector:
     floor = simd.splat(algebra, state.floor)
     return simd.minimum(simd.maximum(ratio, floor), divide(algebra, one(algebra), floor))
-
-
-@inline
-def _factor_message(algebra: Algebra, w: Vector, r: Vector) -> tuple[Vector, Vector]:
-    """m(0) and m(1), for n = (1, r)."""
-    return plus(algebra, one(algebra), times(algebra, w, r)), plus(algebra, w, r)
 
 
 @inline
@@ -87,7 +82,7 @@ def update_chunk(
         slot = first + j * count
         r = simd.gather(algebra, state.previous, layout.partner, slot)
         w = simd.load(algebra, state.coupling, slot & state.coupling_mask)
-        m0, m1 = _factor_message(algebra, w, r)
+        m0, m1 = sum_of_bits(algebra, w, r)
         m = divide(algebra, m1, m0)
         simd.store(state.scratch, j * algebra.lanes, m)
         product = times(algebra, product, m)
@@ -126,7 +121,7 @@ def decide(algebra: Algebra, layout: Layout, state: BinaryState, chunk: int, lan
     for slot in slots:
         w = simd.splat(algebra, state.coupling[slot & state.coupling_mask])
         r = simd.splat(algebra, state.messages[layout.partner[slot]])
-        m0, m1 = _factor_message(algebra, w, r)
+        m0, m1 = sum_of_bits(algebra, w, r)
         belief = belief + (m1 - m0)
     best = 1 if simd.largest(belief) > 0 else 0
     for slot in slots:

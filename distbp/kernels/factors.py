@@ -13,6 +13,7 @@ from distbp.kernels import distances, simd
 from distbp.kernels.algebra import Algebra, from_log, plus, times, width_of, zero
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.layout import Layout
+from distbp.kernels.parity import sum_of_bits
 from distbp.kernels.simd import Vector
 from partitioner.jit import inline, int64, kernel, overload, prefetch, uint64
 
@@ -20,7 +21,7 @@ from partitioner.jit import inline, int64, kernel, overload, prefetch, uint64
 ORIGIN, SIZE, KIND, TABLE = range(4)
 # A kind holds the arity in its low bits; a dense table has no others.
 ARITY = 0xFF
-POTTS, LINEAR, QUADRATIC = 0x102, 0x202, 0x302
+POTTS, LINEAR, QUADRATIC, PARITY = 0x102, 0x202, 0x302, 0x403
 
 
 @inline
@@ -84,15 +85,41 @@ def _potts_message(algebra: Algebra, state: Any, slot: int, states: int, out: in
         simd.store(state.scratch, out + s, plus(algebra, base, times(algebra, gain, n)))
 
 
-def _banded_message(algebra: Algebra, state: Any, slot: int, states: int, out: int) -> None:
+@inline
+def _bit(algebra: Algebra, state: Any, slot: int) -> tuple[float, Vector, bool]:
+    """Of the partner's message: the larger logarithm, the log odds against it, and its state."""
+    at = uint64(state.terms[slot, ORIGIN])
+    n0, n1 = state.previous[at], state.previous[at + uint64(1)]
+    return max(n0, n1), simd.splat(algebra, -abs(n1 - n0)), n1 > n0
+
+
+@inline
+def _parity_message(algebra: Algebra, layout: Layout, state: Any, slot: int, out: int) -> None:
+    """A check on three bits. Its zeros keep the model in logarithms."""
+    top_a, a, one_a = _bit(algebra, state, slot)
+    top_b, b, one_b = _bit(algebra, state, layout.partner[slot])
+    likely, unlikely = sum_of_bits(algebra, a, b)
+    favoured = one_a ^ one_b ^ (state.tables[state.terms[slot, TABLE]] > 0)
+    m = simd.where(simd.first_lanes(algebra, 1), likely, unlikely)
+    if favoured:
+        m = simd.where(simd.first_lanes(algebra, 1), unlikely, likely)
+    simd.store(state.scratch, out, m + (top_a + top_b))
+
+
+def _rare_message(
+    algebra: Algebra, layout: Layout, state: Any, slot: int, states: int, out: int
+) -> None:
+    if algebra.logarithmic and _kind(algebra, state, slot) == PARITY:
+        _parity_message(algebra, layout, state, slot, out)
+        return
     origin, size = int64(state.terms[slot, ORIGIN]), int64(state.terms[slot, SIZE])
     table, squared = int64(state.terms[slot, TABLE]), state.terms[slot, KIND] == QUADRATIC
     distances.message(algebra, state, origin, size, table, squared, states, out)
 
 
-@overload(_banded_message)
+@overload(_rare_message)
 def _only_if_banded(algebra: Any, *rest: Any) -> Any:
-    return _banded_message if algebra.constants["banded"] else lambda algebra, *rest: None
+    return _rare_message if algebra.constants["banded"] else lambda algebra, *rest: None
 
 
 @inline
@@ -114,7 +141,7 @@ def factor_message(
     elif kind == POTTS:
         _potts_message(algebra, state, slot, states, out)
     else:
-        _banded_message(algebra, state, slot, states, out)
+        _rare_message(algebra, layout, state, slot, states, out)
 
 
 @inline

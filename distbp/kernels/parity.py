@@ -6,6 +6,13 @@ from partitioner.jit import inline
 
 
 @inline
+def sum_of_bits(algebra: Algebra, a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """The weights of an even and an odd sum of two independent bits: 1 + a b, and a + b."""
+    return plus(algebra, one(algebra), times(algebra, a, b)), plus(algebra, a, b)
+
+
+@inline
 def exclusive_or(algebra: Algebra, a: Vector, b: Vector) -> Vector:
-    """The odds of the sum of two independent bits: (a + b) / (1 + a b). The identity is zero."""
-    return divide(algebra, plus(algebra, a, b), plus(algebra, one(algebra), times(algebra, a, b)))
+    """The odds of that sum. The identity is zero."""
+    even, odd = sum_of_bits(algebra, a, b)
+    return divide(algebra, odd, even)

@@ -8,6 +8,8 @@ import numpy as np
 from distbp.kernels import simd
 from partitioner.jit import int64, kernel, uint64
 
+SHORT = 64
+
 
 @kernel
 def take_rows(values: np.ndarray, offsets: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
@@ -33,14 +35,17 @@ def add_rows(values: np.ndarray, offsets: np.ndarray, ids: np.ndarray, packed: n
 
 @kernel
 def narrow_scopes(scopes: np.ndarray, variables: int, out: np.ndarray) -> int:
-    """Copy (factors, arity) ids; return the first row with one out of range or repeated, or -1."""
+    """Copy (factors, arity) ids; return the first row with one out of range, or -1.
+
+    A repeated id counts too, in scopes of up to SHORT.
+    """
     factors, arity = scopes.shape
     for row in range(factors):
         for axis in range(arity):
             variable = scopes[row, axis]
             if uint64(variable) >= uint64(variables):
                 return row
-            for earlier in range(axis):
+            for earlier in range(axis if arity <= SHORT else 0):
                 if scopes[row, earlier] == variable:
                     return row
             out[row, axis] = variable

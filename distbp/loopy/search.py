@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distbp.errors import ContradictionError
 from distbp.kernels import search as kernels
 from distbp.kernels.search import Flat, Search
 from distbp.loopy import splitting
@@ -104,7 +103,7 @@ def _satisfy(
         order = nearby[np.argsort(-blame[nearby], kind="stable")]
         outcome, culprit = kernels.backtrack(model, search, order, preferred, int(budget), states)
         if outcome == kernels.EXHAUSTED:
-            raise ContradictionError(culprit, graph.name(culprit))
+            raise graph.contradiction(culprit)
         if outcome == kernels.FOUND:
             return states
         budget *= 1.3

@@ -16,7 +16,7 @@ from distbp.model.evidence import Observations
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import merge
 from distbp.options import Options
-from distbp.results import Assignment, Beliefs, Marginals, Report, States
+from distbp.results import Assignment, Beliefs, Marginals, Report
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.runtime.team import Team
 
@@ -97,8 +97,8 @@ class GraphSource:
         )
 
     def contradiction(self, shard: int, local: int) -> ContradictionError:
-        variable = int(np.arange(self._graph.num_variables)[self._division.members(shard)][local])
-        return ContradictionError(variable, self._graph.name(variable))
+        members = np.arange(self._graph.num_variables)[self._division.members(shard)]
+        return self._graph.contradiction(members[local])
 
     def marginals(self, team: Team, log_z: float, finish: Finish) -> Marginals:
         with self._clock.phase("collect"):
@@ -111,7 +111,7 @@ class GraphSource:
                 self._division.put(values, len(parts) - 1, parts.pop())
             beliefs = Beliefs(self._graph, values)
             joint = None if messages is None else self._factor_beliefs(messages, beliefs)
-        return Marginals(self._graph, beliefs, log_z, finish(), joint)
+        return Marginals.of(self._graph, values, log_z, finish(), joint)
 
     def offer(self, team: Team, method: str) -> None:
         states = np.empty(self._graph.num_variables, np.int64)
@@ -132,9 +132,7 @@ class GraphSource:
                 problem = (self._graph, self._groups, self._observations)
                 states, value = search.improve(*problem, states, value, bound, self._options.seed)
         bound = None if bound is None else max(bound, value)
-        return Assignment(
-            self._graph, States.of(self._graph, states), value, bound, flagged(finish(), value)
-        )
+        return Assignment.of(self._graph, states, value, bound, flagged(finish(), value))
 
     def _factor_beliefs(
         self, messages: list[dict[int, list[np.ndarray]]], beliefs: Beliefs

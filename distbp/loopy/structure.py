@@ -13,6 +13,7 @@ from distbp.kernels.layout import COARSE, Layout, padded
 from distbp.kernels.simd import MAX_LANES, Format
 from distbp.loopy.pieces import Piece, PieceGroup
 from distbp.loopy.splitting import rings
+from distbp.model import parity
 from distbp.model.graph import MAX_STATES
 from distbp.model.potentials import LogTable, Potential, Potts, Truncated
 from partitioner.traversal import breadth_first, sort_by
@@ -43,10 +44,19 @@ class Factors:
 
     @functools.cached_property
     def banded(self) -> bool:
-        """Whether the messages need `kernels.distances`."""
+        """Whether the messages need `kernels.distances` or `kernels.parity`."""
         if self.kind is Potts:
             return bool(self.parameters[self.rows].min() < 0)
-        return self.kind is not LogTable
+        return self.kind is not LogTable or self.parities is not None
+
+    @functools.cached_property
+    def parities(self) -> np.ndarray | None:
+        """For each of `rows`, 1 if its sum must be odd; None unless all are checks on 3 bits."""
+        if self.parameters.shape[1:] != (2, 2, 2) or self.ranges[1].min() < math.inf:
+            return None
+        given = self.parameters[self.rows]
+        odd = (given[:, 0, 0, 0] < 0).astype(float)
+        return odd if np.array_equal(given, parity.tables(odd, 3)) else None
 
     @property
     def bands(self) -> np.ndarray:

@@ -58,7 +58,7 @@ def _content(
     group: Factors, algebra: Algebra
 ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The kind; the parameters, each factor's row and what to subtract; their order by axis."""
-    if group.kind is LogTable:
+    if group.kind is LogTable and not group.banded:
         parameters = group.parameters.reshape(len(group.parameters), -1)
         shape = group.parameters.shape[1:]
         entries = np.arange(math.prod(shape), dtype=np.uint32)
@@ -66,7 +66,9 @@ def _content(
         return group.arity, parameters, group.rows, group.ranges[0], np.stack(rotations)
 
     given = group.parameters[group.rows]
-    if group.kind is Potts and not group.banded:
+    if group.parities is not None:
+        kind, parameters = factors.PARITY, group.parities[:, None]
+    elif group.kind is Potts and not group.banded:
         with np.errstate(divide="ignore"):
             gain = np.zeros_like(given) if algebra.maximising else np.log(-np.expm1(-given))
         kind, parameters = factors.POTTS, np.stack((-given, gain), axis=-1)
@@ -79,5 +81,5 @@ def _content(
         parameters = np.stack(
             (-weight * np.minimum(cap, 1), np.maximum(cap, 1), group.bands), axis=-1
         )
-    order = np.tile(np.arange(parameters.shape[1], dtype=np.uint32), (2, 1))
+    order = np.tile(np.arange(parameters.shape[1], dtype=np.uint32), (group.arity, 1))
     return kind, parameters, np.arange(len(given), dtype=np.uint32), np.zeros(len(given)), order

@@ -21,6 +21,7 @@ class Observations:
     """Evidence checked against one graph."""
 
     def __init__(self, graph: FactorGraph, evidence: Evidence) -> None:
+        self._solved, graph = graph, graph.original
         self._graph = graph
         self.likelihoods: list[tuple[np.ndarray, ...]] = []  # ids, logarithms (1 or ids, states)
         variables, states = self._split(evidence)
@@ -37,7 +38,7 @@ class Observations:
 
     def log_unary(self) -> np.ndarray:
         """The per-state column of all one-variable factors and the evidence. Do not change it."""
-        graph, offsets = self._graph, self._graph.offsets
+        graph, offsets = self._solved, self._solved.offsets
         terms = [(g.scopes.ravel(), g.parameters) for g in graph.groups if g.arity == 1]
         if not (terms or self.likelihoods or len(self.variables)):
             return graph.log_unary
@@ -63,7 +64,7 @@ class Observations:
         if (states[self.variables] != self.states).any():
             return -np.inf
         weights = (LogTable.log_values(logs, states[ids]).sum() for ids, logs in self.likelihoods)
-        return self._graph.log_value(states) + float(sum(weights))
+        return self._solved.log_value(states) + float(sum(weights))
 
     def _split(self, evidence: Evidence) -> tuple[Any, Any]:
         """Record the likelihoods; return the observed variables and their states."""

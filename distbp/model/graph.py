@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distbp.errors import InputError
+from distbp.errors import ContradictionError, InputError
 from distbp.kernels import rows
 from distbp.model.groups import FactorGroup
-from distbp.model.potentials import LogTable, Potential, Truncated
+from distbp.model.potentials import LogTable, Parity, Potential, Truncated
 
 MAX_VARIABLES = 2**31 - 1
 MAX_STATES = 2**20  # of one variable
@@ -83,6 +83,11 @@ class FactorGraph:
     @property
     def has_labels(self) -> bool:
         return bool(self._labels)
+
+    @property
+    def original(self) -> "FactorGraph":
+        """The graph that evidence and results are about: this one, unless an engine derived it."""
+        return self
 
     def __repr__(self) -> str:
         return f"FactorGraph({self.num_variables:,} variables, {self.num_factors:,} factors)"
@@ -161,10 +166,13 @@ class FactorGraph:
         if potential.arity not in (None, arity):
             raise InputError(f"{type(potential).__name__} joins {potential.arity} variables")
         parameters = potential.rows(ids.shape[:-1], arity)
-        narrow = self.checked_scopes(ids.reshape(-1, arity))
+        narrow = checked_scopes(ids.reshape(-1, arity), self._count)
         kind = LogTable if isinstance(potential, LogTable) else type(potential)
         if kind is LogTable:
             self._check_states(narrow, parameters.shape[1:])
+        elif kind is Parity:
+            for variable in narrow[self._offsets[narrow + 1] - self._offsets[narrow] != 2][:1]:
+                raise InputError(f"Parity joins binary variables; {self.title(variable)} is not")
         elif isinstance(potential, Truncated):
             states = self.uniform_states or (self._offsets[narrow + 1] - self._offsets[narrow]).max(
                 initial=1
@@ -186,6 +194,9 @@ class FactorGraph:
     def title(self, variable: int) -> str:
         """The variable's name, or else its id as text."""
         return self._names.get(variable, str(variable))
+
+    def contradiction(self, variable: int) -> ContradictionError:
+        return ContradictionError(int(variable), self.name(int(variable)))
 
     def state_titles(self, variable: int) -> tuple[str, ...]:
         """The variable's labels, or else its states' numbers as text."""
@@ -212,7 +223,8 @@ class FactorGraph:
         Refuses a model whose factors have more than `limit` entries in all.
         """
         states = self.states
-        entries = sum(states[g.scopes].prod(axis=1, dtype=float).sum() for g in self.groups)
+        with np.errstate(over="ignore"):
+            entries = sum(states[g.scopes].prod(axis=1, dtype=float).sum() for g in self.groups)
         if entries > limit:
             raise InputError(f"as tables, the factors have {entries:.3g} entries; limit {limit:,}")
         blocks = [(np.empty((1, 0), np.uint32), np.array([self.log_constant]))]
@@ -255,15 +267,6 @@ class FactorGraph:
         bad = ids[ids.view(np.uint64) >= self._count][0]
         return InputError(f"there is no variable {bad}: the graph has {self._count:,} variables")
 
-    def checked_scopes(self, scopes: np.ndarray) -> np.ndarray:
-        narrow = np.empty(scopes.shape, np.uint32)
-        row = rows.narrow_scopes(scopes, self._count, narrow)
-        if row < 0:
-            return narrow
-        if len(set(scopes[row])) < scopes.shape[1]:
-            raise InputError(f"scope {row} repeats a variable: {scopes[row].tolist()}")
-        raise InputError(f"scope {row}: {self._unknown(scopes[row])}")
-
     def _check_states(self, scopes: np.ndarray, shape: tuple[int, ...]) -> None:
         if set(shape) == self._state_counts and self.uniform_states:
             return
@@ -288,6 +291,22 @@ class FactorGraph:
                 raise InputError(f"two variables are named {name!r}")
             ids[name] = self._count + len(ids)
         return ids
+
+
+def checked_scopes(scopes: np.ndarray, variables: int) -> np.ndarray:
+    """(factors, arity) ids as uint32, none of them unknown or twice in a scope."""
+    narrow = np.empty(scopes.shape, np.uint32)
+    row = rows.narrow_scopes(scopes, variables, narrow)
+    if row < 0 and scopes.shape[1] > rows.SHORT:
+        repeats = (np.diff(np.sort(narrow)) == 0).any(axis=1)
+        row = repeats.argmax() if repeats.any() else -1
+    if row < 0:
+        return narrow
+    ids = np.sort(scopes[row])
+    if ids[0] < 0 or ids[-1] >= variables:
+        unknown = ids[0] if ids[0] < 0 else ids[-1]
+        raise InputError(f"scope {row}: there is no variable {unknown} among {variables:,}")
+    raise InputError(f"scope {row} repeats a variable: {ids[1:][np.diff(ids) == 0][0]}")
 
 
 def _state_counts(states: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:

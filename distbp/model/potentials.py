@@ -167,3 +167,20 @@ class TruncatedQuadratic(Truncated):
     """The log potential -weight * min((a - b)^2, cap)."""
 
     power = 2
+
+
+class Parity(Potential):
+    """Allows the states of binary variables whose sum is even, or odd where `odd` is true."""
+
+    def __init__(self, odd: ArrayLike = False) -> None:
+        self.parameters = _numbers(odd, "odd")
+        if not (valid := np.isin(self.parameters, (0, 1))).all():
+            raise _refuse(self.parameters, valid, "a parity must be 0 or 1")
+
+    def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
+        return self._rows(factors, 0)
+
+    @classmethod
+    def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
+        odd = parameters.reshape(-1, *[1] * (states[0].ndim - 1))
+        return np.where(sum(states) % 2 == odd, 0.0, -np.inf)

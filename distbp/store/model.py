@@ -13,10 +13,12 @@ from distbp.columns import to_arrow
 from distbp.errors import InputError
 from distbp.io.places import Place
 from distbp.kernels import rows
-from distbp.model import flat
-from distbp.model.graph import MAX_ARITY, FactorGraph, integers
+from distbp.model import flat, parity
+from distbp.model.graph import MAX_ARITY, FactorGraph, checked_scopes, integers
+from distbp.model.groups import FactorGroup
 from distbp.model.potentials import (
     LogTable,
+    Parity,
     Potential,
     Potts,
     Table,
@@ -28,7 +30,8 @@ from distbp.store import tables
 
 MANIFEST, MAX_VARIABLES = "model.json", 2**32 - 2
 KINDS = {
-    kind.__name__: kind for kind in (LogTable, Table, Potts, TruncatedLinear, TruncatedQuadratic)
+    kind.__name__: kind
+    for kind in (LogTable, Table, Parity, Potts, TruncatedLinear, TruncatedQuadratic)
 }
 _FORMAT = "distbp-model"
 _PIECE = 1 << 22  # numbers in one file
@@ -80,6 +83,18 @@ class ModelWriter:
         self._add_variables(graph)
         for group in graph.groups:
             self._add_factors(group.scopes + np.uint32(first), group.kind, group.parameters)
+
+    def add_split(self, checks: FactorGroup) -> None:
+        """Parity checks as trees. Each hidden bit names a variable of its check as `origin`."""
+        groups, origins = parity.split(checks, self.variables)
+        if self.variables + len(origins) > MAX_VARIABLES:
+            raise InputError(f"with the checks' hidden bits, variables exceed {MAX_VARIABLES:,}")
+        ids = np.arange(self.variables, self.variables + len(origins), dtype=np.uint32)
+        columns = {"variable": ids, "states": np.full_like(ids, 2), "origin": origins}
+        self._write("variables", {name: to_arrow(column) for name, column in columns.items()})
+        self.variables += len(ids)
+        for group in filter(len, groups):
+            self._add_factors(group.scopes, group.kind, group.parameters)
 
     def close(self) -> None:
         facts = {"variables": self.variables, "log_constant": _plain(self.log_constant)}
@@ -145,15 +160,6 @@ def _plain(number: float) -> float | str:
     return number if math.isfinite(number) else str(number)
 
 
-def checked_scopes(ids: np.ndarray, variables: int) -> np.ndarray:
-    narrow = np.empty(ids.shape, np.uint32)
-    if (row := rows.narrow_scopes(ids, variables, narrow)) >= 0:
-        raise InputError(
-            f"row {row}: the scope {ids[row].tolist()} has a repeated or unknown variable"
-        )
-    return narrow
-
-
 @contextlib.contextmanager
 def naming(place: Place) -> Iterator[None]:
     try:
@@ -175,12 +181,12 @@ class Model:
                 self.log_constant = float(LogTable(float(facts.get("log_constant", 0))).parameters)
                 for group in self.groups:
                     kind, axes = KINDS[group["kind"]], len(group["shape"])
-                    wanted = group["arity"] if kind.arity is None else int(kind is not Potts)
-                    inside = ".." not in group["folder"].split("/")
+                    arity, table = group["arity"], issubclass(kind, LogTable)
                     if not (
-                        inside
-                        and axes == wanted
-                        and 0 < group["arity"] == (kind.arity or axes) <= MAX_ARITY
+                        ".." not in group["folder"].split("/")
+                        and axes == (arity if table else issubclass(kind, Truncated))
+                        and 0 < arity == (kind.arity or arity)
+                        and arity <= (MAX_ARITY if table else self.variables)
                     ):
                         raise ValueError(
                             f"the group {group['folder']} has a wrong folder, arity or shape"
@@ -197,6 +203,24 @@ class Model:
             for n, g in enumerate(self.groups)
             for piece in tables.pieces(folder / g["folder"])
         ]
+
+    def split_checks(self, scratch: Place) -> None:
+        """Replace the parity checks as `model.parity` does, writing the new rows to `scratch`."""
+        checks = {n for n, group in enumerate(self.groups) if KINDS[group["kind"]] is Parity}
+        if not checks:
+            return
+        with ModelWriter(scratch) as writer:
+            writer.variables = self.variables
+            for number, piece in self.factor_pieces:
+                if number in checks:
+                    with naming(piece.file):
+                        scopes, odd = factors_of(self.groups[number], piece.read(), self.variables)
+                    writer.add_split(FactorGroup(scopes, Parity, odd.parameters))
+        added = Model(scratch)
+        self.factor_pieces = [(n, piece) for n, piece in self.factor_pieces if n not in checks]
+        self.factor_pieces += [(len(self.groups) + n, piece) for n, piece in added.factor_pieces]
+        self.variable_pieces += added.variable_pieces
+        self.variables, self.groups = added.variables, self.groups + added.groups
 
     def load(self) -> FactorGraph:
         """The whole graph, in memory."""

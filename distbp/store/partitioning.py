@@ -47,6 +47,8 @@ def partition(
             with ModelWriter(folder / "model") as writer:
                 writer.add_graph(model)
             described = Model(folder / "model")
+        visible = described.variables
+        described.split_checks(folder / "checks")
         tasks = Tasks(settings.address, settings.workers)
         places.require_seen(
             described.folder, tasks.on_every_node((described.folder / folders.MANIFEST).exists)
@@ -60,7 +62,9 @@ def partition(
             _route, ((*job, folder / f"rows/{n:07}.arrow", *common) for n, job in enumerate(work))
         )
         facts |= _describe(described, [group for group, _ in work], routed, shards)
+        facts["variables"] = visible
         (folder / "model").remove()
+        (folder / "checks").remove()
         (folder / manifest.MANIFEST).write_json(manifest.FORMAT, facts)
     except BaseException:
         folder.remove()
@@ -99,7 +103,6 @@ def _assign(model: Model, shards: int, seed: int) -> tuple[dict[str, Any], Assig
                 yield np.ascontiguousarray(scopes[:, axis : axis + 2]), work
 
     facts = {
-        "variables": model.variables,
         "states": total,
         "most_states": most,
         "titles": sorted(titled),

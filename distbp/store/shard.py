@@ -52,7 +52,11 @@ class StoredShard:
     @staticmethod
     def identify(folder: Place, batches: list[list[int]], local: int) -> tuple[int, str | None]:
         """The id and the name of a shard's variable."""
-        ids, graph = folders.variables_of(_read(folder, batches, -1))
+        rows = _read(folder, batches, -1)
+        ids, graph = folders.variables_of(rows)
+        for batch in filter(_hidden, rows):
+            for row in np.flatnonzero(tables.numbers(batch, "variable", np.uint32) == ids[local]):
+                return batch.column("origin")[row].as_py(), None
         return int(ids[local]), graph.name(local)
 
     def propose(self, method: str) -> tuple[np.ndarray, np.ndarray]:
@@ -79,15 +83,17 @@ class StoredShard:
 
     def result(self, maximising: bool, out: Place | None, summary: dict[str, Any]) -> Any:
         """Write this shard's part to `out`; without one, return the variables' rows and values."""
-        batches = self._read(-1)
+        batches = [batch for batch in self._read(-1) if not _hidden(batch)]
+        ids = self._ids[: sum(map(len, batches))]
         values = self._best.astype(np.int64) if maximising else self._inner.beliefs()
+        values = values[: len(values) - (len(self._ids) - len(ids)) * (1 if maximising else 2)]
         if out is None:
-            return batches, self._ids, values
+            return batches, ids, values
         graph = folders.variables_of(batches)[1]
         columns = answers.columns(
             graph,
             values,
-            self._ids,
+            ids,
             "name" in self._facts["titles"],
             "labels" in self._facts["titles"],
         )
@@ -164,7 +170,7 @@ class StoredShard:
         )
         ids = np.array([-1 if isinstance(k, str) else k for k in keys], np.int64) if names else keys
         local = np.minimum(np.searchsorted(self._ids, ids), len(self._ids) - 1)
-        local[self._ids[local] != ids] = -1
+        local[(self._ids[local] != ids) | (ids >= self._facts["variables"])] = -1
         if names:
             local = np.maximum(local, [names.get(key, -1) for key in keys])
         here = np.flatnonzero(local >= 0)
@@ -183,6 +189,11 @@ class StoredShard:
         if len(set(local[here])) < len(here):
             raise InputError("the evidence names a variable twice")
         return Observations(graph, {int(local[k]): values[k] for k in here}), len(here)
+
+
+def _hidden(variables: pa.RecordBatch) -> bool:
+    """Whether these are the inner bits of parity checks, which come last."""
+    return "origin" in variables.schema.names
 
 
 def _read(folder: Place, batches: list[list[int]], group: int) -> list[pa.RecordBatch]:

@@ -18,7 +18,7 @@ from distbp.loopy.sources import Finish, flagged
 from distbp.model.graph import integers
 from distbp.model.potentials import LogTable
 from distbp.options import Options
-from distbp.results import Assignment, Beliefs, Marginals, Report, States
+from distbp.results import Assignment, Marginals, Report
 from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.runtime.team import Team
@@ -120,7 +120,7 @@ class StoreSource:
         values = np.zeros(graph.offsets[-1])
         for _, ids, part in parts:
             rows.add_rows(values, graph.offsets, ids, part)
-        return Marginals(graph, Beliefs(graph, values), log_z, finish())
+        return Marginals.of(graph, values, log_z, finish())
 
     def offer(self, team: Team, method: str) -> None:
         ids, states = map(np.concatenate, zip(*team.tell("propose", method), strict=True))
@@ -148,7 +148,7 @@ class StoreSource:
         states = np.empty(graph.num_variables, np.int64)
         for _, ids, part in parts:
             states[ids] = part
-        return Assignment(graph, States.of(graph, states), value, bound, flagged(finish(), value))
+        return Assignment.of(graph, states, value, bound, flagged(finish(), value))
 
     def _collect(self, team: Team, maximising: bool) -> tuple[Any, list[Any]]:
         with self._clock.phase("collect"):
