@@ -1,6 +1,7 @@
 """The functions that users call, and the choice of a method."""
 
 import contextlib
+import operator
 import os
 import sys
 import weakref
@@ -129,8 +130,8 @@ def shutdown() -> None:
 class Solver:
     """Keeps a graph's shards and messages, so that each solve starts where the last one ended.
 
-    Between solves the evidence and the graph's unaries may change. New variables or factors are
-    picked up too, at the price of building the shards again.
+    Between solves the evidence, the unaries and the potentials may change. New variables or
+    factors are picked up too, at the price of building the shards again.
     """
 
     def __init__(self, graph: FactorGraph, **options: Any) -> None:
@@ -140,6 +141,8 @@ class Solver:
         self._engine: Any = None
         self._kind: type | None = None
         self._solved, self._size = graph, (-1, -1)  # what the engines see, and for what size
+        self._groups = list(graph.groups)  # as of the last solve
+        self._layout: Layout | None = None
 
     def marginals(
         self, evidence: Evidence = None, *, factor_beliefs: bool = False, warm: bool = True
@@ -182,9 +185,21 @@ class Solver:
 
     def _observe(self, evidence: Evidence) -> Observations:
         """Catch up with changes to the graph, and check the evidence against it."""
-        if self._size != (size := (self.graph.num_variables, len(self.graph.groups))):
+        graph, before, self._groups = self.graph, self._groups, list(self.graph.groups)
+        size = (graph.num_variables, len(graph.groups))
+        if self._size == size and any(map(operator.is_not, before, graph.groups)):
+            if self._solved is not graph or expand(graph) is not graph:
+                self._size = (-1, -1)
+            elif self._kind is not LoopyEngine:
+                self.close()
+            elif self._engine is not None:
+                with self._sharded(LoopyEngine, Stopwatch()) as engine:
+                    renewed = engine.renew()
+                if not renewed:
+                    self.close()
+        if self._size != size:
             self.close()
-            self._solved, self._size = expand(self.graph), size
+            self._solved, self._size, self._layout = expand(graph), size, None
         elif isinstance(self._solved, Expanded):
             self._solved.refresh()
         return Observations(self._solved, evidence)
@@ -198,7 +213,9 @@ class Solver:
             if auto and is_huge(graph, len(observed.variables)):
                 return None
             layout = Layout(graph, observed.log_unary())
-            layout.triangulate(options.memory_limit, seed=options.seed, hurry=auto)
+            if not (self._layout and layout.adopt(self._layout)):
+                layout.triangulate(options.memory_limit, seed=options.seed, hurry=auto)
+            self._layout = layout
         if auto and (layout.tree is None or layout.needed > options.memory_limit):
             return None
         return JunctionTree.of(layout, options, clock)

@@ -77,6 +77,13 @@ class Layout:
             )
         self.needed = 8 * size if self.tree is None else self._bytes(self.tree)
 
+    def adopt(self, other: "Layout") -> bool:
+        """Take the tree of a layout with the same scopes, if that has the same variables free."""
+        if same := np.array_equal(self.free, other.free):
+            self.tree = other.tree
+            self.needed = other.needed if self.tree is None else self._bytes(self.tree)
+        return same
+
     def require(self, memory_limit: float) -> trees.CliqueTree:
         if self.tree is None or self.needed > memory_limit:
             raise MemoryLimitError(self.needed, memory_limit, at_least=self.tree is None)

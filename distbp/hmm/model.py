@@ -16,6 +16,7 @@ from distbp.kernels.algebra import Algebra
 from distbp.kernels.simd import MAX_LANES
 from distbp.model.bayesian import ROUNDING
 from distbp.model.potentials import Table
+from distbp.options import Options
 from distbp.runtime.team import cores
 
 _SAFE = 1e-60  # with no smaller transition, an underflow cannot matter
@@ -94,19 +95,20 @@ class HMM:
         obs: Any,
         *,
         lengths: ArrayLike | None = None,
-        iterations: int = 100,
+        max_iterations: int = 500,
         tolerance: float = 1e-6,
         pseudo_count: float = 0.0,
     ) -> Self:
         """Baum-Welch from the present parameters, in place, until a step gains less than
         `tolerance` of the log-likelihood. `log_likelihoods` then has that before each step.
         """
+        Options(tolerance=tolerance, max_iterations=max_iterations)
         if not 0 <= pseudo_count < math.inf:
             raise InputError(f"the pseudo-count must be 0 or more; got {pseudo_count}")
         data, count = self._sequences(obs, lengths=lengths), len(self.start)
         out, firsts = self._output(data), data.bounds[:-1][np.diff(data.bounds) > 0]
         history = self.log_likelihoods = list[float]()
-        for _ in range(iterations):
+        for _ in range(max_iterations):
             logs, algebra, chain = self._forward(data, out)
             history.append(float(logs.sum()))
             counts = self._share(data, chain, functools.partial(_count, algebra, chain, out))

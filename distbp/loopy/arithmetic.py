@@ -54,6 +54,10 @@ class Arithmetic:
     binary: bool
     floor: float  # the smallest entry of a message, in the algebra
 
+    def like(self, other: "Arithmetic") -> bool:
+        """Whether the messages of one can start the other."""
+        return (self.algebra, self.binary) == (other.algebra, other.binary)
+
 
 def profile(structure: Structure) -> Profile:
     layout, groups = structure.layout, structure.factors

@@ -6,6 +6,7 @@ from typing import Any
 from distbp.loopy import arithmetic, decoding
 from distbp.loopy.shard import Check, LoopyShard, Settings
 from distbp.loopy.sharded import ShardedEngine
+from distbp.loopy.sources import GraphSource
 from distbp.results import Report
 from distbp.runtime.worker import Progress
 
@@ -34,6 +35,15 @@ class LoopyEngine(ShardedEngine):
             return self.source.assignment(self._team, None, optimal, self._summarise(checks))
 
         return self._recovering(solve, warm)
+
+    def renew(self) -> bool:
+        """Take over a graph's new potentials, and keep the messages. False if that cannot be."""
+        assert isinstance(self.source, GraphSource)
+        if (pieces := self.source.renewed()) is not None:
+            self._profiles = self._team.recovering(
+                lambda _: self._team.call("renew", lambda shard: (pieces(shard).groups,))
+            )
+        return pieces is not None
 
     def _decode(self) -> None:
         plans = decoding.take_turns(self._team.call("begin_decoding"))

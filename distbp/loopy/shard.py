@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from distbp.loopy.arithmetic import Arithmetic
 from distbp.loopy.damping import Damper, Probe
 from distbp.loopy.decoding import Decoder, Fragments
 from distbp.loopy.forms import BinaryForm, Form, VectorForm
-from distbp.loopy.pieces import Piece
+from distbp.loopy.pieces import Piece, PieceGroup
 from distbp.loopy.structure import Structure
 from distbp.runtime.worker import Progress
 
@@ -66,16 +67,33 @@ class LoopyShard:
         blocks = np.arange(self._structure.blocks, dtype=np.uint32)
         self._sweeps = (blocks[::-1].copy(), blocks)  # by direction: the leaves speak first
         self._form: Form | None = None
+        self._state: Any = None
+        self._stale = False  # whether the form has older potentials
 
     def profile(self) -> arithmetic.Profile:
         return arithmetic.profile(self._structure)
 
+    def renew(self, groups: list[PieceGroup]) -> arithmetic.Profile:
+        """Take other potentials for the same factors."""
+        self._structure.factors = [
+            dataclasses.replace(old, kind=new.kind, parameters=new.parameters, rows=new.rows)
+            for old, new in zip(self._structure.factors, groups, strict=True)
+        ]
+        self._stale = True
+        return self.profile()
+
     def prepare(self, settings: Settings, unary: np.ndarray) -> None:
         """Get ready to solve with these log unaries, from the last messages if warm."""
         warm = settings.warm
-        if self._form is None or self._form.arithmetic != settings.arithmetic:
-            self._form = None  # free the old arrays first
-            self._form, warm = self._new_form(settings.arithmetic), False
+        if self._form is None or self._stale or self._form.arithmetic != settings.arithmetic:
+            warm = (
+                warm and self._form is not None and self._form.arithmetic.like(settings.arithmetic)
+            )
+            messages = self._state.messages if warm else None
+            self._form = self._state = None  # free the old arrays first
+            self._form, self._stale = self._new_form(settings.arithmetic), False
+            if warm:
+                self._form.state.messages[:] = messages
         self._algebra, self._state = self._form.algebra, self._form.state
         self._log_scale, impossible = self._form.set_unary(np.require(unary, requirements="W"))
         if impossible >= 0:

@@ -11,7 +11,7 @@ import numpy as np
 from distbp.errors import ContradictionError
 from distbp.io.checkpoints import fingerprint
 from distbp.loopy import placement, search, splitting
-from distbp.loopy.pieces import Cutter
+from distbp.loopy.pieces import Cutter, Piece
 from distbp.model.evidence import Observations
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import merge
@@ -83,8 +83,18 @@ class GraphSource:
         return placement.start_team(self._division, self._groups, self._options)
 
     def load(self, team: Team, shard_class: type) -> None:
-        cutter = Cutter(self._division, self._groups, compact=self._options.shards is not None)
-        team.load(shard_class, cutter.piece)
+        team.load(shard_class, self._pieces())
+
+    def renewed(self) -> Callable[[int], Piece] | None:
+        """The pieces with the graph's present potentials, if its groups still merge as they did."""
+        groups, places = merge(self._graph.groups)
+        if places != self._places:
+            return None
+        self._groups[:] = groups  # in place: a lost shard is cut from this list again
+        return self._pieces()
+
+    def _pieces(self) -> Callable[[int], Piece]:
+        return Cutter(self._division, self._groups, compact=self._options.shards is not None).piece
 
     def prepare(self, team: Team, *settings: Any) -> list[Any]:
         unary = self._observations.log_unary()

@@ -56,6 +56,9 @@ class BayesianNetwork(FactorGraph):
         self._tables[child] = (tuple(ids), probabilities)
         self._mothers.update(ids)
 
+    def set_factors(self, group: int, potential: Any) -> None:
+        raise InputError("the tables of a Bayesian network are set once; build another network")
+
     def parents(self, variable: Node) -> list[str]:
         return list(map(self.title, self.family(variable)[:-1]))
 

@@ -155,21 +155,34 @@ class FactorGraph:
 
     def add_factors(self, scopes: ArrayLike, potential: Potential) -> int:
         """Add a factor for each row of `scopes`, (factors, arity); return the group's number."""
-        if not isinstance(potential, Potential):
-            raise InputError("wrap the potential: Table(values), LogTable(values) or Potts(weight)")
+        _require_potential(potential)
         ids = self._resolve(scopes)
         if ids.shape == (0,):
             ids = ids.reshape(0, potential.arity or max(potential.parameters.ndim, 1))
         if ids.ndim == 0 or ids.shape[-1] == 0:
             raise InputError(f"scopes must have the shape (factors, arity), not {ids.shape}")
-        arity = ids.shape[-1]
-        if potential.arity not in (None, arity):
+        narrow = checked_scopes(ids.reshape(-1, ids.shape[-1]), self._count)
+        self.groups.append(self._group(narrow, ids.shape[:-1], potential))
+        return len(self.groups) - 1
+
+    def set_factors(self, group: int, potential: Potential) -> None:
+        """Give the factors of a group, by its number from `add_factors`, another potential."""
+        _require_potential(potential)
+        if not (isinstance(group, int | np.integer) and 0 <= group < len(self.groups)):
+            raise InputError(f"there is no group {group!r} among {len(self.groups)}")
+        scopes = self.groups[group].scopes
+        self.groups[group] = self._group(scopes, (len(scopes),), potential)
+
+    def _group(
+        self, narrow: np.ndarray, shape: tuple[int, ...], potential: Potential
+    ) -> FactorGroup:
+        """`shape` is that in which the factors were given."""
+        if potential.arity not in (None, narrow.shape[1]):
             raise InputError(f"{type(potential).__name__} joins {potential.arity} variables")
-        parameters = potential.rows(ids.shape[:-1], arity)
-        narrow = checked_scopes(ids.reshape(-1, arity), self._count)
+        parameters = potential.rows(shape, narrow.shape[1])
         kind = LogTable if isinstance(potential, LogTable) else type(potential)
         if kind is LogTable:
-            self._check_states(narrow, parameters.shape[1:])
+            self.check_states(narrow, parameters.shape[1:])
         elif kind is Parity:
             for variable in narrow[self._offsets[narrow + 1] - self._offsets[narrow] != 2][:1]:
                 raise InputError(f"Parity joins binary variables; {self.title(variable)} is not")
@@ -178,8 +191,7 @@ class FactorGraph:
                 initial=1
             )
             parameters = potential.within(parameters, int(states))
-        self.groups.append(FactorGroup(narrow, kind, parameters))
-        return len(self.groups) - 1
+        return FactorGroup(narrow, kind, parameters)
 
     def ids(self, variables: ArrayLike) -> np.ndarray:
         """The ids of variables given by id or by name, in the same shape."""
@@ -246,7 +258,7 @@ class FactorGraph:
             raise InputError("wrap the unary potential: Table(values) or LogTable(values)")
         ids = self.ids(variables)
         tables = potential.rows(ids.shape, 1)
-        self._check_states(ids.reshape(-1, 1), tables.shape[1:])
+        self.check_states(ids.reshape(-1, 1), tables.shape[1:])
         return ids.astype(np.uint32).ravel(), tables
 
     def _resolve(self, variables: Any) -> np.ndarray:
@@ -267,7 +279,7 @@ class FactorGraph:
         bad = ids[ids.view(np.uint64) >= self._count][0]
         return InputError(f"there is no variable {bad}: the graph has {self._count:,} variables")
 
-    def _check_states(self, scopes: np.ndarray, shape: tuple[int, ...]) -> None:
+    def check_states(self, scopes: np.ndarray, shape: tuple[int, ...]) -> None:
         if set(shape) == self._state_counts and self.uniform_states:
             return
         wrong = self._offsets[scopes + 1] - self._offsets[scopes] != shape
@@ -291,6 +303,11 @@ class FactorGraph:
                 raise InputError(f"two variables are named {name!r}")
             ids[name] = self._count + len(ids)
         return ids
+
+
+def _require_potential(potential: Any) -> None:
+    if not isinstance(potential, Potential):
+        raise InputError("wrap the potential: Table(values), LogTable(values) or Potts(weight)")
 
 
 def checked_scopes(scopes: np.ndarray, variables: int) -> np.ndarray:

@@ -55,7 +55,7 @@ class ShardActor:
         return jit.compiling()
 
     def invoke(self, method: str, *arguments: Any) -> Any:
-        if method == "load":
+        if method == "load" or arguments[:1] == ("renew",):
             arguments = copy.deepcopy(arguments)  # out of the read-only object store
         try:
             return getattr(self._worker, method)(*arguments)

@@ -94,7 +94,7 @@ def test_a_step_of_baum_welch_matches_the_sum_over_all_paths(zeros):
         )
         for count, at in zip(counts, places, strict=True):
             np.add.at(count, at, weights[:, None] / weights.sum())
-    model.fit(batch, iterations=1)
+    model.fit(batch, max_iterations=1)
     for found, count in zip((model.start, model.transition, model.emission), counts, strict=True):
         np.testing.assert_allclose(found, count / count.sum(axis=-1, keepdims=True))
-    assert (np.diff(model.fit(batch, iterations=30).log_likelihoods) > -1e-12).all()
+    assert (np.diff(model.fit(batch, max_iterations=30).log_likelihoods) > -1e-12).all()

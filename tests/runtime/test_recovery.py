@@ -13,10 +13,10 @@ from distbp.runtime import actors
 
 
 def own_actors():
+    """Without those that an earlier test paused, which Ray takes a while to end."""
     children = psutil.Process().children(recursive=True)
-    return [
-        p for p in children if p.name().startswith("ray::ShardActor") and p.status() != "zombie"
-    ]
+    actors = [p for p in children if p.name().startswith("ray::ShardActor")]
+    return [actor for actor in actors if actor.status() not in ("zombie", "stopped")]
 
 
 def fault(number=signal.SIGKILL, times=1):

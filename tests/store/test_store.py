@@ -84,7 +84,7 @@ def test_parquet_from_another_tool(tmp_path):
     good = foreign(tmp_path / "good", [[0, 1], [1, 2]])
     for model in (distbp.read(good), store.partition(good, 7, tmp_path / "s")):
         assert distbp.marginals(model).log_z == pytest.approx(np.log(4 * 3 + 2 * 3))
-    with pytest.raises(distbp.InputError, match=r"x.parquet: row 1: the scope \[1, 3\]"):
+    with pytest.raises(distbp.InputError, match=r"x.parquet: scope 1: there is no variable 3"):
         store.partition(foreign(tmp_path / "bad", [[0, 1], [1, 3]]), 2, tmp_path / "t")
     assert not (tmp_path / "t").exists()
 

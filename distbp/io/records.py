@@ -1,0 +1,177 @@
+"""Observations of named variables, a row for each case: Arrow, Parquet or CSV."""
+
+import csv
+import difflib
+import io
+import itertools
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distbp.columns import to_numpy
+from distbp.errors import InputError
+from distbp.io.files import PathLike, ending, read_text
+from distbp.model.graph import MAX_STATES
+
+MISSING = ("", "?", "*", "NA", "N/A", "#N/A", "NaN", "null")
+_SEPARATORS = ",;\t| "
+_AFFIRMATIVE = ("yes", "true", "on", "present")
+_TITLE_LINES = 100  # the most before the header
+_NUMBER = re.compile(r"[+-]?(\d{1,15}(\.\d+|,\d\d?|,\d{4,})?|0,\d+)")  # 1,000 is ambiguous
+
+
+def _plain(text: str) -> str:
+    """What stays the same however a name or a value is typed."""
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split()).strip('"')
+    return f"{float(text.replace(',', '.')):.15g}" if _NUMBER.fullmatch(text) else text
+
+
+def _find(text: str, titles: Sequence[str], plain: Sequence[str]) -> int | None:
+    if text.strip() in titles:
+        return titles.index(text.strip())
+    return plain.index(_plain(text)) if plain.count(_plain(text)) == 1 else None
+
+
+class Records:
+    """The columns for some variables. A variable without a column is hidden."""
+
+    def __init__(self, data: Any, names: Sequence[str], missing: Collection[str]) -> None:
+        self._names, self._missing = names, {_plain(str(mark)) for mark in missing}
+        self._plain_names = list(map(_plain, names))
+        named, self._indices = isinstance(data, str | os.PathLike), isinstance(data, np.ndarray)
+        if self._indices:
+            if data.shape[1:] != (len(names),) or data.dtype.kind not in "iu":
+                raise InputError(f"an array needs whole numbers in the shape (rows, {len(names)})")
+            data = {name: pa.array(c, mask=c == -1) for name, c in zip(names, data.T, strict=True)}
+        self._source = str(data) if named else "the data"
+        self.prefix = f"{self._source}, row "  # a row is named by this and its entry of `lines`
+        if named and ending(data) != ".parquet":
+            table, self.lines = self._read_text(data)
+            self.prefix = f"{data}:"
+        else:
+            table = self._read_table(data, named)
+            self.lines = np.arange(table.num_rows)
+        self._columns: dict[int, Any] = {}
+        others = []
+        for title, column in zip(table.column_names, table.columns, strict=True):
+            if (variable := _find(title, names, self._plain_names)) is None:
+                others.append(title)
+            elif variable in self._columns:
+                raise InputError(f"{self._source}: two columns are named {title!r}")
+            else:
+                self._columns[variable] = self._encode(title, column)
+        if not self._columns or not table.num_rows:
+            raise InputError(f"{self._source}: no rows with a column named after a variable")
+        for name in (name for v, name in enumerate(names) if v not in self._columns):
+            for close in difflib.get_close_matches(name, others, 1, 0.8):
+                raise InputError(
+                    f"{self._source}: no column is named {name!r}, but one is {close!r}; "
+                    f"rename it, or drop it if {name!r} is hidden"
+                )
+
+    def values(self, variable: int) -> list[str]:
+        """The distinct values, sorted. Of several spellings, the first stands for all."""
+        texts = self._columns[variable][0] if variable in self._columns else []
+        if self._indices:
+            return list(map(str, range(min(max(map(int, texts), default=-1) + 1, MAX_STATES))))
+        kept = {_plain(text): text.strip() for text in reversed(texts)}
+        keys = [key for key in kept if key not in self._missing]
+        numeric = all(map(_NUMBER.fullmatch, keys))
+        return sorted(keys, key=float) if numeric else [kept[key] for key in sorted(keys)]
+
+    def states(self, variable: int, labels: Sequence[str]) -> np.ndarray:
+        """By row, the index of its label, or -1."""
+        if variable not in self._columns:
+            return np.full(len(self.lines), -1, np.int32)
+        (texts, codes), plain = self._columns[variable], list(map(_plain, labels))
+        # Indices stand in for labels, unless those are numbers or a 1 would be read as "no".
+        clear = not any(map(_NUMBER.fullmatch, plain)) and plain[0] not in _AFFIRMATIVE
+        indices = {str(i): i for i in range(len(labels) if clear or self._indices else 0)}
+        otherwise, found = indices | dict.fromkeys(self._missing, -1), []
+        for at, text in enumerate(texts):
+            state = None if self._indices else _find(text, labels, plain)
+            found.append(otherwise.get(_plain(text)) if state is None else state)
+            if found[-1] is None:
+                raise InputError(
+                    f"{self.prefix}{self.lines[np.argmax(codes == at)]}: {self._names[variable]} "
+                    f"has no state {text!r}: its states are {', '.join(labels[:20])}"
+                )
+        return np.array([*found, -1], np.int32)[codes]
+
+    def _encode(self, title: str, column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
+        """The distinct values as text, and each row's index among them; -1 for a null."""
+        try:
+            if pa.types.is_dictionary(column.type) or pa.types.is_null(column.type):
+                column = column.cast(pa.string())
+            encoded = column.dictionary_encode().combine_chunks()
+            texts = encoded.dictionary.cast(pa.string()).to_pylist()
+        except pa.ArrowException:
+            raise InputError(f"{self._source}: the column {title!r} holds {column.type}") from None
+        return texts, to_numpy(encoded.indices.fill_null(-1))
+
+    def _read_table(self, data: Any, named: bool) -> pa.Table:
+        import pyarrow.parquet as pq
+
+        try:
+            return pq.ParquetFile(data).read() if named else pa.table(data)
+        except (OSError, TypeError, ValueError, pa.ArrowException) as error:
+            raise InputError(f"{self._source}: not a readable table: {error}") from None
+
+    def _read_text(self, path: PathLike) -> tuple[pa.Table, np.ndarray]:
+        """Also each row's line. The header is the line that names the most variables."""
+        import pyarrow.compute as pc
+        import pyarrow.csv
+
+        lines = pc.split_pattern(pa.array([read_text(path)], pa.large_string()), "\n").flatten()
+        known, best = set(self._plain_names), (0.0, 0, ",", [""])
+        for (at, line), separator in itertools.product(
+            enumerate(lines[:_TITLE_LINES].to_pylist()), _SEPARATORS
+        ):
+            try:
+                cells = csv.reader([line.lstrip("#")], delimiter=separator, skipinitialspace=True)
+                titles = next(cells, [])
+            except csv.Error:
+                continue
+            score = len(known & set(map(_plain, titles))) / (1 + (separator == " "))
+            if (score := score - 0.1 * line.startswith("#")) > best[0]:
+                best = (score, at, separator, titles)
+        score, header, separator, titles = best
+        if not score:
+            raise InputError(f"{path}: no header line names a variable, such as {self._names[0]!r}")
+        # A cell may start with "#", as in #N/A.
+        blank_or_comment = rf"^(\s*|\s*#+(\s.*|[^{re.escape(separator)}]*))$"
+        idle = pc.match_substring_regex(lines, blank_or_comment).to_numpy(False)
+        used = header + 1 + np.flatnonzero(~idle[header + 1 :])
+        body = lines.take(used)
+        if separator == " ":
+            body = pc.replace_substring_regex(pc.utf8_trim_whitespace(body), " +", " ")
+            titles = [title for title in titles if title]
+        whole = pa.LargeListArray.from_arrays([0, len(body)], body)
+        text = pc.binary_join(whole, pa.scalar("\n", pa.large_string()))[0].as_buffer()
+        wrong = []
+
+        def note(row: Any) -> str:
+            wrong.append(row)
+            return "error"
+
+        keys = list(map(str, range(len(titles))))
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(text) if len(used) else io.BytesIO(b"\n"),
+                pyarrow.csv.ReadOptions(use_threads=False, column_names=keys, block_size=1 << 24),
+                pyarrow.csv.ParseOptions(delimiter=separator, invalid_row_handler=note),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
+            )
+        except pa.ArrowInvalid as error:
+            for row in wrong[:1]:
+                raise InputError(
+                    f"{path}:{used[row.number - 1] + 1}: expected {len(titles)} cells as in the "
+                    f"header, found {row.actual_columns}"
+                ) from None
+            raise InputError(f"{path}: {error}") from None
+        return table.rename_columns(titles), used[: table.num_rows] + 1

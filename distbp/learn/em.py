@@ -1,0 +1,246 @@
+"""Expectation-maximisation for the tables of a Bayesian network.
+
+The parameters are the logarithms of all tables. The observed cells of a row select a slice of each
+table, so the row's missing cells form a small graph, whose log Z is the row's log-likelihood.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from distbp.errors import ContradictionError, InputError
+from distbp.io.records import MISSING, Records
+from distbp.learn.objective import BATCH_VARIABLES, Objective, runs, settings
+from distbp.learn.result import Fit
+from distbp.model import flat
+from distbp.model.bayesian import BayesianNetwork
+from distbp.model.graph import FactorGraph
+
+MAX_PARAMETERS = 2**28
+
+
+def em(
+    network: Any,
+    data: Any,
+    *,
+    pseudo_count: float = 0.0,
+    random_start: bool = False,
+    states: Mapping[str, int | Sequence[str]] | None = None,
+    missing: Collection[str] = MISSING,
+    tolerance: float = 1e-6,
+    max_iterations: int = 500,
+    **options: Any,
+) -> Fit:
+    """Learn tables from `data`: a Parquet or CSV file, whatever `pyarrow.table` takes, or an array.
+
+    `network` is a `BayesianNetwork`, whose tables are the start unless `random_start`; or a bare
+    structure: parents by name, or a networkx DiGraph. Its states are then `states`, or else the
+    values in the data. It ends when a step gains less than `tolerance` of the objective.
+    """
+    checked = settings(tolerance, max_iterations, options)
+    if not 0 <= pseudo_count < math.inf:
+        raise InputError(f"the pseudo-count must be 0 or more; got {pseudo_count}")
+    if isinstance(network, FactorGraph):
+        network = BayesianNetwork.of(network)
+        records = Records(data, list(map(network.title, range(network.num_variables))), missing)
+    else:
+        parents = _parents(network)
+        records, random_start = Records(data, list(parents), missing), True
+        network = _uniform(parents, records, states or {})
+    tables = _Tables(network)
+    rows = np.stack([records.states(v, network.state_titles(v)) for v in range(len(tables))])
+    hidden = rows.max(axis=1) < 0
+    theta = tables.random(hidden, checked.seed) if random_start else tables.given
+    counts, batches = _summarise(tables, rows, records, theta)
+    seen, history, reason = counts > 0, list[float](), None
+    with Objective(batches, checked, 1e-7) as objective:
+        while reason is None:
+            with np.errstate(divide="ignore"):
+                logs = np.log(theta)
+            value = objective(logs)
+            likelihood = float(counts[seen] @ logs[seen] + value.log_z)
+            history.append(likelihood + (pseudo_count * logs.sum() if pseudo_count else 0.0))
+            if len(history) > 1 and abs(history[-1] - history[-2]) <= tolerance * -history[-1]:
+                reason = "converged" if value.converged else "inference did not converge"
+            elif len(history) > max_iterations:
+                reason = "iteration limit"
+            else:
+                theta = tables.normalised(counts + value.gradient + pseudo_count, theta)
+    return Fit(tables.network(theta), likelihood, history, reason, value.exact)
+
+
+class _Tables:
+    """A network's tables, laid end to end."""
+
+    def __init__(self, network: BayesianNetwork) -> None:
+        self._network, self.states = network, network.states
+        self.families = [np.array(network.family(v)) for v in range(network.num_variables)]
+        tables = list(map(network.table, range(len(self))))
+        self.starts = flat.starts([table.size for table in tables])
+        self.given = np.concatenate(tables, axis=None)
+        self._widths = self.states.repeat(np.diff(self.starts) // self.states)  # of each row
+
+    def __len__(self) -> int:
+        return len(self.families)
+
+    def normalised(self, counts: np.ndarray, old: np.ndarray) -> np.ndarray:
+        """A row that nothing was counted in stays as it was."""
+        sums = np.add.reduceat(counts, flat.starts(self._widths)[:-1]).repeat(self._widths)
+        return np.divide(counts, sums, out=old.copy(), where=sums > 0)
+
+    def random(self, hidden: np.ndarray, seed: int) -> np.ndarray:
+        """Uniform, except around hidden variables: there uniform tables are a saddle point."""
+        noisy = np.repeat([hidden[family].any() for family in self.families], np.diff(self.starts))
+        weights = 1 + noisy * np.random.default_rng(seed).exponential(4, len(noisy))
+        return self.normalised(weights, weights)
+
+    def network(self, theta: np.ndarray) -> BayesianNetwork:
+        old, new = self._network, BayesianNetwork()
+        ids = range(len(self))
+        new.add_variables(
+            len(self), names=list(map(old.title, ids)), labels=list(map(old.state_titles, ids))
+        )
+        for v, (family, table) in enumerate(
+            zip(self.families, np.split(theta, self.starts[1:-1]), strict=True)
+        ):
+            new.set_table(v, table.reshape(self.states[family]), family[:-1].tolist())
+        return new
+
+    def places(self, variable: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """By row: its entry of a table, with missing states as 0; and a bit for each of those."""
+        place, pattern = np.zeros((2, rows.shape[1]), np.int64)
+        for member in self.families[variable]:
+            place = place * self.states[member] + np.maximum(rows[member], 0)
+            pattern = 2 * pattern + (rows[member] < 0)
+        return self.starts[variable] + place, pattern
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slices:
+    """A term whose tables are entries of the parameters."""
+
+    scopes: np.ndarray
+    entries: np.ndarray  # (factors, *states)
+
+    def tables(self, parameters: np.ndarray) -> np.ndarray:
+        return parameters.take(self.entries)
+
+    def add_expectation(self, beliefs: np.ndarray, gradient: np.ndarray) -> None:
+        np.add.at(gradient, self.entries.ravel(), beliefs.ravel())
+
+
+@dataclasses.dataclass
+class _Rows:
+    """A batch. It has a variable for each missing cell."""
+
+    tables: _Tables
+    rows: np.ndarray  # (variables, rows), -1 where missing
+    places: np.ndarray  # of the rows, in the data
+    weight: float
+    source: str
+
+    @property
+    def entries(self) -> int:
+        return 16 * int(np.count_nonzero(self.rows < 0))
+
+    def build(self) -> tuple[FactorGraph, list[_Slices]]:
+        graph, tables, absent = FactorGraph(), self.tables, self.rows.T < 0
+        ids = np.cumsum(absent).reshape(absent.shape) - 1
+        graph.add_variables(int(absent.sum()), tables.states[np.nonzero(absent)[1]])
+        alike = collections.defaultdict(list)
+        for variable, family in enumerate(tables.families):
+            places, patterns = tables.places(variable, self.rows)
+            order = np.argsort(patterns, kind="stable")
+            whole = np.arange(np.diff(tables.starts[variable : variable + 2])[0])
+            whole = whole.reshape(tables.states[family])
+            for part in np.split(order, np.flatnonzero(np.diff(patterns[order])) + 1):
+                if (free := absent[part[0], family]).any():
+                    steps = whole[tuple(slice(None) if f else 0 for f in free)]
+                    entries = np.add.outer(places[part], steps)
+                    alike[steps.shape].append((ids[part[:, None], family[free]], entries))
+        return graph, [
+            _Slices(*map(np.concatenate, zip(*parts, strict=True))) for parts in alike.values()
+        ]
+
+    def part(self, run: slice | np.ndarray, weight: float) -> "_Rows":
+        return _Rows(self.tables, self.rows[:, run], self.places[run], weight, self.source)
+
+    def halves(self) -> list["_Rows"]:
+        middle = self.rows.shape[1] // 2
+        return [self.part(s, self.weight) for s in (slice(middle), slice(middle, None)) if middle]
+
+    def explain(self, error: Exception) -> Exception:
+        if not isinstance(error, ContradictionError):
+            return error
+        return self.impossible(np.nonzero(self.rows.T < 0)[0][error.variable])
+
+    def impossible(self, row: int) -> InputError:
+        return InputError(
+            f"{self.source}{self.places[row]}: the network's tables give this row probability "
+            "zero, so they cannot be the start; pass random_start=True"
+        )
+
+
+def _summarise(
+    tables: _Tables, rows: np.ndarray, records: Records, theta: np.ndarray
+) -> tuple[np.ndarray, list[_Rows]]:
+    """How often each entry is wholly observed, and the rows with missing cells as batches."""
+    counts, everything = np.zeros(len(theta)), _Rows(tables, rows, records.lines, 1, records.prefix)
+    for variable in range(len(tables)):
+        places, patterns = tables.places(variable, rows)
+        for row in np.flatnonzero((patterns == 0) & (theta[places] == 0))[:1]:
+            raise everything.impossible(row)
+        np.add.at(counts, places[patterns == 0], 1.0)
+    partial = np.flatnonzero((rows < 0).any(axis=0) & (rows >= 0).any(axis=0))
+    keys = np.ascontiguousarray(rows.T[partial]).view(f"V{len(rows) * rows.itemsize}")
+    _, firsts, repeats = np.unique(keys, return_index=True, return_counts=True)
+    batches = []
+    # Equal rows are solved once for each binary digit of their count.
+    for digit in range(int(repeats.max(initial=0)).bit_length()):
+        chosen = partial[firsts[repeats >> digit & 1 == 1]]
+        sizes = (rows[:, chosen] < 0).sum(axis=0)
+        batches += [
+            everything.part(chosen[run], 2.0**digit) for run in runs(sizes, BATCH_VARIABLES)
+        ]
+    return counts, batches
+
+
+def _parents(structure: Any) -> dict[str, list[str]]:
+    """With an entry for each variable, also for those named only as parents."""
+    given = getattr(structure, "pred", structure)
+    if not isinstance(given, Mapping) or not given:
+        raise InputError("expected a BayesianNetwork, a networkx DiGraph, or parents by name")
+    parents = {
+        str(child): [above] if isinstance(above, str) else list(map(str, above))
+        for child, above in given.items()
+    }
+    return parents | {
+        name: [] for above in parents.values() for name in above if name not in parents
+    }
+
+
+def _uniform(
+    parents: dict[str, list[str]], records: Records, states: Mapping[str, int | Sequence[str]]
+) -> BayesianNetwork:
+    for name in states.keys() - parents.keys():
+        raise InputError(f"states are given for {name!r}, which the structure does not have")
+    labels = {}
+    for variable, name in enumerate(parents):
+        given = states[name] if name in states else records.values(variable)
+        labels[name] = list(map(str, range(given) if isinstance(given, int) else given))
+        if not labels[name]:
+            raise InputError(
+                f"the data has no values of {name!r}; if it is hidden, give its states"
+            )
+    shapes = [[len(labels[member]) for member in (*above, name)] for name, above in parents.items()]
+    if sum(map(math.prod, shapes)) > MAX_PARAMETERS:
+        raise InputError(f"the tables would have more than {MAX_PARAMETERS:,} entries")
+    network = BayesianNetwork()
+    network.add_variables(len(parents), names=list(parents), labels=list(labels.values()))
+    for (name, above), shape in zip(parents.items(), shapes, strict=True):
+        network.set_table(name, np.full(shape, 1 / shape[-1]), above)
+    return network

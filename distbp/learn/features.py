@@ -1,0 +1,225 @@
+"""Log-linear models: factors whose log tables are linear in named weights."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError
+from distbp.model.graph import MAX_ARITY, FactorGraph, checked_scopes
+from distbp.model.potentials import LogTable
+
+MAX_TABLE = 2**26  # entries of one factor
+
+
+def finite(values: Any, what: str) -> np.ndarray:
+    """A float64 copy."""
+    try:
+        array = np.asarray(values).astype(np.float64, order="C", casting="same_kind")
+    except (TypeError, ValueError):
+        raise InputError(f"{what} must be an array of real numbers") from None
+    if not np.abs(array).max(initial=0) < 1e100:
+        raise InputError(f"{what} must be finite, and below 1e100 in size")
+    return array
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """log psi[f, x] = sum over j and k of inputs[f, j] weights[j, k] features[f, x, k]"""
+
+    name: str
+    scopes: np.ndarray
+    states: tuple[int, ...]
+    features: np.ndarray | None  # (1 or factors, entries, k); None: an indicator for each entry
+    inputs: Any  # (factors, j), dense or sparse; None: a single input of one
+    start: int = 0  # of its weights among the parameters
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the weights."""
+        lead = () if self.inputs is None else self.inputs.shape[1:]
+        return (*lead, *(self.states if self.features is None else self.features.shape[2:]))
+
+    @property
+    def entries(self) -> int:
+        return len(self.scopes) * math.prod(self.states)
+
+    def tables(self, parameters: np.ndarray) -> np.ndarray:
+        rows = self._weights(parameters)
+        if self.inputs is not None:
+            rows = self.inputs @ rows
+        if self.features is None:
+            pass
+        elif len(self.features) == 1:
+            rows = rows @ self.features[0].T
+        elif len(rows) == 1:
+            rows = self.features.reshape(-1, rows.size) @ rows[0]
+        else:
+            rows = np.einsum("fxk,fk->fx", self.features, rows)
+        return rows.reshape(-1, *self.states)
+
+    def add_expectation(self, beliefs: np.ndarray, gradient: np.ndarray) -> None:
+        rows, out = beliefs.reshape(len(self.scopes), -1), self._weights(gradient)
+        own = self.features is not None and len(self.features) > 1
+        if own and self.inputs is None:
+            out += rows.ravel() @ self.features.reshape(rows.size, -1)  # type: ignore[union-attr]
+            return
+        if own:
+            rows = np.einsum("fxk,fx->fk", self.features, rows)  # type: ignore[arg-type]
+        rows = (np.ones((1, len(rows))) if self.inputs is None else self.inputs.T) @ rows
+        out += rows if own or self.features is None else rows @ self.features[0]
+
+    def _weights(self, parameters: np.ndarray) -> np.ndarray:
+        """A view (j, k)."""
+        own = parameters[self.start : self.start + math.prod(self.shape)]
+        return own.reshape(1 if self.inputs is None else self.inputs.shape[1], -1)
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Equal for those that `join` can put together."""
+        shared = self.features is not None and len(self.features) == 1
+        features = self.features.tobytes() if shared else self.features is None  # type: ignore[union-attr]
+        return self.name, self.states, features, type(self.inputs)
+
+    @staticmethod
+    def join(parts: Sequence["Features"], firsts: Sequence[int]) -> "Features":
+        """The variables of each part are numbered from its first."""
+        from scipy import sparse
+
+        features, inputs = parts[0].features, parts[0].inputs
+        if features is not None and len(features) > 1:
+            features = np.concatenate([part.features for part in parts])
+        if inputs is not None:
+            inputs = (sparse.vstack if sparse.issparse(inputs) else np.vstack)(
+                [part.inputs for part in parts]
+            )
+        scopes = np.concatenate([p.scopes + first for p, first in zip(parts, firsts, strict=True)])
+        return dataclasses.replace(parts[0], scopes=scopes, features=features, inputs=inputs)
+
+
+class LogLinear:
+    """The variables and fixed factors of `graph`, times factors with weights to learn.
+
+    Weights have names. All factors that use a name, in this model and in others, share its weights.
+    """
+
+    def __init__(self, graph: FactorGraph) -> None:
+        if not isinstance(graph, FactorGraph):
+            raise InputError(f"expected a FactorGraph, not {type(graph).__name__}")
+        self.graph, self.terms = graph, list[Features]()
+        self.weight_shapes: dict[str, tuple[int, ...]] = {}
+
+    def __repr__(self) -> str:
+        return f"LogLinear({self.graph.num_variables:,} variables, weights {self.weight_shapes})"
+
+    def add_features(
+        self, scopes: ArrayLike, name: str, features: ArrayLike | None = None, inputs: Any = None
+    ) -> None:
+        """Add a factor for each row of `scopes`, (factors, arity), with the weights `name`.
+
+        The log potential is `features @ weights`, with `features` of the shape (*states, k) or
+        (factors, *states, k). Without them, the weights are the log table itself. With `inputs`,
+        (factors, j) and perhaps sparse, each input has its own weights and multiplies them.
+        """
+        graph, ids = self.graph, self.graph.ids(scopes)
+        if not isinstance(name, str) or ids.ndim == 0 or not 0 < ids.shape[-1] <= MAX_ARITY:
+            raise InputError(
+                "need scopes of the shape (factors, arity), and a name for the weights"
+            )
+        lead = ids.shape[:-1]
+        narrow = checked_scopes(ids.reshape(-1, ids.shape[-1]), graph.num_variables)
+        if not len(narrow):
+            return
+        states = tuple((graph.offsets[narrow[0] + 1] - graph.offsets[narrow[0]]).tolist())
+        graph.check_states(narrow, states)
+        if math.prod(states) > MAX_TABLE:
+            raise InputError(f"a factor with features has up to {MAX_TABLE:,} entries")
+        if features is not None:
+            features = finite(features, "features")
+            fitting = (states, (*lead, *states), (len(narrow), *states))
+            if features.shape[:-1] not in fitting or not features.size:
+                raise InputError(
+                    f"features need the shape {(*states, 'k')} or {(*lead, *states, 'k')}, "
+                    f"not {features.shape}"
+                )
+            features = features.reshape(-1, math.prod(states), features.shape[-1])
+        term = Features(name, narrow, states, features, _inputs(inputs, lead))
+        declare(self.weight_shapes, name, term.shape)
+        self.terms.append(term)
+
+    def weighted(self, weights: Mapping[str, ArrayLike]) -> FactorGraph:
+        """The ordinary graph that these weights give."""
+        graph, space = self.graph.snapshot(), Space([self])
+        parameters = space.pack(weights)
+        for term in space.terms(self):
+            table = LogTable(term.tables(parameters))
+            if term.scopes.shape[1] == 1:
+                graph.add_unary(term.scopes[:, 0], table)
+            else:
+                graph.add_factors(term.scopes, table)
+        return graph
+
+
+def declare(shapes: dict[str, tuple[int, ...]], name: str, shape: tuple[int, ...]) -> None:
+    if shapes.setdefault(name, shape) != shape:
+        raise InputError(f"the weights {name!r} are used in the shapes {shapes[name]} and {shape}")
+
+
+def _inputs(given: Any, lead: tuple[int, ...]) -> Any:
+    from scipy import sparse
+
+    if given is None:
+        return None
+    inputs: Any
+    if sparse.issparse(given):
+        inputs = sparse.csr_array(given, copy=True)
+        inputs.data = finite(inputs.data, "inputs")
+    else:
+        inputs = finite(given, "inputs")
+    count = math.prod(lead)
+    if inputs.shape[:-1] not in (lead, (count,)) or not inputs.ndim or not inputs.shape[-1]:
+        raise InputError(f"inputs need the shape {(*lead, 'j')}, not {inputs.shape}")
+    return inputs.reshape(count, inputs.shape[-1])
+
+
+class Space:
+    """The weights of some models, laid end to end in one vector."""
+
+    def __init__(self, models: Sequence[LogLinear]) -> None:
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        for model in models:
+            for name, shape in model.weight_shapes.items():
+                declare(self._shapes, name, shape)
+        self._starts, self.size = {}, 0
+        for name, shape in self._shapes.items():
+            self._starts[name], self.size = self.size, self.size + math.prod(shape)
+
+    def terms(self, model: LogLinear) -> list[Features]:
+        return [dataclasses.replace(term, start=self._starts[term.name]) for term in model.terms]
+
+    def pack(self, weights: Mapping[str, ArrayLike]) -> np.ndarray:
+        if not isinstance(weights, Mapping):
+            raise InputError("weights are a mapping from names to arrays, such as a fit's model")
+        parameters = np.zeros(self.size)
+        for name, out in self.unpack(parameters).items():
+            if name not in weights:
+                raise InputError(f"there are no weights named {name!r}")
+            given = finite(weights[name], f"the weights {name!r}")
+            if given.shape != out.shape and not given.size == out.size == 1:
+                raise InputError(
+                    f"the weights {name!r} need the shape {out.shape}, not {given.shape}"
+                )
+            out[...] = given
+        return parameters
+
+    def unpack(self, parameters: np.ndarray) -> dict[str, np.ndarray]:
+        """Views."""
+        return {
+            name: parameters[start : start + math.prod(shape)].reshape(shape)
+            for (name, shape), start in zip(
+                self._shapes.items(), self._starts.values(), strict=True
+            )
+        }

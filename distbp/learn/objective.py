@@ -1,0 +1,174 @@
+"""Weighted sums of log Z, over graphs whose log tables are linear in a vector of parameters.
+
+The gradient of log Z is the expectation of the features, which the factor beliefs give. Many small
+examples form one graph, a *batch*, so that the cost of a call is shared.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from distbp.errors import MemoryLimitError
+from distbp.inference import Solver
+from distbp.model.graph import FactorGraph
+from distbp.model.potentials import LogTable
+from distbp.options import Options
+from distbp.runtime import launch
+from distbp.runtime.team import cores
+
+BATCH_VARIABLES = 1 << 15
+_BYTES = 200  # that a solve needs for an entry of a table, generously
+
+
+class Term(Protocol):
+    """Factors with learned tables."""
+
+    @property
+    def scopes(self) -> np.ndarray: ...
+
+    def tables(self, parameters: np.ndarray) -> np.ndarray:
+        """(1 or factors, *states) log potentials."""
+
+    def add_expectation(self, beliefs: np.ndarray, gradient: np.ndarray) -> None:
+        """The transpose of `tables`, applied to (factors, *states) beliefs."""
+
+
+class Batch(Protocol):
+    """Examples, each of which counts `weight` times."""
+
+    weight: float
+
+    @property
+    def entries(self) -> int:
+        """Of all its tables."""
+
+    def build(self) -> tuple[FactorGraph, Sequence[Term]]:
+        """A new graph of the fixed factors, and the terms to add to it."""
+
+    def halves(self) -> Sequence[Self]:
+        """Nothing, if it is a single example."""
+
+    def explain(self, error: Exception) -> Exception:
+        """An error about the joined graph, in the terms of the examples."""
+
+
+class Value(NamedTuple):
+    log_z: float
+    gradient: np.ndarray
+    exact: bool
+    converged: bool
+
+    @classmethod
+    def total(cls, parts: Sequence["Value"], size: int) -> "Value":
+        return cls(
+            sum(part.log_z for part in parts),
+            sum((part.gradient for part in parts), np.zeros(size)),
+            all(part.exact for part in parts),
+            all(part.converged for part in parts),
+        )
+
+
+class _Problem:
+    """A batch with its solver, which starts each solve from the last one's messages."""
+
+    def __init__(self, batch: Batch, options: dict[str, Any]) -> None:
+        self.batch, (self._graph, self._terms) = batch, batch.build()
+        self._first = len(self._graph.groups)
+        self.solver = Solver(self._graph, **options)
+
+    def add_to(self, parameters: np.ndarray, gradient: np.ndarray) -> Any:
+        for group, term in enumerate(self._terms, self._first):
+            if group < len(self._graph.groups):
+                self._graph.set_factors(group, LogTable(term.tables(parameters)))
+            else:
+                self._graph.add_factors(term.scopes, LogTable(term.tables(parameters)))
+        result = self.solver.marginals(factor_beliefs=True)
+        assert result.factor_beliefs is not None
+        for term, beliefs in zip(self._terms, result.factor_beliefs[self._first :], strict=True):
+            term.add_expectation(self.batch.weight * beliefs, gradient)
+        return result
+
+
+class _Share:
+    """The batches of one shard. They have no boundaries."""
+
+    def __init__(self, _: int, given: tuple[Sequence[Batch], dict[str, Any]]) -> None:
+        batches, self._options = given
+        self._problems = [_Problem(batch, self._options) for batch in batches]
+
+    def evaluate(self, parameters: np.ndarray) -> Value:
+        log_z, gradient, exact, converged, at = 0.0, np.zeros(len(parameters)), True, True, 0
+        while at < len(self._problems):
+            problem = self._problems[at]
+            try:
+                result = problem.add_to(parameters, gradient)
+            except MemoryLimitError:
+                if not (halves := problem.batch.halves()):
+                    raise
+                self._problems[at : at + 1] = [_Problem(half, self._options) for half in halves]
+                continue
+            except ValueError as error:
+                raise problem.batch.explain(error) from None
+            log_z, at = log_z + problem.batch.weight * result.log_z, at + 1
+            exact, converged = exact and result.report.exact, converged and result.report.converged
+        return Value(log_z, gradient, exact, converged)
+
+
+class Objective:
+    """Calls give the sum of weight * log Z. The batches stay on threads or actors in between."""
+
+    def __init__(self, batches: Sequence[Batch], options: Options, tolerance: float) -> None:
+        """`options` place the batches and choose the method; `tolerance` is that of loopy BP."""
+        threads = options.workers or cores()
+        shards = max(1, min(options.shards or threads, len(batches)))
+        inner = {name: getattr(options, name) for name in _INNER} | {
+            "tolerance": tolerance,
+            "workers": 1 if options.shards else max(1, threads // shards),
+        }
+        shares: list[list[Batch]] = [[] for _ in range(shards)]
+        loads = np.zeros(shards)
+        for batch in sorted(batches, key=lambda batch: -batch.entries):
+            shares[loads.argmin()].append(batch)
+            loads[loads.argmin()] += batch.entries
+        self._team = launch.start(shards, int(_BYTES * loads.sum()), *options.placement)
+        try:
+            self._team.load(_Share, lambda shard: (shares[shard], inner))  # type: ignore[arg-type]
+        except BaseException:
+            self._team.close(healthy=False)
+            raise
+
+    def __call__(self, parameters: np.ndarray) -> Value:
+        parts = self._team.recovering(lambda _: self._team.tell("evaluate", parameters))
+        return Value.total(parts, len(parameters))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self._team.close(healthy=kind is None)
+
+
+_INNER = ("method", "schedule", "damping", "deterministic", "memory_limit", "seed")
+_PLACING = ("shards", "workers", "address", "placement_timeout")
+
+
+def settings(tolerance: float, max_iterations: int, options: dict[str, Any]) -> Options:
+    """Checked options. The tolerance and the iteration limit are those of the learning."""
+    known = {field.name for field in dataclasses.fields(Options)}
+    for name in sorted(options.keys() & known - {*_INNER, *_PLACING}):
+        raise TypeError(f"learning has no option {name!r}")
+    return Options(tolerance=tolerance, max_iterations=max_iterations, **options)
+
+
+def runs(sizes: Sequence[int] | np.ndarray, most: int) -> list[slice]:
+    """Cut consecutive items into runs of about equal size, of up to about `most` each."""
+    passed = np.cumsum(sizes)
+    if not len(passed):
+        return []
+    count = -(-int(passed[-1]) // most)
+    count += count > 1 and count % 2  # workers come in even numbers
+    cuts = np.searchsorted(passed, np.arange(1, count) * passed[-1] / max(count, 1), "right")
+    bounds = np.unique([0, *cuts, len(passed)]).tolist()
+    return list(map(slice, bounds, bounds[1:]))

@@ -1,0 +1,86 @@
+"""Learned models as Parquet files: a row for each named array."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distbp.columns import to_arrow, to_numpy
+from distbp.errors import InputError
+from distbp.hmm import HMM
+from distbp.io.files import PathLike, check_output, writing
+from distbp.learn.features import finite
+from distbp.learn.result import Fit
+from distbp.model import flat
+from distbp.model.bayesian import BayesianNetwork
+
+FORMAT, VERSION = "distbp-learned", 1
+
+
+def save(model: Fit | Mapping[str, Any] | BayesianNetwork | HMM, path: PathLike) -> None:
+    """Write weights, a network or a hidden Markov model, without rounding."""
+    import pyarrow.parquet as pq
+
+    check_output(path, (".parquet",))
+    model = model.model if isinstance(model, Fit) else model
+    about: dict[str, Any] = {"format": FORMAT, "format_version": VERSION}
+    if isinstance(model, BayesianNetwork):
+        model = BayesianNetwork.of(model)
+        ids = range(model.num_variables)
+        arrays = {model.title(v): model.table(v) for v in ids}
+        about |= {
+            "kind": "network",
+            "parents": [model.family(v)[:-1] for v in ids],
+            "states": list(map(model.state_titles, ids)),
+        }
+    elif isinstance(model, HMM):
+        arrays = {name: getattr(model, name) for name in ("start", "transition", "emission")}
+        arrays = {name: array for name, array in arrays.items() if array is not None}
+        about["kind"] = "hmm"
+    elif isinstance(model, Mapping):
+        arrays = {
+            str(name): finite(values, f"the weights {name!r}") for name, values in model.items()
+        }
+        about["kind"] = "weights"
+    else:
+        raise InputError(f"expected weights, a network or an HMM, not {type(model).__name__}")
+    starts = to_arrow(flat.starts([array.size for array in arrays.values()]))
+    values = to_arrow(np.concatenate([np.empty(0), *arrays.values()], axis=None))
+    columns = {
+        "name": pa.array(list(arrays), pa.string()),
+        "shape": pa.array([array.shape for array in arrays.values()], pa.list_(pa.int64())),
+        "values": pa.LargeListArray.from_arrays(starts, values),
+    }
+    with writing(path) as file:
+        table = pa.table(columns, metadata={"distbp": json.dumps(about)})
+        pq.write_table(table, file, write_page_checksum=True)
+
+
+def load(path: PathLike) -> Any:
+    """What `save` was given; for a `Fit`, its model."""
+    import pyarrow.parquet as pq
+
+    try:
+        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+        about = json.loads((table.schema.metadata or {}).get(b"distbp", "{}"))
+        if about.get("format") != FORMAT:
+            raise ValueError("it was not written by distbp.learn.save")
+        if about["format_version"] > VERSION:
+            raise ValueError("it was written by a later release of distbp")
+        arrays = {}
+        for name, shape, values in zip(table["name"], table["shape"], table["values"], strict=True):
+            if math.prod(shape.as_py()) != len(values):
+                raise ValueError(f"the values of {name} do not fit its shape")
+            arrays[name.as_py()] = to_numpy(values.values).reshape(shape.as_py()).copy()
+        if about["kind"] != "network":
+            return HMM(**arrays) if about["kind"] == "hmm" else arrays
+        network = BayesianNetwork()
+        network.add_variables(len(arrays), names=list(arrays), labels=about["states"])
+        for (name, values), parents in zip(arrays.items(), about["parents"], strict=True):
+            network.set_table(name, values, parents)
+        return network
+    except (OSError, KeyError, TypeError, ValueError, pa.ArrowException) as error:
+        raise InputError(f"{path}: not a learned model: {error}") from None
