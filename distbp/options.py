@@ -58,7 +58,7 @@ class Options:
 
     def _check(self, name: str, kind: type, valid: Callable[[Any], bool], rule: str) -> None:
         value = getattr(self, name)
-        if value is None and getattr(Options, name) is None:
+        if value is getattr(Options, name):
             return
         if not (
             isinstance(value, numbers.Integral if kind is int else numbers.Real) and valid(value)

@@ -38,7 +38,12 @@ class Format:
 
     @functools.cached_property
     def _numba_type_(self) -> types.Type:
-        return _FormatType(dataclasses.asdict(self))
+        return _type_of(self)
+
+
+@functools.cache
+def _type_of(form: Format) -> types.Type:
+    return _FormatType(dataclasses.asdict(form))
 
 
 class _FormatType(types.Type):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from distbp.kernels.algebra import Algebra
 from distbp.kernels.layout import padded
 from distbp.ldpc import decoder
 from distbp.ldpc.encoder import Encoder
+from distbp.model import flat
 from distbp.model.graph import integers
 from distbp.options import Options
 from distbp.runtime.team import cores
@@ -53,6 +55,9 @@ class Code:
         if (self.punctured.view(np.uint64) >= self.n).any() or len(self.punctured) == self.n:
             raise InputError(f"punctured bits must be some of 0 to {self.n - 1}")
         self._edges = (given.indptr.astype(np.uint32), given.indices.astype(np.uint32))
+        degree = np.diff(given.indptr).max()
+        sizes = [1, 1, self.n, self.n, self.n, self.checks, given.nnz, 3 * degree]
+        self._bounds = flat.starts(sizes).tolist()  # of the fields of `Lanes`, in vectors
 
     @classmethod
     def quasi_cyclic(cls, base: ArrayLike, lifting: int, punctured: ArrayLike = ()) -> Self:
@@ -152,13 +157,12 @@ class Code:
             part = decoder.Frames(*(array[first:last] for array in frames))
             decoder.decode(algebra, *self._edges, part, self._lanes(algebra.lanes), *how)
 
-        threads = max(
-            1, min(workers or cores(), count // 16, count * self.matrix.nnz // _THREAD_WORK)
-        )
-        cuts = np.linspace(0, count, threads + count // _MOST_FRAMES + 1).astype(int).tolist()
-        if len(cuts) == 2:
+        worthwhile = min(count // 16, count * len(self._edges[1]) // _THREAD_WORK)
+        threads = min(workers or cores(), worthwhile) if worthwhile else 1
+        if (parts := threads + count // _MOST_FRAMES) == 1:
             run(0, count)
         else:
+            cuts = [count * part // parts for part in range(parts + 1)]
             with ThreadPoolExecutor(threads) as pool:
                 list(pool.map(run, cuts, cuts[1:]))
         found = ((frames.posterior < 0).view(np.uint8), *frames[2:])
@@ -175,7 +179,7 @@ class Code:
                 f"llr must be signed numbers of the shape (frames, {self.n}), not {given.shape}"
             )
         with np.errstate(over="ignore"):
-            ratios = np.require(given, np.float32, ["C", "W"])
+            ratios = given.astype(np.float32, order="C", copy=not given.flags.writeable)
         if np.isnan(ratios.min(initial=0)):
             raise InputError("llr must not be NaN; an erased bit has 0")
         if ratios.shape[1] == self.n:
@@ -185,9 +189,8 @@ class Code:
         return whole
 
     def _lanes(self, width: int) -> decoder.Lanes:
-        degree = int(np.diff(self._edges[0]).max())
-        sizes = (1, 1, self.n, self.n, self.n, self.checks, self.matrix.nnz, 3 * degree)
-        lanes = decoder.Lanes(*(padded(size * width, np.float32)[: size * width] for size in sizes))
+        pool, spans = padded(self._bounds[-1] * width, np.float32), itertools.pairwise(self._bounds)
+        lanes = decoder.Lanes(*[pool[start * width : stop * width] for start, stop in spans])
         lanes.frame[:], lanes.signs[:] = -1, 1
         return lanes
 

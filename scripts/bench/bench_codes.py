@@ -9,7 +9,7 @@ from harness import DATA, Row, fastest, goal, measure, times
 
 # The file, a flip probability at which both rules correct most frames, and the frames of a batch.
 CODES = {
-    "WiMAX (576, 288)": ("WIMAX_288_576.alist", 0.05, 4096),
+    "WiMAX (576, 288)": ("WIMAX_288_576.alist", 0.06, 4096),
     "MacKay (8000, 4000)": ("MACKAY_4000_8000.alist", 0.065, 512),
     "DVB-S2 (64800, 32400)": ("DVB-S2_64800x32400.alist.gz", 0.07, 128),
 }
