@@ -8,28 +8,26 @@ import numpy as np
 
 from distbp.errors import InputError
 from distbp.io.files import PathLike, writing
-from distbp.io.networks import Builder, Scanner, index, numbers, words
+from distbp.io.networks import FAMILY, QUOTED, Builder, Names, Scanner, numbers, words
 from distbp.model.bayesian import BayesianNetwork
 from distbp.model.graph import FactorGraph
 
-_COMMENT = r"(?<![^\s;{}])(?://|[%#](?=\s)).*|/\*(?s:.*?)(?:\*/|\Z)"
+_COMMENT = r"(?<![^\W\d]|:)//.*|(?<![^\s;{}])[%#](?=\s).*|/\*(?s:.*?)\*/"  # not in http://
+_KEPT = rf"{QUOTED}|/\*(?s:.*)"  # a comment that never ends stays, to be refused
 _PROPERTY = r'property\b(?:"[^"]*+"|[^;"])*+;'
-_NAME = r'("[^"\n]*+"|[^\s{}]++)'
-_ROW = re.compile(r'\(((?:"[^"\n]*+"|[^)"]++)*+)\)([^;]*+);')
-_ROWS = r'(?:\((?:"[^"\n]*+"|[^)";]++)*+\)[^;(}]*+;\s*+)++'
+_ROW = re.compile(rf'\(((?:{QUOTED}|[^)"]++)*+)\)([^;]*+);')
+_ROWS = rf'(?:\((?:{QUOTED}|[^)";]++)*+\)[^;(}}]*+;\s*+)++'
 
 
 def read(path: PathLike) -> BayesianNetwork:
-    scanner, builder, tables = Scanner(path, _COMMENT), Builder(path), []
+    scanner, builder, tables = Scanner(path, _COMMENT, _KEPT), Builder(path), []
     while not scanner.accept(r"\Z"):
-        if scanner.accept(r"network\b[^{]*+\{"):
+        if scanner.accept(rf"network\b(?:{QUOTED}|[^{{])*+\{{"):
             _close(scanner)
-        elif variable := scanner.accept(rf"variable\s*{_NAME}\s*\{{"):
-            _variable(scanner, builder, variable[1].strip('"'))
+        elif variable := scanner.accept(rf"variable\s*+({QUOTED}|[^{{}}\n]++)\s*+\{{"):
+            _variable(scanner, builder, variable[1].strip().strip('"'))
         else:
-            head = scanner.expect(
-                r'probability\s*\(((?:"[^"\n]*+"|[^)"])++)\)\s*\{', "a variable or a probability"
-            )
+            head = scanner.expect(f"probability{FAMILY}", "a variable or a probability")
             line, entries = scanner.line, []
             while not scanner.accept(r"\}"):
                 if not scanner.accept(_PROPERTY):
@@ -37,30 +35,35 @@ def read(path: PathLike) -> BayesianNetwork:
                         rf"(table|default)\b([^;}}]*+);|{_ROWS}", "a row ending in ; or }"
                     )
                     entries.append(
-                        (scanner.line, (found[1] or "").lower(), found[2] or found[0].lstrip())
+                        (scanner.line, (found[1] or "").lower(), found[2 if found[1] else 0])
                     )
-            tables.append((line, words(head[1].replace("|", " ")), entries))
-    for line, names, entries in tables:
+            tables.append((line, head[1], entries))
+    for line, heading, entries in tables:
         with builder.at(line):
-            ids, states = builder.family(names[0] if names else "", names[1:])
+            ids, states = builder.family(*builder.heading(heading, bar=False))
         table = _table(builder, line, states, entries)
         with builder.at(line):
             builder.define(ids, table)
     return builder.finish()
 
 
+def _skip_properties(scanner: Scanner) -> None:
+    while scanner.accept(_PROPERTY):
+        pass
+
+
 def _close(scanner: Scanner) -> None:
-    scanner.expect(rf"(?:{_PROPERTY}\s*+)*+\}}", "a property or }")
+    _skip_properties(scanner)
+    scanner.expect(r"\}", "a property with paired quotes and a closing ;, or }")
 
 
 def _variable(scanner: Scanner, builder: Builder, name: str) -> None:
-    scanner.accept(rf"(?:{_PROPERTY}\s*+)*+")
-    pattern = r'type\s+discrete\s*\[\s*(\d{1,9})\s*\]\s*\{((?:"[^"\n]*+"|[^}"])*+)\}\s*;?'
+    _skip_properties(scanner)
+    pattern = rf'type\s++discrete\s*+\[\s*+(\d{{1,18}})\s*+\]\s*+\{{((?:{QUOTED}|[^}}"])*+)\}}'
     found = scanner.expect(pattern, "type discrete [ n ] { states }")
-    states = words(found[2])
-    with builder.at(scanner.line):
-        if len(states) != int(found[1]):
-            raise InputError(f"{name} should have {found[1]} states, but lists {len(states)}")
+    states = words(found[2], int(found[1]))
+    if len(states) != int(found[1]):
+        raise scanner.error(f"{name} should have {found[1]} states, but lists {len(states)}")
     builder.declare(name, states, scanner.line)
     _close(scanner)
 
@@ -71,16 +74,16 @@ def _table(
     *parents, own = states
     count = math.prod(map(len, parents))
     table, given, default = np.empty((count, len(own))), np.zeros(count, bool), None
-    lookups = [{label: number for number, label in enumerate(labels)} for labels in parents]
+    lookups = [Names("state of that parent", labels) for labels in parents]
 
     def fill(rows: list[tuple[str, str]]) -> None:
         places = []
         for labels, values in rows:
-            listed, place = words(labels), 0
+            listed, place = words(labels, len(lookups)), 0
             if len(listed) != len(lookups):
                 raise InputError(f"a row needs a state for each of {len(lookups)} parents")
             for label, lookup in zip(listed, lookups, strict=True):
-                place = place * len(lookup) + index(label, lookup, "state of that parent")
+                place = place * len(lookup) + lookup[label]
             places.append(place)
             if values.count(",") != len(own) - 1:
                 _sized(values, len(own))
@@ -94,6 +97,8 @@ def _table(
     for line, keyword, text in entries:
         if keyword:
             with builder.at(line):
+                if given.any() if keyword == "table" else default is not None:
+                    raise InputError(f"this {keyword} repeats rows that are given already")
                 if keyword == "default":
                     default = _sized(text, len(own))
                 else:
@@ -110,9 +115,8 @@ def _table(
     if not given.all():
         with builder.at(start):
             if default is None:
-                missing = next(
-                    itertools.islice(itertools.product(*parents), int(given.argmin()), None)
-                )
+                place = np.unravel_index(given.argmin(), [*map(len, parents)])
+                missing = (labels[at] for labels, at in zip(parents, place, strict=True))
                 raise InputError(f"the row ({', '.join(missing)}) is missing")
         table[~given] = default
     return table

@@ -1,36 +1,38 @@
 """Hugin's `.net` files, with discrete nodes. In `data` the child changes fastest."""
 
+import itertools
 import math
+import re
 
 import numpy as np
 
 from distbp.errors import InputError
 from distbp.io.files import PathLike
-from distbp.io.networks import Builder, Scanner, numbers, words
+from distbp.io.networks import FAMILY, Builder, Scanner, numbers
 from distbp.model.bayesian import BayesianNetwork
 
-_ATTRIBUTE = r'(\w++)\s*=((?:"(?:[^"\\]|\\.)*+"|[^;"={}]++|==?(?=[^;\n]*+;))*+);'
+_TEXT = r'(?:[^"\\]++|\\(?s:.))*+'
+# Only expressions hold "=", so a missing semicolon cannot hide the next attribute.
+_ATTRIBUTE = rf'((model_data)\b|\w++)\s*+=((?:"{_TEXT}"|[^;"={{}}]++|(?(2)=|(?!)))*+);'
+Attributes = dict[str, tuple[int, str]]  # the line and the text of each
 
 
 def read(path: PathLike) -> BayesianNetwork:
-    scanner, builder, tables = Scanner(path, "%.*"), Builder(path), []
-    wrapped = scanner.accept(r"class\s+\w+\s*\{")
-    while not scanner.accept(r"\}\s*\Z" if wrapped else r"\Z"):
-        if scanner.accept(r"net\s*\{"):
+    scanner, builder, tables = Scanner(path, "(?:[%#]|//).*", f'"{_TEXT}"?'), Builder(path), []
+    wrapped = scanner.accept(r"class\s++\w++\s*+\{")
+    while not scanner.accept(r"\}" if wrapped else r"\Z"):
+        if scanner.accept(r"net\s*+\{"):
             _attributes(scanner)
-        elif node := scanner.accept(r"(?:discrete\s+)?node\s+([^\s{]+)\s*\{"):
-            line, text = _attributes(scanner).get("states", (scanner.line, ""))
-            labels = words(text.strip().removeprefix("(").removesuffix(")"))
-            states = labels if any(labels) else list(map(str, range(len(labels))))
-            builder.declare(node[1], states, line)
+        elif node := scanner.accept(r"(?:discrete\s++)?node\s++([^\s{]++)\s*+\{"):
+            line, attributes = scanner.line, _attributes(scanner)
+            builder.declare(node[1], _states(attributes), attributes.get("states", (line,))[0])
         elif not (wrapped and scanner.accept(_ATTRIBUTE)):
-            head = scanner.expect(
-                r"potential\s*\(([^)]++)\)\s*\{", "a discrete node or a potential"
-            )
-            tables.append((scanner.line, words(head[1].replace("|", " ")), _attributes(scanner)))
-    for line, names, attributes in tables:
+            head = scanner.expect(f"potential{FAMILY}", "a discrete node or a potential")
+            tables.append((scanner.line, head[1], _attributes(scanner)))
+    scanner.expect(r"\Z", "nothing after the class")
+    for line, heading, attributes in tables:
         with builder.at(line):
-            ids, families = builder.family(names[0] if names else "", names[1:])
+            ids, families = builder.family(*builder.heading(heading, bar=True))
             if "data" not in attributes and "model_data" in attributes:
                 raise InputError("this table is given by expressions; have Hugin generate its data")
         size = math.prod(map(len, families))
@@ -40,10 +42,31 @@ def read(path: PathLike) -> BayesianNetwork:
     return builder.finish()
 
 
-def _attributes(scanner: Scanner) -> dict[str, tuple[int, str]]:
-    """Up to the closing brace: the line and the text of each."""
-    attributes = {}
+def _attributes(scanner: Scanner) -> Attributes:
+    """Up to the closing brace."""
+    attributes = Attributes()
     while not scanner.accept(r"\}"):
         found = scanner.expect(_ATTRIBUTE, "name = value; or }")
-        attributes[found[1].lower()] = (scanner.line, found[2])
+        name = found[1].lower()
+        if name in attributes and name in ("data", "states"):
+            raise scanner.error(f"{name} is given twice")
+        attributes[name] = (scanner.line, found[3])
     return attributes
+
+
+def _states(attributes: Attributes) -> list[str]:
+    """States without labels go by their values, so that observing 1 means the value 1."""
+
+    def listed(name: str) -> list[str]:
+        _, text = attributes.get(name, (0, ""))
+        found = re.findall(rf'"({_TEXT})"|([^\s,()"]+)', text)
+        return [bare or re.sub(r'\\(["\\])', r"\1", quoted) for quoted, bare in found]
+
+    labels, values, subtype = listed("states"), listed("state_values"), listed("subtype")
+    if any(labels):
+        return labels
+    if subtype == ["interval"]:
+        values = [f"{low}-{high}" for low, high in itertools.pairwise(values)]
+    elif subtype == ["boolean"]:
+        values = ["false", "true"]
+    return values if len(labels) in (0, len(values)) else list(map(str, range(len(labels))))

@@ -1,10 +1,13 @@
 """What the readers of Bayesian networks share: a scanner, and assembly with errors by line."""
 
+import collections
 import contextlib
+import functools
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,48 +15,84 @@ from distbp.errors import InputError
 from distbp.io.files import PathLike, read_text
 from distbp.io.tables import MAX_ENTRIES
 from distbp.model.bayesian import ROUNDING, BayesianNetwork
-from distbp.model.graph import MAX_ARITY
+from distbp.model.graph import MAX_ARITY, MAX_STATES
 
 log = logging.getLogger(__name__)
 
-_WORD = r'"([^"\n]*)"|([^\s,;|"(){}\[\]]+)'
+QUOTED = r'"[^"\n]*+"'
+FAMILY = rf'\s*+\(((?:{QUOTED}|[^)"])++)\)\s*+\{{'
+_GAP = re.compile(r"(?:[\s;\x1a\ufeff]++|(?:[%#]|//).*+)*+")  # what may stand between statements
 
 
-def words(text: str) -> list[str]:
-    """Names, quoted or bare, between spaces or commas."""
-    if '"' not in text:
-        return text.replace(",", " ").split()
-    return [quoted or bare for quoted, bare in re.findall(_WORD, text)]
+def words(text: str, count: int | None = None) -> list[str]:
+    """Names, quoted or bare, between spaces or commas. Bare ones hold spaces if `count` says so."""
+    if '"' in text:
+        return [word.strip('"') for word in re.findall(rf'{QUOTED}|[^\s,"]+', text)]
+    found = text.replace(",", " ").split()
+    if len(found) != count and text.count(",") + 1 == count:
+        spaced = [" ".join(part.split()) for part in text.split(",")]
+        return spaced if all(spaced) else found
+    return found
+
+
+class Names(dict[str, int]):
+    """Positions by exact name, else by the one that differs only in case or in Unicode form."""
+
+    def __init__(self, what: str, names: Iterable[str] = ()) -> None:
+        super().__init__((name, number) for number, name in enumerate(names))
+        self._what = what
+
+    def __missing__(self, name: str) -> int:
+        if len(alike := self._alike[_folded(name)]) != 1:
+            raise InputError(f"{name[:60]!r} is not a {self._what}")
+        return alike[0]
+
+    @functools.cached_property
+    def _alike(self) -> dict[str, list[int]]:
+        alike = collections.defaultdict(list)
+        for name, number in self.items():
+            alike[_folded(name)].append(number)
+        return alike
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFD", name).casefold()
 
 
 class Scanner:
-    """A file without its comments, read by patterns that ignore case and leading space."""
+    """A file without its comments, read a statement at a time by patterns that ignore case."""
 
-    def __init__(self, path: PathLike, comment: str) -> None:
+    def __init__(self, path: PathLike, comment: str, kept: str) -> None:
+        """No `comment` starts inside what matches `kept`."""
+
         def blank(found: re.Match[str]) -> str:
-            return found[0] if found[0][0] == '"' else " " + "\n" * found[0].count("\n")
+            return found[1] or " " + "\n" * found[0].count("\n")
 
-        self.path, self.at, self.start, self.text = path, 0, 0, read_text(path)
+        self.path, self.start, self.text = path, 0, read_text(path)
         if any(mark in self.text for mark in "/%#"):
-            self.text = re.sub(rf'"(?:[^"\\\n]|\\.)*+"|{comment}', blank, self.text)
+            self.text = re.sub(rf'(?=["/%#])(?:{comment}|({kept}))', blank, self.text)
         self._counted = (0, 1)
+        self._skip_from(0)
+
+    def _skip_from(self, position: int) -> None:
+        self.at = _GAP.match(self.text, position).end()  # type: ignore[union-attr]
 
     def accept(self, pattern: str) -> re.Match[str] | None:
-        found = re.compile(rf"\s*+(?:{pattern})", re.IGNORECASE).match(self.text, self.at)
+        found = re.compile(pattern, re.IGNORECASE).match(self.text, self.at)
         if found:
-            self.start, self.at = found.end() - len(found[0].lstrip()), found.end()
+            self.start = self.at
+            self._skip_from(found.end())
         return found
 
     def expect(self, pattern: str, what: str) -> re.Match[str]:
         if found := self.accept(pattern):
             return found
-        seen = self.accept(r"\S{1,30}")
-        reason = (
-            f"expected {what}, found {seen[0].strip()!r}"
-            if seen
-            else f"the file ends before {what}"
-        )
-        raise InputError(f"{self.path}:{self.line}: {reason}")
+        if seen := self.accept(r".{1,60}"):
+            raise self.error(f"expected {what}, found {seen[0].strip()!r}")
+        raise self.error(f"the file ends before {what}")
+
+    def error(self, reason: str) -> InputError:
+        return InputError(f"{self.path}:{self.line}: {reason}")
 
     @property
     def line(self) -> int:
@@ -68,7 +107,7 @@ class Builder:
 
     def __init__(self, path: PathLike) -> None:
         self.path, self.network = path, BayesianNetwork()
-        self._ids: dict[str, int] = {}
+        self._ids = Names("declared variable")
         self._states: list[Sequence[str]] = []
         self._lines: list[int] = []
         self._counted: list[str] = []
@@ -85,20 +124,38 @@ class Builder:
         with self.at(line):
             if name in self._ids:
                 raise InputError(f"two variables are named {name!r}")
-            if not states or len(set(states)) < len(states):
-                raise InputError(f"{name} needs states, all different; found {list(states)}")
+            if not 0 < len(states) <= MAX_STATES:
+                raise InputError(f"{name} needs 1 to {MAX_STATES:,} states; found {len(states)}")
+            if len(set(states)) < len(states):
+                ((state, _),) = collections.Counter(states).most_common(1)
+                raise InputError(f"{name} has two states named {state!r}")
         self._ids[name] = len(self._states)
         self._states.append(states)
         self._lines.append(line)
+
+    def heading(self, text: str, bar: bool) -> tuple[str, list[str]]:
+        """The child and the parents in `child | parents`. Unless `bar`, the | may be left out."""
+        before, *after = (
+            self._listed(side) for side in re.findall(rf"(?:^|\|)((?:{QUOTED}|[^|])*+)", text)
+        )
+        if not before or len(after) > 1 or (len(before) > 1 and (after or bar)):
+            raise InputError(f"expected ( variable | parents ), found ({text[:60]})")
+        return before[0], after[0] if after else before[1:]
+
+    def _listed(self, text: str) -> list[str]:
+        spaced = words(text, text.count(",") + 1)
+        return spaced if all(name in self._ids for name in spaced) else words(text)
 
     def family(self, child: str, parents: Sequence[str]) -> tuple[list[int], list[Sequence[str]]]:
         """The ids and the states of the parents and the child. Call it under `at`."""
         if not self.network.num_variables and self._ids:
             self.network.add_variables(len(self._ids), names=list(self._ids), labels=self._states)
-        ids = [index(name, self._ids, "declared variable") for name in (*parents, child)]
+        ids = [self._ids[name] for name in (*parents, child)]
+        if len(ids) > MAX_ARITY or len(set(ids)) < len(ids):
+            raise InputError(f"the table of {child} takes up to {MAX_ARITY} variables, each once")
         states = [self._states[variable] for variable in ids]
         self._entries += math.prod(map(len, states))
-        if self._entries > MAX_ENTRIES or len(ids) > MAX_ARITY:
+        if self._entries > MAX_ENTRIES:
             raise InputError(
                 f"with the table of {child}, the network passes {MAX_ENTRIES:,} entries"
             )
@@ -137,19 +194,9 @@ class Builder:
         return self.network
 
 
-def index(name: str, known: dict[str, int], what: str) -> int:
-    """By exact name, else by the one name that differs only in letter case."""
-    if name in known:
-        return known[name]
-    alike = [number for other, number in known.items() if other.casefold() == name.casefold()]
-    if len(alike) != 1:
-        raise InputError(f"{name[:60]!r} is not a {what}")
-    return alike[0]
-
-
 def numbers(text: str, expected: int) -> np.ndarray:
-    """Probabilities or counts between spaces, commas or brackets."""
-    tokens = text.replace(",", " ").replace("(", " ").replace(")", " ").split()
+    """Probabilities or counts between spaces, commas, semicolons or brackets."""
+    tokens = text.replace(",", " ").replace(";", " ").replace("(", " ").replace(")", " ").split()
     try:
         values = np.array(tokens, float)
     except ValueError as error:

@@ -1,6 +1,7 @@
 """XMLBIF. In a table the variable itself changes fastest, and before it the last one GIVEN."""
 
 import collections
+import itertools
 import math
 from xml.parsers import expat
 
@@ -10,6 +11,7 @@ from distbp.io.networks import Builder, numbers
 from distbp.model.bayesian import BayesianNetwork
 
 _RECORDS = ("VARIABLE", "DEFINITION", "PROBABILITY")
+_MAX_ATTRIBUTES = 100  # declared ones: the parser goes through them at every element
 Record = tuple[str, int, dict[str, list[tuple[str, int]]]]  # tag, line, fields with their lines
 
 
@@ -35,28 +37,40 @@ def read(path: PathLike) -> BayesianNetwork:
 
 def _records(path: PathLike) -> list[Record]:
     parser, records, text = expat.ParserCreate(), list[Record](), list[str]()
-    stack: list[tuple[str, int]] = []
+    stack, declared = list[Record](), itertools.count(1)
 
     def refuse(reason: str) -> None:
         raise InputError(f"{path}:{parser.CurrentLineNumber}: {reason}")
 
     def start(tag: str, attributes: dict[str, str]) -> None:
-        stack.append((tag.upper(), parser.CurrentLineNumber))
+        stack.append((tag.upper(), parser.CurrentLineNumber, {}))
         text.clear()
         if stack[-1][0] in _RECORDS:
-            records.append((*stack[-1], collections.defaultdict(list)))
-            if any(kind.lower() in ("decision", "utility") for kind in attributes.values()):
-                refuse("decision and utility nodes do not belong in a Bayesian network")
+            records.append(stack[-1])
+            for name, value in attributes.items():
+                check_type(name, value)
 
     def end(_: str) -> None:
-        tag, line = stack.pop()
+        (tag, line, _fields), content = stack.pop(), "".join(text).strip()
+        text.clear()
         if stack and stack[-1][0] in _RECORDS:
-            records[-1][2][tag].append(("".join(text).strip(), line))
+            check_type(tag, content)
+            stack[-1][2].setdefault(tag, []).append((content, line))
+
+    def check_type(name: str, value: str) -> None:
+        if name.upper() == "TYPE" and value.lower() in ("decision", "utility"):
+            refuse("decision and utility nodes do not belong in a Bayesian network")
+
+    def declare_attribute(*_: object) -> None:
+        if next(declared) > _MAX_ATTRIBUTES:
+            refuse(f"more than {_MAX_ATTRIBUTES} attributes are declared")
 
     parser.StartElementHandler, parser.EndElementHandler = start, end
     parser.CharacterDataHandler, parser.buffer_text = text.append, True
     parser.CommentHandler = lambda _: text.append(" ")
     parser.EntityDeclHandler = lambda *_: refuse("entity declarations are not accepted")
+    parser.SkippedEntityHandler = lambda name, _: refuse(f"the entity &{name}; is not defined")
+    parser.AttlistDeclHandler, parser.specified_attributes = declare_attribute, True
     source = read_text(path)
     try:  # a declaration must come first, so blank lines before it move behind it
         blank = source[: len(source) - len(source.lstrip())]

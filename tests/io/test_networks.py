@@ -53,6 +53,14 @@ def read(tmp_path, name, text):
         ("m.bif", BIF),
         ("m.bif", JAVA_BIF),
         ("m.BIF", BIF.replace("(>=7.5)", "DEFAULT").replace("(sun)", "(Sun)")),
+        ("m.bif", BIF.replace("0.8;", "0.8;; #note").replace("}\n", "};\n%note\n") + "\x1a"),
+        ("m.bif", BIF.replace("sun, ", "sun,// a, b\n").replace("sky )", "sky )//note\n")),
+        ("m.bif", BIF.replace("demo", '"{demo}"').replace('"a; b"', "http://a/b")),
+        ("m.net", "# note\n" + NET.replace("% sky", "// sky").replace("100%", 'a \\" b\n100%')),
+        (
+            "m.xml",
+            XML.replace("0.5 0.4 0.1", "0.5;0.4;0.1").replace("<variable", '<variable a="utility"'),
+        ),
         ("m.net", NET),
         ("m.xml", XML),
     ],
@@ -64,7 +72,44 @@ def test_every_format_gives_the_same_network(tmp_path, caplog, name, text):
         assert network.parents("road") == ["sky"]
         np.testing.assert_allclose(network.table("sky"), [0.5, 0.4, 0.1])
         np.testing.assert_allclose(network.table("road"), [[0.9, 0.1], [0.2, 0.8], [0.5, 0.5]])
-    assert ("normalised" in caplog.text) == (text == NET)
+    assert ("normalised" in caplog.text) == (name == "m.net")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "title", "label"),
+    [
+        ("m.bif", BIF.replace("sky", "the sky").replace("sun", "full sun"), "the sky", "full sun"),
+        ("m.bif", BIF.replace("(sun)", "(E\u0301te\u0301)").replace("sun", "été"), "sky", "été"),
+        ("m.bif", BIF.replace("sun", "#1").replace("rain/hail", '"[a]"'), "sky", "#1"),
+        ("m.bif", JAVA_BIF.replace("sky", "a|b"), "a|b", "sun"),
+        ("m.net", NET.replace('"sun"', r'"5\" (50%)"'), "sky", '5" (50%)'),
+    ],
+)
+def test_names_are_kept_as_written(tmp_path, name, text, title, label):
+    network = read(tmp_path, name, text)
+    assert (network.parents("road"), network.labels(title)[0]) == ([title], label)
+    np.testing.assert_allclose(network.table("road")[0], [0.9, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("attributes", "labels"),
+    [
+        ("", ("0", "1")),
+        ("subtype = number; state_values = (1 2);", ("1", "2")),
+        ("subtype = interval; state_values = (0 2.5 infinity);", ("0-2.5", "2.5-infinity")),
+        ("subtype = boolean;", ("false", "true")),
+    ],
+)
+def test_hugin_states_without_labels_go_by_their_values(tmp_path, attributes, labels):
+    text = NET.replace('("dry" "wet");', f'("" ""); {attributes}')
+    assert read(tmp_path, "m.net", text).labels("road") == labels
+
+
+def test_hugin_classes_and_expressions(tmp_path):
+    text = NET[NET.index("node sky") :].replace("(sky) {", "(sky) { model_data = (if (a == 1, 2));")
+    assert read(tmp_path, "m.net", f"class c {{ inputs = (); {text} }} % c").num_variables == 2
+    with pytest.raises(distbp.InputError, match=r"m.net:3: .*expressions"):
+        read(tmp_path, "m.net", text.replace("data = ( 5 4 1 );", ""))
 
 
 def test_libdai_has_the_first_variable_fastest_and_sparse_tables(tmp_path):
@@ -89,6 +134,21 @@ def test_libdai_has_the_first_variable_fastest_and_sparse_tables(tmp_path):
             ":9: .*ancestor",
         ),
         ("m.bif", BIF[: BIF.index("probability ( sky")], ":2: sky has no table"),
+        ("m.bif", BIF.replace("0.4, 0.1;", "0.4, 0.1; table 1 1 1;"), ":9: this table repeats"),
+        ("m.bif", BIF.replace("(sun)", "default 1 1; default"), ":6: this default repeats"),
+        ("m.bif", BIF.replace("road | sky", "road sky |"), r":4: expected \( variable"),
+        ("m.bif", BIF.replace("road | sky", "road | sky, sky"), ":4: .*each once"),
+        ("m.bif", BIF + "/* variable a {}", r":10: .*found '/\*"),
+        ("m.net", NET.replace("road | sky", "road sky"), r":5: expected \( variable"),
+        ("m.net", NET.replace("(sky) {", "(sky) { experience = 3"), ":4: expected name = value;"),
+        ("m.net", NET.replace("(sky) {", "(sky) { data = (1 1 1);"), ":4: data is given twice"),
+        ("m.net", NET.replace("wet", "dry"), ":3: road has two states named 'dry'"),
+        ("m.xml", XML.replace("<variable>", "<variable><TYPE>decision</TYPE>"), ":6: decision"),
+        (
+            "m.xml",
+            XML.replace("<BIF ", '<!DOCTYPE BIF SYSTEM "a"><BIF ').replace("sun", "&eacute;"),
+            ":3: the entity &eacute;",
+        ),
         ("m.net", NET.replace("5 4 1", "5 4"), ":4: .*needs 3 numbers"),
         ("m.net", NET.replace("discrete node", "continuous node"), ":3: expected a discrete node"),
         ("m.xml", XML.replace("<GIVEN>sky", "<GIVEN>sea"), ":7: 'sea' is not a declared"),
