@@ -10,6 +10,7 @@ from distbp.cli import terminal
 from distbp.columns import to_arrow
 from distbp.io.answers import write_columns
 from distbp.io.files import check_output
+from distbp.io.matrix_market import read_vector
 
 _SHOWN = 20
 
@@ -26,9 +27,9 @@ def solve(
         check_output(out, (".parquet", ".csv"))
     with terminal.progress() as progress:
         precision = gaussian.read(model)
-        vector = gaussian.read(information) if information else np.ones(precision.shape[0])
-        vector = vector if isinstance(vector, np.ndarray) else vector.toarray()
-        result = gaussian.solve(precision, vector.ravel(), progress=progress, **options)
+        size = precision.shape[0]
+        vector = read_vector(information, size) if information else np.ones(size)
+        result = gaussian.solve(precision, vector, progress=progress, **options)
         columns = {"variable": np.arange(len(result.means)), "mean": result.means}
         columns |= {"variance": result.variances()} if variances else {}
     facts = result.summary() | {"information": information or "all ones"}

@@ -43,8 +43,8 @@ def read(path: PathLike) -> FactorGraph:
     )
     states[variables[::-1]] = counts[::-1]
     tokens.require(counts == states[variables], states_at, "a variable keeps its number of states")
-    tokens.require(
-        _first(owners * len(labels) + variables), members, "a scope must not repeat a variable"
+    tokens.require_distinct(
+        owners * len(labels) + variables, members, "a scope must not repeat a variable"
     )
     sizes = np.rint(np.exp(np.minimum(np.bincount(owners, np.log(counts), len(heads)), 99)))
     tokens.require(
@@ -58,7 +58,7 @@ def read(path: PathLike) -> FactorGraph:
         (indices < sizes[owners]) & (indices % 1 == 0), pairs, "an index must lie in its table"
     )
     places = table_starts[owners] + indices.astype(np.int64)
-    tokens.require(_first(places), pairs, "an index must not be given twice")
+    tokens.require_distinct(places, pairs, "an index must not be given twice")
     values = np.zeros(table_starts[-1])
     values[places] = numbers[pairs + 1]
 
@@ -74,13 +74,6 @@ def _runs(firsts: np.ndarray, lengths: np.ndarray, step: int = 1) -> tuple[np.nd
     """The positions of runs of tokens, and the run that each is in."""
     owners = np.arange(len(firsts)).repeat(lengths)
     return firsts[owners] + step * (np.arange(len(owners)) - flat.starts(lengths)[owners]), owners
-
-
-def _first(keys: np.ndarray) -> np.ndarray:
-    """Whether each key is the first of its value."""
-    first = np.zeros(len(keys), bool)
-    first[np.unique(keys, return_index=True)[1]] = True
-    return first
 
 
 @kernel

@@ -9,9 +9,10 @@ from distbp.errors import InputError
 from distbp.io.files import PathLike
 from distbp.io.tokens import Tokens
 
-_BANNER = r"%%?matrixmarket\s+matrix\s+(coordinate|array)"
-_BANNER += r"\s+(?:real|double|integer)\s+(general|symmetric)\b"
+_BANNER = r"(?m)^[ \t]*%+ *matrixmarket\W+matrix\W+(coordinate|array)"
+_BANNER += r"\W+(?:real|double|integer)\W+(general|symmetric)\b"
 _MAX_EMPTY = 2**26  # rows beyond the number of entries
+_LARGEST = 1e290  # so that sums of repeated entries stay finite
 
 
 def read(path: PathLike) -> Any:
@@ -19,7 +20,7 @@ def read(path: PathLike) -> Any:
     from scipy import sparse
 
     tokens = Tokens(path)
-    if not (banner := re.match(_BANNER, tokens.heading.lower())):
+    if not (banner := re.search(_BANNER, tokens.heading.lower())):
         raise InputError(
             f"{path}:1: expected the banner '%%MatrixMarket matrix', coordinate or array, "
             "real or integer, and general or symmetric"
@@ -38,7 +39,7 @@ def read(path: PathLike) -> Any:
     if len(tokens) > head + count:
         raise tokens.error(head + count, "there are more entries than the size line says")
     numbers = tokens.numbers(head)
-    tokens.require(np.isfinite(numbers), head, "entries must be finite")
+    tokens.require(np.abs(numbers) <= _LARGEST, head, f"entries must be finite, up to {_LARGEST:g}")
     if not listed:
         if not mirrored:
             return numbers.reshape(columns, rows).T.copy()
@@ -50,10 +51,27 @@ def read(path: PathLike) -> Any:
     valid[:, :2] &= entries[:, :2] % 1 == 0
     tokens.require(valid.ravel(), head, f"indices run from 1 to {rows} and {columns}")
     i, j = entries[:, :2].T.astype(np.int64) - 1
-    matrix = sparse.csr_array((entries[:, 2], (i, j)), (rows, columns))
-    if not mirrored:
-        return matrix
-    beside = matrix - sparse.diags_array(matrix.diagonal())
-    if beside.multiply(beside.T).count_nonzero():
-        raise tokens.error(0, "a symmetric matrix must list each pair of entries once")
-    return (matrix + beside.T).tocsr()
+    values = entries[:, 2]
+    if mirrored:
+        below, above = np.flatnonzero(i > j), np.flatnonzero(i < j)
+        if len(below) and len(above):
+            tokens.require(
+                ~np.isin(j[above] * rows + i[above], i[below] * rows + j[below]),
+                head + 3 * above,
+                "a symmetric matrix lists an entry or its mirror image, not both",
+            )
+        beside = i != j
+        i, j = np.append(i, j[beside]), np.append(j, i[beside])
+        values = np.append(values, values[beside])
+    matrix = sparse.csr_array((values, (i, j)), (rows, columns))
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def read_vector(path: PathLike, size: int) -> np.ndarray:
+    """A row or a column, in either form."""
+    matrix = read(path)
+    if matrix.shape not in ((size, 1), (1, size)):
+        rows, columns = matrix.shape
+        raise InputError(f"{path}: expected a vector of {size} entries, found {rows} x {columns}")
+    return (matrix if isinstance(matrix, np.ndarray) else matrix.toarray()).ravel()

@@ -24,8 +24,8 @@ class Tokens:
         self.path = path
         text = read_text(path)
         if not text.isascii():
-            text = re.sub("[\u00a0\u2009\u202f\ufeff]", " ", text).replace("\u2212", "-")
-        self.heading = text[:1000].lstrip().partition("\n")[0]  # the first line, even if a comment
+            text = re.sub(r"[^\S\0-\x7f]|[\u200b\ufeff]", " ", re.sub("[\u2212\u2013]", "-", text))
+        self.heading = text[:4096]  # with its comments
         data = np.frombuffer(text.encode(), np.uint8)
         lines = text.count("\n") + 1
         del text
@@ -78,8 +78,14 @@ class Tokens:
             except pa.ArrowInvalid:
                 high = middle
         token = int(np.ravel(which)[low] if listed else which + low)
-        wanted = "a number" if dtype is np.float64 else "a whole number"
-        raise self.error(token, f"expected {wanted}, found {self[token]!r}")
+        if dtype is np.float64:
+            raise self.error(token, f"expected a number, found {self[token]!r}")
+        values = self.numbers(which)  # NumPy and MATLAB save whole numbers as 1.0e+00
+        whole = (values == np.floor(values)) & (np.abs(values) < 2.0**63)
+        self.require(whole, which, "expected a whole number below 2^63")
+        if np.abs(values).max() >= 2.0**53:  # they may have been rounded
+            raise self.error(token, f"expected a whole number in plain digits, found {self[token]}")
+        return values.astype(dtype)
 
     def require(self, valid: np.ndarray, which: np.ndarray | int, rule: str) -> None:
         """Refuse the first of the tokens `which` (as for `numbers`) that is not `valid`."""
@@ -87,6 +93,12 @@ class Tokens:
             at = int(np.argmin(valid))
             token = int(np.ravel(which)[at] if isinstance(which, np.ndarray) else which + at)
             raise self.error(token, f"{rule}; found {self[token]}")
+
+    def require_distinct(self, keys: np.ndarray, which: np.ndarray, rule: str) -> None:
+        """Refuse the first of the tokens `which` that repeats a key."""
+        first = np.zeros(len(keys), bool)
+        first[np.unique(keys, return_index=True)[1]] = True
+        self.require(first, which, rule)
 
     def require_count(self, count: int, what: str) -> None:
         if len(self) < count:
@@ -114,6 +126,9 @@ def _split(
             while at < size and classes[data[uint64(at)]] == _PART:
                 packed[uint64(kept)] = data[uint64(at)]
                 kept, at = kept + 1, at + 1
+            if at < size and (data[at] == 37 or (data[at] == 35 and data[at - 1] == 46)):
+                packed[uint64(kept)] = data[at]  # 25% is not 25, and Windows' 1.#INF is not 1
+                kept += 1
             if comma < 0 and at + 1 < size and data[at] == 44 and 48 <= data[at + 1] <= 57:
                 comma = count
             count += 1

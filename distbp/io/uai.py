@@ -131,6 +131,8 @@ def read_evidence(path: PathLike, graph: Any) -> tuple[np.ndarray, np.ndarray]:
         states < (graph.states[variables] if isinstance(graph, FactorGraph) else MAX_STATES)
     )
     tokens.require(valid, places + 1, "a state must be below its variable's number of states")
+    _, firsts, kinds = np.unique(variables, return_index=True, return_inverse=True)
+    tokens.require(states == states[firsts][kinds], places, "a variable is given two states")
     return variables, states
 
 

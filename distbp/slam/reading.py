@@ -84,7 +84,7 @@ def read(path: PathLike) -> PoseGraph:
         )
         graph.fix(ids)
     for line, size in zip(*others.get("PARAMS_SE3OFFSET", ()), strict=True):
-        if size != 9 or np.abs(tokens.numbers(line + np.arange(2, 8))).max() > 1e-9:
+        if size != 9 or not np.abs(tokens.numbers(line + np.arange(2, 8))).max() <= 1e-9:
             raise tokens.error(line, "only the identity is supported as a sensor offset")
     return graph
 
@@ -137,8 +137,8 @@ def _add(graph: PoseGraph, tokens: Tokens, tag: str, lines: np.ndarray, sizes: n
         matrices, given = np.tile(np.eye(record.matrix), (len(lines), 1, 1)), matrices
         matrices[~bare] = given
     if tag in _COVARIANCES:
-        tokens.require(
-            np.linalg.eigvalsh(matrices)[:, 0] > 1e-99,
+        tokens.require(  # rounding can give a singular matrix positive eigenvalues
+            (np.linalg.eigvalsh(matrices)[:, 0] > 1e-99) & (np.linalg.slogdet(matrices)[0] > 0),
             lines,
             "a covariance must be positive definite",
         )
