@@ -48,6 +48,8 @@ def run(
     if task not in answers.ENDINGS or "shards" in options:
         raise InputError(f"a batch takes a task of {', '.join(answers.ENDINGS)}, and no shards")
     Options(workers=workers, **options)
+    if isinstance(inputs, str | os.PathLike):
+        inputs = [inputs]
     listed = ([given] if isinstance(given, str | os.PathLike) else given for given in inputs)
     jobs = list(dict.fromkeys(tuple(map(os.path.abspath, paths)) for paths in listed))
     folder, tasks = Place.of(os.fspath(out)), Tasks(address, workers)
@@ -97,7 +99,7 @@ def _solve(paths: tuple[str, ...], stem: Path, settings: dict[str, Any]) -> dict
             raise InputError(f"{path}: {error.strerror}") from None
     output = Path(f"{stem}.png" if len(paths) == 2 else f"{stem}.parquet")
     record = Place.of(stem.parent / ".finished" / f"{stem.name}.json")
-    with contextlib.suppress(InputError):
+    with contextlib.suppress(InputError, KeyError, TypeError):  # a damaged record is no record
         known = record.read_json("distbp-batch")
         if known["digest"] == digest.hexdigest() and output.exists():
             return known["row"] | {"output": str(output), "skipped": True}

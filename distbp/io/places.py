@@ -69,7 +69,7 @@ class Place:
     def reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, pa.ArrowException, KeyError, json.JSONDecodeError, UnicodeError) as error:
+        except (OSError, pa.ArrowException, KeyError, UnicodeError) as error:
             raise InputError(f"{self}: {error}") from None
 
     @contextlib.contextmanager
@@ -93,7 +93,10 @@ class Place:
 
     def read_json(self, kind: str) -> dict[str, Any]:
         with self.reading(), self.system.open_input_file(self.path) as file:
-            facts = json.loads(file.read().decode("utf-8-sig"))
+            try:
+                facts = json.loads(file.read().decode("utf-8-sig"))
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{self}: not JSON in UTF-8: {error}") from None
         if not isinstance(facts, dict) or facts.get("format") != kind:
             raise InputError(f"{self}: expected the format {kind}")
         if facts.get("format_version") != 1:

@@ -14,7 +14,14 @@ from distbp.errors import InputError
 from distbp.io.places import Place
 from distbp.kernels import rows
 from distbp.model import flat, parity
-from distbp.model.graph import MAX_ARITY, FactorGraph, checked_scopes, integers
+from distbp.model.graph import (
+    MAX_ARITY,
+    MAX_STATES,
+    MAX_TOTAL_STATES,
+    FactorGraph,
+    checked_scopes,
+    integers,
+)
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import (
     LogTable,
@@ -133,6 +140,10 @@ class ModelWriter:
         self.variables += count
 
     def _add_factors(self, scopes: np.ndarray, kind: type, parameters: np.ndarray) -> None:
+        if not len(scopes):  # a group without files reads as one whose files are lost
+            return
+        if not parameters.size:
+            raise InputError(f"a table of shape {parameters.shape[1:]} fits no variables")
         shared, arity = (
             len(parameters) == 1 < len(scopes) and parameters.size <= 1 << 16,
             scopes.shape[1],
@@ -177,26 +188,14 @@ class Model:
         facts = (folder / MANIFEST).read_json(_FORMAT)
         with naming(folder / MANIFEST):
             try:
-                self.variables, self.groups = int(facts["variables"]), list[Group](facts["groups"])
+                self.variables = _whole(facts["variables"], "variables", 0, MAX_VARIABLES)
+                self.groups = [_checked(group, self.variables) for group in facts["groups"]]
                 self.log_constant = float(LogTable(float(facts.get("log_constant", 0))).parameters)
-                for group in self.groups:
-                    kind, axes = KINDS[group["kind"]], len(group["shape"])
-                    arity, table = group["arity"], issubclass(kind, LogTable)
-                    if not (
-                        ".." not in group["folder"].split("/")
-                        and axes == (arity if table else issubclass(kind, Truncated))
-                        and 0 < arity == (kind.arity or arity)
-                        and arity <= (MAX_ARITY if table else self.variables)
-                    ):
-                        raise ValueError(
-                            f"the group {group['folder']} has a wrong folder, arity or shape"
-                        )
-                    if "shared" in group:
-                        potential(group, np.array(group["shared"], float))
-            except (KeyError, TypeError, ValueError, AttributeError) as error:
+            except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
                 raise InputError(f"a field is missing or wrong: {error}") from None
-            if not 0 <= self.variables <= MAX_VARIABLES:
-                raise InputError(f"a model on disk has 0 to {MAX_VARIABLES:,} variables")
+            for group in self.groups:
+                if not (folder / group["folder"]).names_a_folder():
+                    raise InputError(f"the folder {group['folder']} of a group is missing")
         self.folder, self.variable_pieces = folder, tables.pieces(folder / "variables")
         self.factor_pieces = [
             (n, piece)
@@ -236,6 +235,33 @@ class Model:
         return graph
 
 
+def _whole(value: Any, what: str, low: int, high: int) -> int:
+    if not (isinstance(value, int | float) and low <= value <= high and value == int(value)):
+        raise InputError(f"{what} must be a whole number from {low} to {high:,}, not {value!r}")
+    return int(value)
+
+
+def _checked(group: Group, variables: int) -> Group:
+    """A manifest's group, with its counts as integers."""
+    kind = KINDS[group["kind"]]
+    table = issubclass(kind, LogTable)
+    arity = _whole(group["arity"], "an arity", 1, MAX_ARITY if table else variables)
+    shape = [_whole(count, "a shape's entry", 1, MAX_STATES) for count in group["shape"]]
+    if (
+        not group["folder"]
+        or ".." in group["folder"].split("/")
+        or arity != (kind.arity or arity)
+        or (len(shape) != arity if table else shape != [2] * issubclass(kind, Truncated))
+    ):
+        raise InputError(f"the group {group['folder']} has a wrong folder, arity or shape")
+    group = group | {"arity": arity, "shape": shape}
+    if "shared" in group:
+        if (shared := np.array(group["shared"], float)).size != math.prod(shape):
+            raise InputError(f"the group {group['folder']} needs {math.prod(shape)} shared numbers")
+        potential(group, shared)
+    return group
+
+
 def potential(group: Group, values: np.ndarray) -> Potential:
     kind, shaped = KINDS[group["kind"]], values.reshape(-1, *group["shape"])
     return kind(*shaped.T) if issubclass(kind, Truncated) else kind(shaped)
@@ -262,6 +288,8 @@ def variables_of(batches: list[pa.RecordBatch]) -> tuple[np.ndarray, FactorGraph
     for batch in batches:
         ids.append(tables.numbers(batch, "variable", np.uint32))
         states.append(tables.numbers(batch, "states", np.uint32))
+        if states[-1].max(initial=0) > MAX_STATES or states[-1].sum() > MAX_TOTAL_STATES:
+            raise InputError(f"the limits are {MAX_STATES:,} states a variable, and 2^33 in all")
         given = "log_unary" in batch.schema.names
         unary.append(
             tables.numbers(batch, "log_unary", np.float64, states[-1])

@@ -65,7 +65,7 @@ def partition(
         facts["variables"] = visible
         (folder / "model").remove()
         (folder / "checks").remove()
-        (folder / manifest.MANIFEST).write_json(manifest.FORMAT, facts)
+        manifest.write(folder, facts)
     except BaseException:
         folder.remove()
         raise
