@@ -1,5 +1,7 @@
 """Pictures, as (height, width, channels) of uint8 or uint16. Two or four channels end in alpha."""
 
+import math
+import struct
 import warnings
 
 import numpy as np
@@ -20,6 +22,8 @@ def read_image(path: PathLike) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_READ) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+            file.getexif()  # keeps the orientation
+            file.info.pop("exif", None)  # or turning would write it anew, which odd tags break
             image = ImageOps.exif_transpose(file)
             if image.mode[0] in "IF":
                 return _deep(np.asarray(image))[..., None]
@@ -28,6 +32,8 @@ def read_image(path: PathLike) -> np.ndarray:
         raise InputError(f"{path}: not a picture in one of {', '.join(_READ)}") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    except (TypeError, LookupError, OverflowError, struct.error) as error:  # from Pillow's parsers
+        raise InputError(f"{path}: the picture is damaged: {error}") from None
     grey, opaque = (pixels[..., 1:3] == pixels[..., :1]).all(), (pixels[..., 3] == 255).all()
     return pixels[..., ([0] if grey else [0, 1, 2]) + ([] if opaque else [3])]
 
@@ -44,7 +50,17 @@ def _deep(values: np.ndarray) -> np.ndarray:
 def write_image(pixels: np.ndarray, path: PathLike) -> None:
     """JPEG keeps neither alpha nor 16 bits."""
     check_output(path, ENDINGS)
-    pixels, kind = np.atleast_3d(pixels), ENDINGS[ending(path)]
+    shape, kind = getattr(pixels, "shape", ()), ENDINGS[ending(path)]
+    if len(shape) not in (2, 3) or 0 in shape or math.prod(shape[2:]) > 4:
+        raise InputError("a picture is an array (height, width) or (height, width, 1 to 4)")
+    pixels = np.atleast_3d(pixels)
+    deep = (np.int32, np.float32, np.float64) if (kind, pixels.shape[2]) == ("TIFF", 1) else ()
+    if pixels.dtype not in (bool, np.uint8, np.uint16, *deep):
+        raise InputError(
+            f"a picture is uint8 or uint16, or float in a grey TIFF; got {pixels.dtype}"
+        )
+    if pixels.dtype == bool:
+        pixels = pixels * np.uint8(255)
     if pixels.dtype == np.uint16 and (kind == "JPEG" or pixels.shape[2] > 1):
         pixels = (pixels >> 8).astype(np.uint8)
     if kind == "JPEG":

@@ -8,6 +8,7 @@ from distbp.vision.labelling import split_alpha
 
 MAX_CLASSES = 64
 _SAME = 40  # grey levels by which compression may move a channel of a stroke
+_FEW = 16  # colours of thin strokes that are plausible beside a single thick one
 _CLASS_COLOURS = np.array(
     [[230, 60, 50], [40, 110, 220], [60, 180, 90], [240, 200, 40], [160, 80, 200], [40, 200, 210]]
 )
@@ -39,10 +40,12 @@ def find(scribbles: ArrayLike, image: np.ndarray) -> tuple[np.ndarray, np.ndarra
     elif (from_image <= 12).mean() > max((from_plain <= 12).mean(), 0.5):
         marked = from_image > (0 if (from_image == 0).mean() > 0.5 else _SAME)
     else:
-        marked = from_plain > (0 if len(values) <= MAX_CLASSES else _SAME)
+        marked = from_plain > 0
+        if len(values) > MAX_CLASSES or _has_ramps(colours, marked):
+            marked = from_plain > _SAME
 
     palette, found = np.unique(colours[marked], axis=0, return_inverse=True)
-    if len(palette) > MAX_CLASSES or _has_ramps(colours, marked, palette):
+    if len(palette) > MAX_CLASSES or _has_ramps(colours, marked):
         palette, found = _dominant(colours, marked)
     if not 2 <= len(palette) <= MAX_CLASSES:
         raise InputError(
@@ -55,10 +58,13 @@ def find(scribbles: ArrayLike, image: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return classes, np.resize(_CLASS_COLOURS, palette.shape) if grey else palette
 
 
-def _has_ramps(colours: np.ndarray, marked: np.ndarray, palette: np.ndarray) -> bool:
-    """Soft brush edges add colours that never fill an area, beside ones that do."""
+def _has_ramps(colours: np.ndarray, marked: np.ndarray) -> bool:
+    """Soft brush edges and compression add colours that never fill an area, beside ones that do."""
     solid = len(np.unique(colours[_interior(colours, marked, 0)], axis=0))
-    return solid >= 2 and len(palette) > 2 * solid
+    if solid < 2:  # compression may leave no area of exactly one colour
+        solid = len(_dominant(colours, marked)[0])
+    most = 2 * solid if solid > 1 else _FEW
+    return solid > 0 and len(np.unique(colours[marked], axis=0)) > most
 
 
 def _interior(colours: np.ndarray, marked: np.ndarray, slack: int) -> np.ndarray:
