@@ -60,7 +60,7 @@ def _states(attributes: Attributes) -> list[str]:
     def listed(name: str) -> list[str]:
         _, text = attributes.get(name, (0, ""))
         found = re.findall(rf'"({_TEXT})"|([^\s,()"]+)', text)
-        return [bare or re.sub(r'\\(["\\])', r"\1", quoted) for quoted, bare in found]
+        return [bare or quoted.replace('\\"', '"').replace("\\\\", "\\") for quoted, bare in found]
 
     labels, values, subtype = listed("states"), listed("state_values"), listed("subtype")
     if any(labels):

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 QUOTED = r'"[^"\n]*+"'
 FAMILY = rf'\s*+\(((?:{QUOTED}|[^)"])++)\)\s*+\{{'
+_SIDE = rf"((?:{QUOTED}|[^|])*+)"
 _GAP = re.compile(r"(?:[\s;\x1a\ufeff]++|(?:[%#]|//).*+)*+")  # what may stand between statements
 
 
@@ -135,12 +136,11 @@ class Builder:
 
     def heading(self, text: str, bar: bool) -> tuple[str, list[str]]:
         """The child and the parents in `child | parents`. Unless `bar`, the | may be left out."""
-        before, *after = (
-            self._listed(side) for side in re.findall(rf"(?:^|\|)((?:{QUOTED}|[^|])*+)", text)
-        )
-        if not before or len(after) > 1 or (len(before) > 1 and (after or bar)):
-            raise InputError(f"expected ( variable | parents ), found ({text[:60]})")
-        return before[0], after[0] if after else before[1:]
+        sides = re.fullmatch(rf"{_SIDE}(?:\|{_SIDE})?", text)
+        names = self._listed(sides[1]) if sides else []
+        if not sides or not names or (len(names) > 1 and (bar or sides[2] is not None)):
+            raise InputError(f"expected ( variable | parents ), found {text[:60].strip()!r}")
+        return names[0], names[1:] or self._listed(sides[2] or "")
 
     def _listed(self, text: str) -> list[str]:
         spaced = words(text, text.count(",") + 1)

@@ -83,9 +83,12 @@ def read(path: PathLike) -> PoseGraph:
             "FIX needs the id of a pose or a landmark",
         )
         graph.fix(ids)
-    for line, size in zip(*others.get("PARAMS_SE3OFFSET", ()), strict=True):
-        if size != 9 or not np.abs(tokens.numbers(line + np.arange(2, 8))).max() <= 1e-9:
-            raise tokens.error(line, "only the identity is supported as a sensor offset")
+    if "PARAMS_SE3OFFSET" in others:
+        lines, sizes = others["PARAMS_SE3OFFSET"]
+        tokens.require(sizes == 9, lines, "a sensor offset takes 8 numbers")
+        places = lines[:, None] + np.arange(2, 8)
+        rule = "only the identity is supported as a sensor offset"
+        tokens.require(np.abs(tokens.numbers(places)) <= 1e-9, places, rule)
     return graph
 
 
