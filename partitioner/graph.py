@@ -25,6 +25,15 @@ class Graph(NamedTuple):
         return len(self.vertex_weights)
 
 
+def compressed(matrix: Any) -> Any:
+    """A dense or sparse matrix as a CSR array. SciPy converts without looking at the indices."""
+    from scipy import sparse
+
+    if hasattr(matrix, "check_format"):
+        matrix.check_format(full_check=True)
+    return sparse.csr_array(matrix)
+
+
 def adjacency(graph: Any, weighted: bool) -> Any:
     """A SciPy or networkx graph as a symmetric CSR array without repeated or zero entries."""
     from scipy import sparse
@@ -36,12 +45,11 @@ def adjacency(graph: Any, weighted: bool) -> Any:
         graph = networkx.to_scipy_sparse_array(graph, weight=weight) if len(graph) else (0, 0)
     elif not (sparse.issparse(graph) or isinstance(graph, np.ndarray)):
         raise TypeError(f"expected a SciPy matrix or a networkx graph, not {type(graph).__name__}")
-    matrix = sparse.csr_array(graph)
+    matrix = compressed(graph)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"an adjacency matrix must be square, not {matrix.shape}")
     if max(matrix.nnz, matrix.shape[0]) >= 2**31:
         raise ValueError("a graph may have up to 2^31 - 1 vertices and as many matrix entries")
-    matrix.check_format()
     if weighted and not (np.isfinite(matrix.data).all() and (matrix.data >= 0).all()):
         raise ValueError("edge weights must be finite and not negative")
     if not (matrix.has_canonical_format and matrix.data.all()):

@@ -11,7 +11,7 @@ from distbp.exact.layout import Layout
 from distbp.exact.propagator import Propagator
 from distbp.model import flat
 from distbp.model.graph import FactorGraph
-from distbp.model.groups import FactorGroup
+from distbp.model.groups import FactorGroup, merge
 from distbp.model.potentials import LogTable
 from distbp.options import Options
 from partitioner.jit import kernel
@@ -64,7 +64,7 @@ def marginal_map(
 
 def _pruned(graph: FactorGraph, unary: np.ndarray, ids: np.ndarray, connected: bool) -> Layout:
     """Drop barren variables with their tables; if `connected`, also what cannot reach `ids`."""
-    whole = Layout(graph, unary)
+    whole = Layout(graph, unary, merge(graph.groups)[0])
     scopes, groups, count = whole.scopes, whole.groups, graph.num_variables
     if not groups:
         return whole

@@ -9,22 +9,8 @@ from numpy.typing import ArrayLike
 from distbp.errors import InputError
 from distbp.gaussian.fronts import Rows
 from distbp.model import flat
+from distbp.model.arrays import finite
 from distbp.model.graph import FactorGraph, checked_scopes
-
-
-def real(values: Any, what: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """A finite float64 copy, broadcast to `shape` along leading axes only."""
-    try:
-        if np.iscomplexobj(values):
-            raise TypeError
-        array = np.array(values, np.float64)
-    except (TypeError, ValueError):
-        raise InputError(f"{what} must be an array of real numbers") from None
-    if not np.isfinite(array).all():
-        raise InputError(f"{what} must be finite; found {array[~np.isfinite(array)][0]}")
-    if shape is not None and array.shape not in (shape, shape[1:], (1, *shape[1:])):
-        raise InputError(f"{what} must have the shape {shape[1:]} or {shape}, not {array.shape}")
-    return array if shape is None else np.broadcast_to(array, shape)
 
 
 def symmetric(matrices: np.ndarray, what: str) -> np.ndarray:
@@ -62,9 +48,9 @@ class GaussianGraph:
         """For each row of `scopes`, exp(-x' precision x / 2 + information' x), shared or not."""
         ids, width = self._scopes(scopes)
         blocks = symmetric(
-            real(precision, "the precision", (len(ids), width, width)), "a precision"
+            finite(precision, "the precision", (len(ids), width, width)), "a precision"
         )
-        vectors = real(
+        vectors = finite(
             np.zeros(width) if information is None else information,
             "the information",
             (len(ids), width),
@@ -79,17 +65,17 @@ class GaussianGraph:
         A graph of measurements alone can be solved in the more accurate square-root form.
         """
         ids, width = self._scopes(scopes)
-        height = real(matrix, "the matrix").shape[-2] if np.ndim(matrix) > 1 else 1
-        a = real(np.atleast_2d(matrix), "the matrix", (len(ids), height, width))
-        given = real(values, "the values")
-        b = real(
+        height = finite(matrix, "the matrix").shape[-2] if np.ndim(matrix) > 1 else 1
+        a = finite(np.atleast_2d(matrix), "the matrix", (len(ids), height, width))
+        given = finite(values, "the values")
+        b = finite(
             given.reshape(-1, 1) if height == 1 and given.ndim < 2 else given,
             "the values",
             (len(ids), height),
         )
-        noise = real(covariance, "the covariance")
+        noise = finite(covariance, "the covariance")
         noise = noise[..., None, None] * np.eye(height) if noise.ndim < 2 else noise
-        real(noise, "the covariance", (len(ids), height, height))
+        finite(noise, "the covariance", (len(ids), height, height))
         try:
             whitening = np.linalg.inv(np.linalg.cholesky(symmetric(noise, "a covariance")))
         except np.linalg.LinAlgError:

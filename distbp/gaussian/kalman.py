@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
 from distbp.gaussian import exact
-from distbp.gaussian.graph import GaussianGraph, real, symmetric
+from distbp.gaussian.graph import GaussianGraph, symmetric
+from distbp.model.arrays import finite
 from distbp.options import Options
 from distbp.runtime import launch
 
@@ -63,8 +64,8 @@ class StateSpace:
     def _system(self, observations: ArrayLike, extra: int) -> tuple[exact.System, np.ndarray]:
         """Also each step's whitened observation rows."""
         mean, sensor = (
-            real(self.mean, "the mean").ravel(),
-            np.atleast_2d(real(self.observation, "the observation matrix")),
+            finite(self.mean, "the mean").ravel(),
+            np.atleast_2d(finite(self.observation, "the observation matrix")),
         )
         size, outputs = len(mean), len(sensor)
         y = np.asarray(observations, float)
@@ -74,7 +75,7 @@ class StateSpace:
                 f"need an observation matrix (outputs, {size}) and observations (steps, outputs)"
             )
         step, moving, sensing, starting = (
-            real(np.atleast_2d(getattr(self, name)), name, (1, count, count))[0]
+            finite(np.atleast_2d(getattr(self, name)), name, (1, count, count))[0]
             for name, count in (
                 ("transition", size),
                 ("transition_covariance", size),
@@ -95,7 +96,7 @@ class StateSpace:
             steps, whitening = kinds == kind, _whitening(sensing[~absent][:, ~absent], floor)
             seen[steps, : len(whitening), :size] = whitening @ sensor[~absent]
             seen[steps, : len(whitening), size] = (
-                real(y[steps][:, ~absent], "the observations") @ whitening.T
+                finite(y[steps][:, ~absent], "the observations") @ whitening.T
             )
         graph, first = GaussianGraph(), _whitening(starting, floor)
         x = graph.add_variables(len(y) + extra, size)

@@ -11,16 +11,18 @@ from distbp.errors import InputError, MemoryLimitError, NotPositiveDefiniteError
 from distbp.gaussian import exact, loopy
 from distbp.gaussian.analysis import Analysis
 from distbp.gaussian.exact import System
-from distbp.gaussian.graph import GaussianGraph, real
-from distbp.model.graph import integers
+from distbp.gaussian.graph import GaussianGraph
+from distbp.model.arrays import finite, integers, sparse_matrix
 from distbp.options import Options
 from distbp.results import Report
 from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
 from partitioner.jit import kernel
+from partitioner.traversal import breadth_first
 
 TOLERANCE = 1e-8  # on |information - precision means| / |information|
 _LARGE = 150_000  # scalar unknowns from which auto starts with loopy BP, if there are many loops
+_MEDIUM, _DENSE_WORK = 20_000, 3000  # or from here, with more multiply-adds for each entry
 _PATIENCE = 200  # of its iterations, before auto turns to the clique tree
 
 
@@ -94,10 +96,9 @@ class Solver:
         launch.warm_up(options.shards is not None, options.address)
         with clock.phase("build"):
             system = _system(precision, information)
-        unknowns, entries = system.precision.shape[0], system.precision.nnz
-        large = unknowns == len(system.sizes) > _LARGE and entries > 3.4 * unknowns
+        large = options.method == "auto" and _is_large(system)
         found, log_det = None, None
-        if options.method == "loopy" or (options.method == "auto" and large):
+        if options.method == "loopy" or large:
             limit = (
                 options.max_iterations
                 if options.method == "loopy"
@@ -159,6 +160,18 @@ def solve(precision: Any, information: ArrayLike | None = None, **options: Any) 
     return Solver(**options).solve(precision, information)
 
 
+def _is_large(system: System) -> bool:
+    """Whether loopy BP is likely to end long before the clique tree would."""
+    matrix, unknowns = system.precision, system.precision.shape[0]
+    if unknowns != len(system.sizes) or unknowns <= _MEDIUM or matrix.nnz <= 3.4 * unknowns:
+        return False
+    if unknowns > _LARGE:
+        return True
+    # A level of a breadth-first search is a separator, whose elimination takes its size cubed.
+    levels = breadth_first(matrix.indptr.view(np.uint32), matrix.indices.view(np.uint32)).level
+    return float(np.bincount(levels).max()) ** 3 > _DENSE_WORK * matrix.nnz
+
+
 def _system(precision: Any, information: ArrayLike | None) -> System:
     from scipy import sparse
 
@@ -167,25 +180,17 @@ def _system(precision: Any, information: ArrayLike | None) -> System:
             raise InputError("a GaussianGraph holds its own information")
         matrix, vector = precision.matrix()
         return System(precision.sizes, matrix, vector[:, None], precision.rows())
-    if np.ndim(precision) != 2 or np.shape(precision)[0] != np.shape(precision)[1]:
-        raise InputError(
-            f"the precision must be a square matrix, not of shape {np.shape(precision)}"
-        )
-    given = sparse.csr_array(
-        precision if sparse.issparse(precision) else real(precision, "the precision")
-    )
+    given = sparse_matrix(precision, "the precision")
+    if given.shape[0] != given.shape[1]:
+        raise InputError(f"the precision must be a square matrix, not of shape {given.shape}")
     if given.nnz >= 2**31:
         raise InputError("the precision may have up to 2^31 - 1 entries")
     arrays = (
-        real(given.data, "the precision"),
+        finite(given.data, "the precision"),
         given.indices.astype(np.int32),
         given.indptr.astype(np.int32),
     )
     matrix = sparse.csr_array(arrays, given.shape)
-    try:
-        matrix.check_format()
-    except ValueError as error:
-        raise InputError(f"the precision is not a valid sparse matrix: {error}") from None
     matrix.sum_duplicates()
     count = matrix.shape[0]
     for row in np.flatnonzero(matrix.diagonal() <= 0)[:1]:
@@ -198,7 +203,7 @@ def _system(precision: Any, information: ArrayLike | None) -> System:
             raise InputError("the precision must be symmetric, with both triangles given")
         matrix = ((matrix + matrix.T) / 2).tocsr()
         matrix.sum_duplicates()
-    vector = np.zeros(count) if information is None else real(information, "the information")
+    vector = np.zeros(count) if information is None else finite(information, "the information")
     if vector.ndim not in (1, 2) or len(vector) != count or vector.shape[1:] == (0,):
         raise InputError(
             f"the information needs the shape ({count},) or ({count}, sides), not {vector.shape}"

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -14,10 +13,10 @@ from distbp.hmm import passes
 from distbp.hmm.sequences import Sequences
 from distbp.kernels.algebra import Algebra
 from distbp.kernels.simd import MAX_LANES
-from distbp.model.bayesian import ROUNDING
-from distbp.model.potentials import Table
+from distbp.model.arrays import real
+from distbp.model.bayesian import distributions
 from distbp.options import Options
-from distbp.runtime.team import cores
+from distbp.runtime.team import cores, in_parallel
 
 _SAFE = 1e-60  # with no smaller transition, an underflow cannot matter
 _SMALLEST = 1e-80  # parameter with which probabilities are used at all
@@ -212,13 +211,10 @@ class HMM:
             len(bounds) - 1,
         ]
 
-        def part(first: int, last: int) -> Any:
-            return run(bounds[first : last + 1], np.zeros(2 * len(chain.start)), first)
+        def part(k: int) -> Any:
+            return run(bounds[cuts[k] : cuts[k + 1] + 1], np.zeros(2 * len(chain.start)), cuts[k])
 
-        if threads == 1:
-            return [part(*cuts)]
-        with ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(part, cuts, cuts[1:]))
+        return in_parallel(part, range(threads))
 
 
 def _count(
@@ -241,12 +237,9 @@ def _normalised(counts: np.ndarray, old: Any) -> np.ndarray:
 
 
 def _distributions(values: ArrayLike, name: str, axes: int) -> np.ndarray:
-    if Table(values).parameters.ndim != axes or not np.size(values):
+    rows = real(values, name)
+    if rows.ndim != axes or not rows.size:
         raise InputError(
-            f"{name} must have {axes} axes and not be empty; got the shape {np.shape(values)}"
+            f"{name} must have {axes} axes and not be empty; got the shape {rows.shape}"
         )
-    rows = np.array(values, float)
-    sums = rows.sum(axis=-1, keepdims=True)
-    if (wrong := np.abs(sums - 1) > ROUNDING).any():
-        raise InputError(f"each row of {name} must sum to 1; one sums to {sums[wrong][0]:.6g}")
-    return rows / sums
+    return distributions(rows, name)

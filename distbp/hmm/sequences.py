@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
 from distbp.model import flat
-from distbp.model.graph import integers
+from distbp.model.arrays import integers
 from distbp.model.potentials import LogTable
 
 

@@ -26,11 +26,16 @@ def _gzipped(path: PathLike) -> bool:
 
 def read_text(path: PathLike, limit: int = MAX_TEXT) -> str:
     """A UTF-8 file, gzipped if its name says so, with every line ending in a line feed."""
-    chunks, size = [], 0
+    return "".join(read_chunks(path, limit))
+
+
+def read_chunks(path: PathLike, limit: int = MAX_TEXT) -> Iterator[str]:
+    """That text in pieces that fit the processor's cache."""
+    size = 0
     try:
         with (gzip.open if _gzipped(path) else open)(path, "rt", encoding="utf-8-sig") as file:
-            while size <= limit and (chunk := file.read(1 << 24)):
-                chunks.append(chunk)
+            while size <= limit and (chunk := file.read(1 << 18)):
+                yield chunk
                 size += len(chunk)
     except UnicodeDecodeError:
         raise InputError(
@@ -40,7 +45,6 @@ def read_text(path: PathLike, limit: int = MAX_TEXT) -> str:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     if size > limit:
         raise InputError(f"{path}: this format is limited to {limit:,} characters")
-    return "".join(chunks)
 
 
 def check_output(path: PathLike, endings: Collection[str]) -> None:

@@ -60,6 +60,11 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFD", name).casefold()
 
 
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE)
+
+
 class Scanner:
     """A file without its comments, read a statement at a time by patterns that ignore case."""
 
@@ -79,7 +84,7 @@ class Scanner:
         self.at = _GAP.match(self.text, position).end()  # type: ignore[union-attr]
 
     def accept(self, pattern: str) -> re.Match[str] | None:
-        found = re.compile(pattern, re.IGNORECASE).match(self.text, self.at)
+        found = _compiled(pattern).match(self.text, self.at)
         if found:
             self.start = self.at
             self._skip_from(found.end())

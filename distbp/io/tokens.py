@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import IO
 
 import numpy as np
@@ -9,11 +10,12 @@ import pyarrow as pa
 
 from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
-from distbp.io.files import PathLike, read_text
+from distbp.io.files import PathLike, read_chunks
+from distbp.runtime.team import cores, in_parallel
 from partitioner.jit import kernel, uint64
 
 _PART, _SPACE, _COMMENT, _NEWLINE = range(4)
-_SLAB = 1 << 22  # numbers formatted at a time
+_PARSED, _SLAB = 1 << 17, 1 << 18  # numbers parsed and formatted at a time
 
 
 class Tokens:
@@ -22,21 +24,25 @@ class Tokens:
     def __init__(self, path: PathLike, decimals: bool = True) -> None:
         """In a format with `decimals`, a comma between digits may be a decimal comma."""
         self.path = path
-        text = read_text(path)
-        if not text.isascii():
-            text = re.sub(r"[^\S\0-\x7f]|[\u200b\ufeff]", " ", re.sub("[\u2212\u2013]", "-", text))
-        self.heading = text[:4096]  # with its comments
-        data = np.frombuffer(text.encode(), np.uint8)
-        lines = text.count("\n") + 1
-        del text
+        text, lines = bytearray(), 1
+        for chunk in read_chunks(path):
+            if not chunk.isascii():
+                chunk = re.sub(
+                    r"[^\S\0-\x7f]|[\u200b\ufeff]", " ", re.sub("[\u2212\u2013]", "-", chunk)
+                )
+            text += chunk.encode()
+            lines += chunk.count("\n")
+        self.heading = text[:4096].decode(errors="replace")  # with its comments
+        data = np.frombuffer(text, np.uint8)
         classes = np.zeros(256, np.uint8)
         classes[list(b" \t\f\v\x1a;,")], classes[list(b"#%")] = _SPACE, _COMMENT
         classes[ord("\n")] = _NEWLINE
-        # Pages of these that are never written cost nothing.
-        packed, offsets = np.empty(len(data) + 1, np.uint8), np.empty(len(data) // 2 + 3, np.int64)
+        offsets = np.empty(
+            len(data) // 2 + 3, np.int64
+        )  # pages that are never written cost nothing
         self.line_starts = np.empty(lines + 1, np.int64)  # the first token of each line
-        count, comma = _split(data, classes, packed, offsets, self.line_starts)
-        self._packed, self._offsets = packed[: offsets[count]], offsets[: count + 1]
+        count, comma = _split(data, classes, offsets, self.line_starts)
+        self._packed, self._offsets = data[: offsets[count]], offsets[: count + 1]
         buffers = [None, pa.py_buffer(self._offsets), pa.py_buffer(self._packed)]
         self.column = pa.Array.from_buffers(pa.large_string(), count, buffers)
         if decimals and comma >= 0 and not (self._packed == ord(".")).any():
@@ -64,12 +70,22 @@ class Tokens:
     def numbers(self, which: np.ndarray | int = 0, dtype: type = np.float64) -> np.ndarray:
         """The tokens at the positions `which`, in that shape, or all from position `which` on."""
         listed = isinstance(which, np.ndarray)
-        column = self.column.take(to_arrow(np.ravel(which))) if listed else self.column[which:]
-        kind = pa.from_numpy_dtype(dtype)
+        places, kind = np.ravel(which), pa.from_numpy_dtype(dtype)
+        out = np.empty(len(places) if listed else max(len(self) - which, 0), dtype)
+
+        def tokens(start: int, stop: int) -> pa.Array:
+            if listed:
+                return self.column.take(to_arrow(places[start:stop]))
+            return self.column[which + start : which + stop]
+
+        def convert(start: int) -> None:
+            out[start : start + _PARSED] = to_numpy(tokens(start, start + _PARSED).cast(kind))
+
         try:
-            return to_numpy(column.cast(kind)).reshape(np.shape(which) if listed else -1)
+            in_parallel(convert, range(0, len(out), _PARSED))
+            return out.reshape(np.shape(which) if listed else -1)
         except pa.ArrowInvalid:
-            low, high = 0, len(column)
+            column, low, high = tokens(0, len(out)), 0, len(out)
         while high - low > 1:  # Arrow does not say where it failed
             middle = (low + high) // 2
             try:
@@ -77,7 +93,7 @@ class Tokens:
                 low = middle
             except pa.ArrowInvalid:
                 high = middle
-        token = int(np.ravel(which)[low] if listed else which + low)
+        token = int(places[low] if listed else which + low)
         if dtype is np.float64:
             raise self.error(token, f"expected a number, found {self[token]!r}")
         values = self.numbers(which)  # NumPy and MATLAB save whole numbers as 1.0e+00
@@ -109,11 +125,10 @@ class Tokens:
 def _split(
     data: np.ndarray,
     classes: np.ndarray,
-    packed: np.ndarray,
     offsets: np.ndarray,
     line_starts: np.ndarray,
 ) -> tuple[int, int]:
-    """Returns the number of tokens, and the first that a comma joins to a digit, or -1."""
+    """Pack the tokens in place. Returns their number, and the first before a comma and a digit."""
     size, at, kept, count, line, comma = len(data), 0, 0, 0, 0, -1
     offsets[0] = line_starts[0] = 0
     while at < size:
@@ -124,10 +139,10 @@ def _split(
                 at += 1
         elif kind == _PART:
             while at < size and classes[data[uint64(at)]] == _PART:
-                packed[uint64(kept)] = data[uint64(at)]
+                data[uint64(kept)] = data[uint64(at)]
                 kept, at = kept + 1, at + 1
-            if at < size and (data[at] == 37 or (data[at] == 35 and data[at - 1] == 46)):
-                packed[uint64(kept)] = data[at]  # 25% is not 25, and Windows' 1.#INF is not 1
+            if at < size and (data[at] == 37 or (data[at] == 35 and data[kept - 1] == 46)):
+                data[uint64(kept)] = data[at]  # 25% is not 25, and Windows' 1.#INF is not 1
                 kept += 1
             if comma < 0 and at + 1 < size and data[at] == 44 and 48 <= data[at + 1] <= 57:
                 comma = count
@@ -151,19 +166,29 @@ def write_rows(file: IO[bytes], *columns: np.ndarray | str, separator: str = " "
 
     arrays = [column for column in columns if not isinstance(column, str)]
     step = max(1, _SLAB // sum(max(array[:1].size, 1) for array in arrays))
-    for start in range(0, len(arrays[0]), step):
+
+    def lines(start: int) -> bytes:
         fields = [
             column if isinstance(column, str) else _join(column[start : start + step])
             for column in columns
         ]
-        file.write(_join_all(pc.binary_join_element_wise(*fields, separator), "\n") + b"\n")
+        return _join_all(pc.binary_join_element_wise(*fields, separator), "\n") + b"\n"
+
+    _write(file, lines, range(0, len(arrays[0]), step))
 
 
 def write_line(file: IO[bytes], numbers: np.ndarray) -> None:
-    for start in range(0, len(numbers), _SLAB):
+    def words(start: int) -> bytes:
         text = to_arrow(numbers[start : start + _SLAB]).cast(pa.string())
-        file.write(b" " * (start > 0) + _join_all(text, " "))
+        return b" " * (start > 0) + _join_all(text, " ")
+
+    _write(file, words, range(0, len(numbers), _SLAB))
     file.write(b"\n")
+
+
+def _write(file: IO[bytes], formatted: Callable[[int], bytes], starts: range) -> None:
+    for first in range(0, len(starts), 4 * cores()):
+        file.writelines(in_parallel(formatted, starts[first : first + 4 * cores()]))
 
 
 def _join(rows: np.ndarray) -> pa.Array:

@@ -28,6 +28,7 @@ class Algebra(Format):
     vectors: int = 0  # in every message, if that is 1 or 2
     band: int = 0  # the widest, if all factors are attractive, narrow and of one power
     squared: bool = False  # that power is 2
+    hubs: bool = False  # whether, in probabilities, products of many messages go by logarithms
 
 
 @inline

@@ -15,9 +15,11 @@ from distbp.kernels.elementary import exp, log
 from distbp.kernels.layout import Layout
 from distbp.kernels.parity import sum_of_bits
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, kernel, overload, prefetch, uint64
+from partitioner.jit import inline, int64, kernel, overload, prefetch, uint32, uint64
 
 # Columns of `terms`: where the partner's message starts, its states, the kind, the parameters.
+# For a *wide* table, of three variables or more, SIZE is its entries and ORIGIN a row past the
+# slots' own, from which the other variables' origins and sizes are listed, two to a row.
 ORIGIN, SIZE, KIND, TABLE = range(4)
 # A kind holds the arity in its low bits; a dense table has no others.
 ARITY = 0xFF
@@ -51,24 +53,33 @@ def contract(
 
 
 @inline
+def _member(state: Any, listed: int, k: int) -> tuple[int, int]:
+    """The ORIGIN and SIZE of the k-th other variable of a wide table."""
+    row, column = uint64(listed + (k >> 1)), uint64(2 * (k & 1))
+    return int64(state.terms[row, column]), int64(state.terms[row, column + uint64(1)])
+
+
+@inline
 def _table_message(
     algebra: Algebra, layout: Layout, state: Any, slot: int, states: int, out: int
 ) -> None:
-    weights, origin = state.previous, int64(state.terms[slot, ORIGIN])
-    rows, member = int64(state.terms[slot, SIZE]), slot
-    # The outer product of the others' messages grows in alternate halves of the workspace.
-    for step in range(int64(state.terms[slot, KIND]) - 2):
-        member = int64(layout.partner[member])
-        size, half = int64(state.terms[member, SIZE]), (step & 1) * (len(state.workspace) // 2)
-        for i in range(rows):
-            weight = simd.splat(algebra, weights[uint64(origin + i)])
-            for s in range(0, width_of(algebra, size), algebra.lanes):
-                n = simd.load(algebra, state.previous, state.terms[member, ORIGIN] + s)
-                simd.store(state.workspace, half + i * size + s, times(algebra, weight, n))
-        weights, origin, rows = state.workspace, half, rows * size
+    origin, rows = int64(state.terms[slot, ORIGIN]), int64(state.terms[slot, SIZE])
+    tables, table = state.tables, int64(state.terms[slot, TABLE])
+    others = int64(state.terms[slot, KIND]) - 1
+    if others > 1:
+        listed, entries = origin, uint32(rows)
+        # One leading axis after another is summed out, into alternate halves of the workspace.
+        for k in range(others - 1):
+            origin, rows = _member(state, listed, k)
+            entries, half = uint32(entries // uint32(rows)), (k & 1) * (len(state.workspace) >> 1)
+            for s in range(0, entries, algebra.lanes):
+                part = contract(algebra, state.previous, origin, rows, tables, table + s, entries)
+                simd.store(state.workspace, half + s, part)
+            simd.store(state.workspace, half + entries, zero(algebra))
+            tables, table = state.workspace, half
+        origin, rows = _member(state, listed, others - 1)
     for s in range(0, width_of(algebra, states), algebra.lanes):
-        table = state.terms[slot, TABLE] + s
-        m = contract(algebra, weights, origin, rows, state.tables, table, states)
+        m = contract(algebra, state.previous, origin, rows, tables, table + s, states)
         simd.store(state.scratch, out + s, m)
 
 
@@ -161,13 +172,18 @@ def log_row(algebra: Algebra, state: Any, slot: int, other: int, states: int, s:
 @inline
 def prefetch_inputs(layout: Layout, state: Any, slot: int, ahead: int) -> None:
     """Ask for what the message `ahead` slots further on will read."""
-    last = len(state.terms) - 1
+    last = len(layout.partner) - simd.MAX_LANES - 1
     later = uint64(min(max(slot + ahead, 0), last))
-    prefetch(state.previous, state.terms[later, ORIGIN])
     prefetch(state.tables, state.terms[later, TABLE])
     prefetch(state.tables, state.terms[later, TABLE] + 16)
     prefetch(state.terms, 4 * (slot + 2 * ahead))
-    if state.terms[later, KIND] & ARITY > 2:
+    origin, kind = int64(state.terms[later, ORIGIN]), int64(state.terms[later, KIND])
+    if 2 < kind <= ARITY:
+        for k in range(kind - 1):
+            prefetch(state.previous, _member(state, origin, k)[0])
+        return
+    prefetch(state.previous, origin)
+    if kind == PARITY:
         prefetch(state.previous, state.terms[layout.partner[later], ORIGIN])
         prefetch(state.terms, 4 * layout.partner[uint64(min(max(slot + 2 * ahead, 0), last))])
 
@@ -215,6 +231,26 @@ def link_terms(
             terms[slot, SIZE] = size if last else terms[following, SIZE]
             terms[slot, KIND], terms[slot, TABLE] = kind, entries
             slot = following
+
+
+@kernel
+def list_members(
+    first_slots: np.ndarray, partner: np.ndarray, arity: int, rows: np.ndarray, terms: np.ndarray
+) -> None:
+    """After `link_terms`, for wide tables: write each slot's list at rows[slot]."""
+    for factor in range(len(first_slots)):
+        _prefetch_rings(first_slots, factor, partner, terms)
+        slot, entries = first_slots[factor], 1
+        for _ in range(arity):
+            member, entries = slot, entries * terms[slot, SIZE]
+            for k in range(arity - 1):
+                terms[rows[slot] + (k >> 1), 2 * (k & 1)] = terms[member, ORIGIN]
+                terms[rows[slot] + (k >> 1), 2 * (k & 1) + 1] = terms[member, SIZE]
+                member = partner[member]
+            slot = partner[slot]
+        for _ in range(arity):
+            terms[slot, ORIGIN], terms[slot, SIZE] = rows[slot], entries
+            slot = partner[slot]
 
 
 @kernel

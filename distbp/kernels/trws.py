@@ -197,6 +197,9 @@ def _visit_chunk(
             origin = state.terms[uint64(near + lane + j * count), ORIGIN]
             for s in range(0, min(width, 128), 16):
                 prefetch(state.previous, origin + s)
+            if mask != LATER:  # outside a grid, the other end lies anywhere
+                prefetch(state.previous, origin + width - 1)
+                prefetch(state.terms, 4 * layout.partner[uint64(near + lane + j * count)])
         gain, chosen = _visit(
             algebra, layout, state, slots, mask, first + lane, unary, states, forward, checking
         )

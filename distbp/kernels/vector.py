@@ -8,7 +8,7 @@ that leave out one factor come from prefixes and suffixes, so nothing is ever di
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,10 +29,11 @@ from distbp.kernels.algebra import (
 from distbp.kernels.factors import ARITY, KIND, factor_message, prefetch_inputs
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, kernel, prefetch, uint64
+from partitioner.jit import inline, int64, kernel, overload, prefetch, uint64
 
 # An entry that falls when its state is already this far below the best has settled.
 _NEGLIGIBLE = -100.0
+HUB = 16  # a variable with more factors than this
 
 
 class VectorState(NamedTuple):
@@ -87,6 +88,40 @@ def _bethe_terms(algebra: Algebra, layout: Layout, state: VectorState, chunk: in
     return log_z
 
 
+def _hub_products(
+    algebra: Algebra, state: VectorState, chunk: int, degree: int, width: int, beliefs: np.ndarray
+) -> float:
+    """The beliefs and the new n, where the plain product could leave the range of a float.
+
+    In probabilities no m is zero, so it can be divided out. Returns the log of the beliefs' scale.
+    """
+    unary, scratch, removed = state.unary_start[chunk], state.scratch, 0.0
+    row = state.unary_start[chunk + 1] - unary
+    for start in range(0, row, width):
+        for s in range(start, start + width, algebra.lanes):
+            total = simd.load(algebra, state.unary, unary + s)
+            for first in range(0, degree, HUB):
+                product = one(algebra)
+                for j in range(first, min(first + HUB, degree)):
+                    product = product * simd.load(algebra, scratch, j * row + s)
+                total = total + to_log(algebra, product)
+            simd.store(beliefs, s, total)
+        peak = peak_of(algebra, beliefs, start, width)
+        removed += peak
+        for s in range(start, start + width, algebra.lanes):
+            belief = from_log(algebra, simd.load(algebra, beliefs, s) - peak)
+            simd.store(beliefs, s, belief)
+            for j in range(degree):
+                m = simd.maximum(simd.load(algebra, scratch, j * row + s), 1e-300)  # for padding
+                simd.store(scratch, (degree + j) * row + s, belief / m)
+    return removed
+
+
+@overload(_hub_products)
+def _only_with_hubs(algebra: Any, *rest: Any) -> Any:
+    return _hub_products if algebra.constants["hubs"] else lambda algebra, *rest: 0.0
+
+
 def update_chunk(
     algebra: Algebra,
     layout: Layout,
@@ -114,7 +149,10 @@ def update_chunk(
         prefetch(state.previous, state.message_start[chunk] + (k + ahead) * width)
         factor_message(algebra, layout, state, first + k, states, k * width)
 
-    for s in range(0, row, algebra.lanes):
+    hub, log_z = algebra.hubs and degree > HUB, 0.0
+    if hub:
+        log_z = _hub_products(algebra, state, chunk, degree, width, beliefs[belief:])
+    for s in range(0, 0 if hub else row, algebra.lanes):
         product = from_log(algebra, simd.load(algebra, state.unary, unary + s))
         for j in range(degree):
             simd.store(scratch, cavities + j * row + s, product)
@@ -149,9 +187,8 @@ def update_chunk(
                         new = damp(algebra, new, old, damping)
                     simd.store(state.messages, state.message_start[chunk] + at + s, new)
 
-    log_z = 0.0
     if checking and not algebra.maximising:
-        log_z = _bethe_terms(algebra, layout, state, chunk)
+        log_z += _bethe_terms(algebra, layout, state, chunk)
     return changes, log_z, -1
 
 

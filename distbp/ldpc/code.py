@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -15,9 +14,9 @@ from distbp.kernels.layout import padded
 from distbp.ldpc import decoder
 from distbp.ldpc.encoder import Encoder
 from distbp.model import flat
-from distbp.model.graph import integers
+from distbp.model.arrays import integers, rectangular, sparse_matrix
 from distbp.options import Options
-from distbp.runtime.team import cores
+from distbp.runtime.team import cores, in_parallel
 
 RULES, SCHEDULES = ("sum-product", "min-sum"), ("layered", "flooding")
 MAX_EDGES = 2**27  # and as many bits and checks
@@ -37,15 +36,9 @@ class Code:
     """`matrix` is (checks, bits) of zeros and ones. `punctured` bits are not transmitted."""
 
     def __init__(self, matrix: Any, punctured: ArrayLike = ()) -> None:
-        from scipy import sparse
-
-        if (
-            np.ndim(matrix) != 2
-            or not 0 < min(np.shape(matrix)) <= max(np.shape(matrix)) <= MAX_EDGES
-        ):
-            raise InputError(f"a parity-check matrix has 1 to {MAX_EDGES:,} rows and columns")
-        given = sparse.csr_array(matrix, copy=True)
-        given.check_format()
+        given = sparse_matrix(matrix, "a parity-check matrix", MAX_EDGES).copy()
+        if not min(given.shape):
+            raise InputError("a parity-check matrix must not be empty")
         given.sum_duplicates()
         given.eliminate_zeros()
         if (given.data != 1).any() or given.nnz > MAX_EDGES:
@@ -64,7 +57,7 @@ class Code:
         """Entries shift an identity right; -1 is zeros. `punctured` lists block columns."""
         from scipy import sparse
 
-        shifts = integers(base, "shifts")
+        shifts, lifting = integers(base, "shifts"), int(integers(lifting, "the lifting size"))
         if (
             shifts.ndim != 2
             or shifts.min(initial=0) < -1
@@ -82,7 +75,8 @@ class Code:
         matrix = sparse.csr_array(
             (np.ones(turned.size, np.uint8), places), np.multiply(shifts.shape, lifting)
         )
-        return cls(matrix, integers(punctured, "block columns").reshape(-1, 1) * lifting + steps)
+        blocks = integers(punctured, "block columns").reshape(-1, 1).clip(-1, shifts.shape[1])
+        return cls(matrix, blocks * lifting + steps)
 
     def __repr__(self) -> str:
         return f"Code({self.n:,} bits, {self.checks:,} checks)"
@@ -153,24 +147,22 @@ class Code:
             min(max_iterations, 2**24),
         )
 
-        def run(first: int, last: int) -> None:
-            part = decoder.Frames(*(array[first:last] for array in frames))
-            decoder.decode(algebra, *self._edges, part, self._lanes(algebra.lanes), *how)
-
         worthwhile = min(count // 16, count * len(self._edges[1]) // _THREAD_WORK)
         threads = min(workers or cores(), worthwhile) if worthwhile else 1
-        if (parts := threads + count // _MOST_FRAMES) == 1:
-            run(0, count)
-        else:
-            cuts = [count * part // parts for part in range(parts + 1)]
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(run, cuts, cuts[1:]))
+        parts = threads + count // _MOST_FRAMES
+
+        def run(part: int) -> None:
+            own = slice(count * part // parts, count * (part + 1) // parts)
+            share = decoder.Frames(*[array[own] for array in frames])
+            decoder.decode(algebra, *self._edges, share, self._lanes(algebra.lanes), *how)
+
+        in_parallel(run, range(parts), threads)
         found = ((frames.posterior < 0).view(np.uint8), *frames[2:])
         single = np.ndim(llr) == 1 and (syndrome is None or np.ndim(syndrome) == 1)
         return Decoded(*(array[0] if single else array for array in found))
 
     def _ratios(self, llr: ArrayLike) -> np.ndarray:
-        given = np.atleast_2d(llr)
+        given = np.atleast_2d(rectangular(llr, "llr"))
         if given.dtype.kind not in "fi" or given.shape[1:] not in (
             (self.n,),
             (self.n - len(self.punctured),),
@@ -196,7 +188,7 @@ class Code:
 
 
 def _bits(given: ArrayLike, width: int, what: str) -> np.ndarray:
-    bits = np.atleast_2d(given)
+    bits = np.atleast_2d(rectangular(given, what))
     if (
         bits.shape[1:] != (width,)
         or bits.dtype.kind not in "biuf"

@@ -9,21 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
+from distbp.model.arrays import finite
 from distbp.model.graph import MAX_ARITY, FactorGraph, checked_scopes
 from distbp.model.potentials import LogTable
 
 MAX_TABLE = 2**26  # entries of one factor
-
-
-def finite(values: Any, what: str) -> np.ndarray:
-    """A float64 copy."""
-    try:
-        array = np.asarray(values).astype(np.float64, order="C", casting="same_kind")
-    except (TypeError, ValueError):
-        raise InputError(f"{what} must be an array of real numbers") from None
-    if not np.abs(array).max(initial=0) < 1e100:
-        raise InputError(f"{what} must be finite, and below 1e100 in size")
-    return array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,8 +19,9 @@ from distbp.learn.features import Features, LogLinear, Space
 from distbp.learn.objective import BATCH_VARIABLES, Objective, Value, runs, settings
 from distbp.learn.result import Fit
 from distbp.model import flat
+from distbp.model.arrays import integers
 from distbp.model.evidence import Observations
-from distbp.model.graph import FactorGraph, integers
+from distbp.model.graph import FactorGraph
 from distbp.model.groups import merge
 from distbp.options import Options
 
@@ -28,6 +29,7 @@ Models = LogLinear | Sequence[LogLinear]
 Weights = Mapping[str, ArrayLike]
 
 _BELIEF_TOLERANCE = 1e-7  # a line search cannot work through the noise of float32 messages
+_COUNTED = 1 << 22  # entries
 _FLAT = 1e-5  # a gradient, per observed state, at which a failed line search is still the optimum
 
 
@@ -154,7 +156,8 @@ class _Data:
         if len(models) != len(states) or not len(models):
             raise InputError(f"there are {len(models)} models, and states for {len(states)}")
         self.space, self.size, self._constant = Space(models), 0, 0.0
-        self._counts = np.zeros(self.space.size)
+        self._counts, self._waiting = np.zeros(self.space.size), 0
+        self._seen: dict[Any, list[tuple[Features, np.ndarray]]] = collections.defaultdict(list)
         self._examples: dict[int, list[_Example]] = collections.defaultdict(list)  # by weight
         for number, (model, given) in enumerate(zip(models, states, strict=True)):
             graph, terms = model.graph, self.space.terms(model)
@@ -167,6 +170,7 @@ class _Data:
                 rows, counts = np.unique(samples[~whole], axis=0, return_counts=True)
                 for row, count in zip(rows, counts.tolist(), strict=True):
                     self._examples[count].append(_Example(number, graph, terms, row))
+        self._count()
 
     def _observe(
         self, graph: FactorGraph, terms: list[Features], columns: np.ndarray, number: int
@@ -181,8 +185,18 @@ class _Data:
             entries = np.arange(len(term.scopes))[:, None]
             for variables, count in zip(term.scopes.T, term.states, strict=True):
                 entries = entries * count + columns[variables]
-            seen = np.bincount(entries.ravel(), minlength=term.entries)
-            term.add_expectation(seen.astype(float), self._counts)
+            self._seen[term.kind].append((term, np.bincount(entries.ravel(), None, term.entries)))
+            self._waiting += term.entries
+        if self._waiting > _COUNTED:
+            self._count()
+
+    def _count(self) -> None:
+        """Many terms at a time, since each call touches all of their weights."""
+        while self._seen:
+            terms, seen = zip(*self._seen.popitem()[1], strict=True)
+            joined = Features.join(terms, [0] * len(terms))
+            joined.add_expectation(np.concatenate(seen, dtype=float), self._counts)
+        self._waiting = 0
 
     def objective(self, options: Options) -> Objective:
         batches = [

@@ -12,9 +12,9 @@ from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
 from distbp.hmm import HMM
 from distbp.io.files import PathLike, check_output, writing
-from distbp.learn.features import finite
 from distbp.learn.result import Fit
 from distbp.model import flat
+from distbp.model.arrays import finite
 from distbp.model.bayesian import BayesianNetwork
 
 FORMAT, VERSION = "distbp-learned", 1

@@ -3,7 +3,8 @@
 Without zeros, a factor's message spans no more than its table does: R, in logarithms. The product
 of a variable's messages spans at most S, the sum of its factors' R. An entry more than R plus the
 precision below the largest cannot affect the next message, so probabilities are exact to rounding
-whenever S + R + precision fits the exponent range. All other models run in logarithms.
+whenever S + R + precision fits the exponent range. If that holds for a few factors at a time, hubs
+add up the logarithms of such products. All other models run in logarithms.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ import numpy as np
 
 from distbp.kernels.algebra import LOG_FLOOR, Algebra
 from distbp.kernels.distances import NARROW
+from distbp.kernels.vector import HUB
 from distbp.loopy.structure import Factors, Structure
 from distbp.model.potentials import Truncated
 
@@ -137,7 +139,9 @@ def choose(profiles: Sequence[Profile], maximising: bool, tolerance: float) -> A
 
     candidates = [] if maximising else [32, 64] if coarse else [64]
     fitting = [b for b in candidates if _fits(b, strength, spread) and growth <= _RANGE[b]]
-    bits, logarithmic = (fitting[0], False) if fitting else (64, True)
+    hubs = not (fitting or maximising or binary) and _fits(64, HUB * spread, spread)
+    hubs = hubs and all(HUB * shard.growth <= _RANGE[64] * shard.degree for shard in profiles)
+    bits, logarithmic = (fitting[0], False) if fitting else (64, not hubs)
 
     floor = -(spread + _PRECISION[bits])
     if not logarithmic:
@@ -146,4 +150,5 @@ def choose(profiles: Sequence[Profile], maximising: bool, tolerance: float) -> A
         floor = LOG_FLOOR
     if binary:
         return Arithmetic(Algebra(bits, max(_LANES), logarithmic, maximising), True, floor)
-    return Arithmetic(_vector_algebra(profiles, bits, logarithmic, maximising), False, floor)
+    algebra = _vector_algebra(profiles, bits, logarithmic, maximising)
+    return Arithmetic(dataclasses.replace(algebra, hubs=hubs), False, floor)

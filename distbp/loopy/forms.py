@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distbp.kernels import binary, factors, vector
+from distbp.kernels import binary, factors, joints, vector
 from distbp.kernels.simd import MAX_LANES
 from distbp.loopy import terms
 from distbp.loopy.arithmetic import Arithmetic
@@ -38,8 +38,8 @@ class Form(abc.ABC):
         """The per-state column of probabilities, as of the last check."""
 
     @abc.abstractmethod
-    def log_messages(self, group: Factors) -> list[np.ndarray]:
-        """For each axis, (factors, states): what the variables send to the original factors."""
+    def log_messages(self, group: Factors) -> np.ndarray:
+        """(factors, arity, states): what the variables send to the original factors."""
 
     def logarithms(self, values: np.ndarray) -> np.ndarray:
         values = values.astype(np.float64)
@@ -102,10 +102,10 @@ class BinaryForm(Form):
         binary.read_beliefs(self.algebra, self.layout, self.state, out)
         return out.ravel()
 
-    def log_messages(self, group: Factors) -> list[np.ndarray]:
+    def log_messages(self, group: Factors) -> np.ndarray:
         ratios = self.logarithms(self.state.messages[self.structure.slots_of(group)])
         ratios -= _split_binary(group)[2]
-        return list(np.stack((np.zeros_like(ratios), ratios), axis=-1))
+        return np.stack((np.zeros_like(ratios.T), ratios.T), axis=-1)
 
 
 def _split_binary(group: Factors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -154,12 +154,13 @@ class VectorForm(Form):
         vector.read_beliefs(self.algebra, self.layout, self.state, self._offsets, out)
         return out
 
-    def log_messages(self, group: Factors) -> list[np.ndarray]:
-        axes = []
-        for slots in self.structure.slots_of(group):
-            starts, _, chunks = self.locate(slots)
-            counts = self.layout.chunk_states[chunks, None]
-            states = np.arange(counts.max())
-            values = self.state.messages[starts[:, None] + np.minimum(states, counts - 1)]
-            axes.append(np.where(states < counts, self.logarithms(values), -np.inf))
-        return axes
+    def log_messages(self, group: Factors) -> np.ndarray:
+        slots, layout = self.structure.slots_of(group), self.layout
+        chunks = np.arange(len(layout.chunk_degree), dtype=np.uint32).repeat(
+            np.diff(layout.chunk_slot)
+        )[slots]
+        shape = (*slots.T.shape, layout.chunk_states[chunks].max())
+        out = np.full(shape, -np.inf if self.algebra.logarithmic else 0.0)
+        joints.take_messages(layout, self.message_start, self.state.messages, slots, chunks, out)
+        with np.errstate(divide="ignore"):
+            return out if self.algebra.logarithmic else np.log(out, out=out)

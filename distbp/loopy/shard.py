@@ -192,7 +192,7 @@ class LoopyShard:
     def beliefs(self) -> np.ndarray:
         return self._ready.beliefs()
 
-    def log_messages(self) -> dict[int, list[np.ndarray]]:
+    def log_messages(self) -> dict[int, np.ndarray]:
         """By group, what the variables send to the factors."""
         return {f.number: self._ready.log_messages(f) for f in self._structure.factors}
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from distbp.errors import ContradictionError
 from distbp.io.checkpoints import fingerprint
+from distbp.kernels import joints
 from distbp.loopy import placement, search, splitting
 from distbp.loopy.pieces import Cutter, Piece
 from distbp.model.evidence import Observations
@@ -145,38 +146,30 @@ class GraphSource:
         return Assignment.of(self._graph, states, value, bound, flagged(finish(), value))
 
     def _factor_beliefs(
-        self, messages: list[dict[int, list[np.ndarray]]], beliefs: Beliefs
+        self, messages: list[dict[int, np.ndarray]], beliefs: Beliefs
     ) -> list[np.ndarray]:
         """b(x) is proportional to psi(x) times the product of the messages that reach it."""
         merged = []
         for number, group in enumerate(self._groups):
             tables = group.log_tables(self._graph.offsets)
-            joint = np.broadcast_to(tables, (len(group), *tables.shape[1:])).copy()
-            routes = self._division.route(group)
-            for axis, size in enumerate(joint.shape[1:]):
-                sent = np.full((len(group), size), -np.inf)
-                for rows, shard in zip(routes, messages, strict=True):
-                    if len(rows):
-                        sent[rows, : shard[number][axis].shape[1]] = shard[number][axis]
-                # Messages may hold a tiny floor in place of a zero.
-                sent[beliefs[group.scopes[:, axis]] == 0] = -np.inf
-                np.moveaxis(joint, axis + 1, 0)[...] += sent.T.reshape(
-                    size, -1, *[1] * (group.arity - 1)
-                )
-            merged.append(_normalise(joint))
-        joints = []
+            joint, shape = np.empty((len(group), *tables.shape[1:])), np.array(tables.shape[1:])
+            sent = np.full((len(group), group.arity, shape.max()), -np.inf)
+            for routed, shard in zip(self._division.route(group), messages, strict=True):
+                if len(routed):
+                    sent[routed, :, : shard[number].shape[2]] = shard[number]
+            flat = joint.reshape(len(group), -1)
+            given = (group.scopes, shape, sent, beliefs.offsets, beliefs.values)
+            joints.log_beliefs(np.ascontiguousarray(tables).reshape(len(tables), -1), *given, flat)
+            joints.normalise(np.exp(flat, out=flat))
+            merged.append(joint)
+        found = []
         for number, group in enumerate(self._graph.groups):
             if number in self._places:
                 joined, span = self._places[number]
-                index: list[slice] = [span, *map(slice, group.shape(self._graph.offsets))]
-                joints.append(merged[joined][tuple(index)])
+                whole = len(group) == len(merged[joined])
+                sizes = () if whole else group.shape(self._graph.offsets)
+                index: list[slice] = [span, *map(slice, sizes)]
+                found.append(merged[joined][tuple(index)])
             else:
-                joints.append(beliefs[group.scopes[:, 0]])
-        return joints
-
-
-def _normalise(logs: np.ndarray) -> np.ndarray:
-    axes = tuple(range(1, logs.ndim))
-    top = logs.max(axis=axes, keepdims=True)
-    weights = np.exp(logs - np.where(top > -np.inf, top, 0))
-    return weights / np.maximum(weights.sum(axis=axes, keepdims=True), 1)
+                found.append(beliefs[group.scopes[:, 0]])
+        return found

@@ -26,7 +26,7 @@ def array(size: int, algebra: Algebra) -> np.ndarray:
 def workspace(structure: Structure, algebra: Algebra) -> np.ndarray:
     products = [f.parameters[0].size for f in structure.factors if f.arity > 2]
     widest = widths(structure.layout.chunk_states, algebra).max(initial=0)
-    return array(2 * max([*products, 2 * widest]) + MAX_LANES, algebra)
+    return array(2 * (max([*products, 2 * widest]) + MAX_LANES), algebra)
 
 
 def build(
@@ -34,12 +34,19 @@ def build(
 ) -> tuple[np.ndarray, np.ndarray]:
     """(terms, tables). Unshared tables follow their slots' order, so sweeps stream them."""
     layout, own, groups = structure.layout, structure.slots, structure.factors
-    terms = np.empty((layout.chunk_slot[-1], 4), np.uint32)
+    contents, slots = [_content(group, algebra) for group in groups], int(layout.chunk_slot[-1])
+    wide = [f for f, (kind, *_) in zip(groups, contents, strict=True) if 2 < kind <= factors.ARITY]
+    check_size(rows := slots + sum(len(f.first_slots) * f.arity * (f.arity // 2) for f in wide))
+    terms = np.empty((rows, 4), np.uint32)
     factors.describe_slots(layout, message_start, terms)
-    contents = [_content(group, algebra) for group in groups]
     for group, (kind, parameters, *_) in zip(groups, contents, strict=True):
         space = 0 if group.shared else parameters.shape[1]
         factors.link_terms(group.first_slots, layout.partner, group.arity, kind, space, terms)
+    if wide:
+        kinds = terms[:slots, factors.KIND]
+        lists = slots + starts(np.where((kinds > 2) & (kinds <= factors.ARITY), kinds // 2, 0))
+        for group in wide:
+            factors.list_members(group.first_slots, layout.partner, group.arity, lists, terms)
     places = starts(terms[:own, factors.TABLE])
     sizes = [rotations.size * f.shared for f, (*_, rotations) in zip(groups, contents, strict=True)]
     shared = places[-1] + starts(np.array(sizes, np.int64))

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
+from distbp.model.arrays import real
 from distbp.model.graph import FactorGraph
-from distbp.model.potentials import Table
+from distbp.model.groups import FactorGroup
+from distbp.model.potentials import LogTable, Table
 
 Node = int | str
 ROUNDING = 1e-4  # rows that miss a sum of one by more than this are not probabilities
@@ -20,7 +22,7 @@ class BayesianNetwork(FactorGraph):
     def __init__(self) -> None:
         super().__init__()
         self._tables: dict[int, tuple[tuple[int, ...], np.ndarray]] = {}  # parents, probabilities
-        self._mothers: set[int] = set()  # the variables that have children
+        self._children: dict[int, Any] = {}  # linked lists, which snapshots can share
 
     def __repr__(self) -> str:
         arcs = sum(len(parents) for parents, _ in self._tables.values())
@@ -37,9 +39,11 @@ class BayesianNetwork(FactorGraph):
     ) -> int:
         """Add a variable with these states, whose parents exist already. Returns its id."""
         ids = self._ids_of(parents)
+        if len(set(ids)) < len(ids):
+            raise InputError(f"the parents of {name} repeat a variable")
         probabilities = self._checked(name, [*map(self._count_of, ids), len(states)], table)
         variable = int(self.add_variables((), names=name, labels=list(states)))
-        self.set_table(variable, probabilities, ids)
+        self._attach(variable, ids, probabilities)
         return variable
 
     def set_table(self, variable: Node, table: ArrayLike, parents: Sequence[Node] = ()) -> None:
@@ -48,13 +52,20 @@ class BayesianNetwork(FactorGraph):
         title = self.title(child)
         if child in self._tables:
             raise InputError(f"{title} has two tables")
-        if child in ids or (child in self._mothers and child in self._ancestors(ids)):
+        if len(set(ids)) < len(ids):
+            raise InputError(f"the parents of {title} repeat a variable")
+        if self._leads_to(child, ids):
             raise InputError(f"the parents of {title} would make it its own ancestor")
-        probabilities = self._checked(title, list(map(self._count_of, [*ids, child])), table)
-        self.add_factors([[*ids, child]], Table(probabilities))
+        self._attach(child, ids, self._checked(title, [*map(self._count_of, [*ids, child])], table))
+
+    def _attach(self, child: int, parents: list[int], probabilities: np.ndarray) -> None:
+        with np.errstate(divide="ignore"):
+            logs = np.log(probabilities[None])
+        self.groups.append(FactorGroup(np.array([[*parents, child]], np.uint32), LogTable, logs))
         probabilities.flags.writeable = False
-        self._tables[child] = (tuple(ids), probabilities)
-        self._mothers.update(ids)
+        self._tables[child] = (tuple(parents), probabilities)
+        for parent in parents:
+            self._children[parent] = (child, self._children.get(parent))
 
     def set_factors(self, group: int, potential: Any) -> None:
         raise InputError("the tables of a Bayesian network are set once; build another network")
@@ -129,32 +140,47 @@ class BayesianNetwork(FactorGraph):
     def _ids_of(self, nodes: Sequence[Node]) -> list[int]:
         if isinstance(nodes, str):
             nodes = [nodes]
-        if all(isinstance(node, int) and 0 <= node < self.num_variables for node in nodes):
-            return list(nodes)  # type: ignore[arg-type]
+        ids = [self._ids.get(node) if isinstance(node, str) else node for node in nodes]
+        if all(isinstance(found, int) and 0 <= found < self._count for found in ids):
+            return ids  # type: ignore[return-value]
         return self.ids(np.array(nodes, object)).tolist()
 
     def _count_of(self, variable: int) -> int:
         return int(self._offsets[variable + 1] - self._offsets[variable])
 
-    def _ancestors(self, variables: Sequence[int]) -> set[int]:
-        reached, waiting = set(variables), list(variables)
-        while waiting:
-            parents = self._tables.get(waiting.pop(), ((),))[0]
-            waiting += set(parents) - reached
-            reached.update(parents)
-        return reached
+    def _leads_to(self, variable: int, targets: list[int]) -> bool:
+        """Searches from both ends in turn, so that the smaller side bounds the time."""
+        above, below = set(targets), {variable}
+        up, down = list(above), [variable]
+        while up and down and variable not in above:
+            parents = set(self._tables.get(up.pop(), ((),))[0]) - above
+            above |= parents
+            up += parents
+            link = self._children.get(down.pop())
+            while link:
+                child, link = link
+                if child in above:
+                    return True
+                down += {child} - below
+                below.add(child)
+        return variable in above
 
     @staticmethod
     def _checked(title: str, shape: list[int], table: ArrayLike) -> np.ndarray:
-        if Table(table).parameters.shape != tuple(shape):
+        probabilities = real(table, "potentials")
+        if probabilities.shape != tuple(shape) or not probabilities.size:
             raise InputError(
                 f"the table of {title} needs the shape {tuple(shape)}, parents first; "
-                f"got {np.shape(table)}"
+                f"got {probabilities.shape}"
             )
-        probabilities = np.asarray(table, float)
-        sums = probabilities.sum(axis=-1, keepdims=True)
-        if (wrong := np.abs(sums - 1) > ROUNDING).any():
-            raise InputError(
-                f"a row of the table of {title} sums to {sums[wrong][0]:.6g}, not to 1"
-            )
-        return probabilities / sums
+        return distributions(probabilities, f"the table of {title}")
+
+
+def distributions(values: np.ndarray, what: str) -> np.ndarray:
+    """Check that the last axis holds probabilities, and remove the rounding from their sums."""
+    if not 0 <= np.minimum.reduce(values, None) <= np.maximum.reduce(values, None) < 1e300:
+        Table(values)  # says which entry is wrong
+    sums = np.add.reduce(values, -1, keepdims=True)
+    if (wrong := np.abs(sums - 1) > ROUNDING).any():
+        raise InputError(f"a row of {what} sums to {sums[wrong][0]:.6g}, not to 1")
+    return values / sums

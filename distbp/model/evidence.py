@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
 from distbp.kernels import rows
-from distbp.model.graph import FactorGraph, integers
+from distbp.model.arrays import integers, rectangular
+from distbp.model.graph import FactorGraph
 from distbp.model.potentials import LogTable, Table
 
 # A mapping from variables to states or likelihoods; a pair (variables, states or a table of
@@ -26,6 +27,7 @@ class Observations:
         self.likelihoods: list[tuple[np.ndarray, ...]] = []  # ids, logarithms (1 or ids, states)
         variables, states = self._split(evidence)
         ids = graph.ids(variables)
+        states = rectangular(states, "observed states")
         try:
             given = np.broadcast_to(states, ids.shape).ravel()
         except ValueError:
@@ -73,7 +75,7 @@ class Observations:
         if isinstance(evidence, Mapping):
             observed = {}
             for variable, value in evidence.items():
-                if isinstance(value, LogTable) or np.ndim(value) > 0:
+                if isinstance(value, LogTable) or rectangular(value, "likelihoods").ndim > 0:
                     table = value if isinstance(value, LogTable) else Table(value)
                     self.likelihoods.append(self._graph.unary_rows(variable, table))
                 else:

@@ -3,7 +3,7 @@
 import bisect
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import ContradictionError, InputError
 from distbp.kernels import rows
+from distbp.model.arrays import integers, rectangular
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import LogTable, Parity, Potential, Truncated
 
@@ -18,17 +19,6 @@ MAX_VARIABLES = 2**31 - 1
 MAX_STATES = 2**20  # of one variable
 MAX_TOTAL_STATES = 2**33  # of all variables together
 MAX_ARITY = 60  # of a table: NumPy's arrays have up to 64 axes
-
-
-def integers(values: Any, what: str) -> np.ndarray:
-    """`values` as int64, refusing whatever would have to be rounded."""
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise InputError(f"{what} must form a rectangular array") from None
-    if array.size and array.dtype.kind not in "iu":
-        raise InputError(f"{what} must be integers, not {array.dtype.name}")
-    return array.astype(np.int64, order="C", copy=False)
 
 
 class FactorGraph:
@@ -126,7 +116,8 @@ class FactorGraph:
                 raise InputError(f"labels {list(run)} do not match the number of states")
         new_ids = self._new_names(names, count)
 
-        distinct = counts[:1] if counts.strides == (0,) else np.flatnonzero(np.bincount(counts))
+        alike = count == 1 or counts.strides == (0,)
+        distinct = counts[:1] if alike else np.flatnonzero(np.bincount(counts))
         end = self._offsets[first]
         total = end + (distinct[0] * count if len(distinct) == 1 else counts.sum())
         if total > MAX_TOTAL_STATES:
@@ -135,7 +126,7 @@ class FactorGraph:
         self._offsets = _reserve(self._offsets, first + count + 1)
         added = self._offsets[first : first + count + 1]
         added[1:] = counts
-        np.cumsum(added, out=added)
+        np.add.accumulate(added, out=added)
         self._count += count
         self._state_counts.update(distinct.tolist())
         self._ids.update(new_ids)
@@ -196,7 +187,7 @@ class FactorGraph:
     def ids(self, variables: ArrayLike) -> np.ndarray:
         """The ids of variables given by id or by name, in the same shape."""
         ids = self._resolve(variables)
-        if ids.size and ids.view(np.uint64).max() >= self._count:
+        if np.maximum.reduce(ids.view(np.uint64), None, initial=0) >= self._count and ids.size:
             raise self._unknown(ids.ravel())
         return ids
 
@@ -262,12 +253,8 @@ class FactorGraph:
         return ids.astype(np.uint32).ravel(), tables
 
     def _resolve(self, variables: Any) -> np.ndarray:
-        try:
-            named = np.asarray(variables).dtype.kind in "UO"
-        except ValueError:
-            raise InputError("variables must form a rectangular array") from None
-        if not named:
-            return integers(variables, "variable ids")
+        if (array := rectangular(variables, "variables")).dtype.kind not in "UO":
+            return integers(array, "variable ids")
         given = np.asarray(variables, object)
         try:
             ids = [self._ids[item] if isinstance(item, str) else item for item in given.flat]
@@ -328,6 +315,8 @@ def checked_scopes(scopes: np.ndarray, variables: int) -> np.ndarray:
 
 def _state_counts(states: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     counts = integers(states, "state counts")
+    if counts.shape == shape == () and 1 <= counts <= MAX_STATES:
+        return counts.reshape(1)
     if counts.size and not 1 <= counts.min() <= counts.max() <= MAX_STATES:
         raise InputError(f"a variable has 1 to {MAX_STATES:,} states")
     try:
@@ -339,9 +328,11 @@ def _state_counts(states: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
 def _label_runs(labels: Any, first: int, count: int) -> list[tuple[int, int, tuple[str, ...]]]:
     if labels is None:
         return []
-    if all(np.isscalar(label) for label in labels):
+    if not isinstance(labels, Collection):
+        raise InputError(f"labels must be a list of strings, not {labels!r}")
+    if all(isinstance(label, str) or np.isscalar(label) for label in labels):
         runs = [(first, first + count, tuple(labels))]
-    elif len(labels) == count:
+    elif len(labels) == count and all(isinstance(run, Iterable) for run in labels):
         runs = [(first + at, first + at + 1, tuple(run)) for at, run in enumerate(labels)]
     else:
         raise InputError(f"give one list of labels, or {count} lists: one for each variable")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
-from distbp.model.graph import integers
+from distbp.model.arrays import integers
 
 _SPANS = {0: slice(None), 1: slice(None, -1), -1: slice(1, None)}  # of the cells with such a step
 

@@ -44,8 +44,8 @@ class FactorGroup:
         """The largest state count along each axis."""
         if self.kind is LogTable:
             return self.parameters.shape[1:]
-        counts = offsets[self.scopes + 1] - offsets[self.scopes]
-        return tuple(counts.max(axis=0, initial=1).tolist())
+        counts = (offsets[1:].take(ids) - offsets.take(ids) for ids in self.scopes.T)
+        return tuple(int(axis.max(initial=1)) for axis in counts)
 
     def take(self, rows: np.ndarray) -> "FactorGroup":
         parameters = self.parameters if self.shared else self.parameters[rows]

@@ -1,5 +1,6 @@
 """Factor graphs to and from networkx."""
 
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -48,14 +49,21 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
         nodes.sort()
     graph = FactorGraph()
     graph.log_constant = float(network.graph.get("log_constant", 0.0))
-    ids: dict[Hashable, int] = {}
-    for node in nodes:
-        data = network.nodes[node]
-        labels, name = data.get("labels"), None if node == len(ids) else str(node)
-        count = data.get("states", states if labels is None else None)
-        ids[node] = int(graph.add_variables((), count, names=name, labels=labels))
-        if "unary" in data:
-            graph.add_unary(ids[node], data["unary"])
+    ids = {node: number for number, node in enumerate(nodes)}
+
+    def form(node: Hashable) -> tuple[bool, Any]:
+        labels = network.nodes[node].get("labels")
+        return node == ids[node], labels if labels is None else list(labels)
+
+    for (numbered, labels), alike in itertools.groupby(nodes, form):
+        run, default = list(alike), states if labels is None else len(labels)
+        counts = [network.nodes[node].get("states", default) for node in run]
+        graph.add_variables(
+            len(run), counts, names=None if numbered else list(map(str, run)), labels=labels
+        )
+    for node, unary in network.nodes(data="unary"):
+        if unary is not None and node in ids:
+            graph.add_unary(ids[node], unary)
 
     pairs = [
         {"scope": (a, b), **data}

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
 from distbp.kernels.algebra import LOG_FLOOR
+from distbp.model.arrays import real
 
 
 class Potential(abc.ABC):
@@ -48,15 +49,6 @@ class Potential(abc.ABC):
         return self.parameters.reshape(math.prod(shape[:lead]), *shape[lead:])
 
 
-def _numbers(values: ArrayLike, what: str, copy: bool | None = True) -> np.ndarray:
-    try:
-        if np.iscomplexobj(values):
-            raise TypeError("they are complex")
-        return np.array(values, np.float64, order="C", copy=copy)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{what} must be an array of real numbers: {error}") from None
-
-
 def _refuse(values: np.ndarray, valid: np.ndarray, rule: str) -> InputError:
     place = tuple(int(index) for index in np.argwhere(~valid)[0])
     return InputError(f"{rule}; found {values[place]}" + (f" at {place}" if place else ""))
@@ -64,8 +56,13 @@ def _refuse(values: np.ndarray, valid: np.ndarray, rule: str) -> InputError:
 
 def _logarithms(values: ArrayLike, what: str, sign: int = 1) -> np.ndarray:
     """A copy in which sign * value is a log potential: -inf is a zero, and +inf is refused."""
-    array = _numbers(values, what)
-    low, high = sorted((sign * array.min(initial=0), sign * array.max(initial=0)))
+    array = real(values, what)
+    low, high = sorted(
+        (
+            sign * np.minimum.reduce(array, None, initial=0),
+            sign * np.maximum.reduce(array, None, initial=0),
+        )
+    )
     if not high <= -LOG_FLOOR:
         rule = f"{what} must not be NaN, {sign * np.inf:+} or past {-sign * LOG_FLOOR:+g}"
         raise _refuse(array, sign * array <= -LOG_FLOOR, rule)
@@ -93,7 +90,7 @@ class Table(LogTable):
     """Non-negative potentials, shaped like a `LogTable`."""
 
     def __init__(self, values: ArrayLike) -> None:
-        array = _numbers(values, "potentials", copy=None)
+        array = real(values, "potentials", copy=False)
         if not (array.min(initial=0) >= 0 and array.max(initial=0) < np.inf):
             rule = "potentials must be finite and not negative (LogTable takes logarithms)"
             raise _refuse(array, (array >= 0) & (array < np.inf), rule)
@@ -125,7 +122,7 @@ class Truncated(Potential):
     power: ClassVar[int]
 
     def __init__(self, weight: ArrayLike, cap: ArrayLike = np.inf) -> None:
-        weights, caps = _numbers(weight, "weights"), _numbers(cap, "caps")
+        weights, caps = real(weight, "weights"), real(cap, "caps")
         if not (valid := np.abs(weights) <= 1e200).all():
             raise _refuse(weights, valid, "weights must be finite (Potts takes an infinite one)")
         if not (caps >= 0).all():
@@ -173,7 +170,7 @@ class Parity(Potential):
     """Allows the states of binary variables whose sum is even, or odd where `odd` is true."""
 
     def __init__(self, odd: ArrayLike = False) -> None:
-        self.parameters = _numbers(odd, "odd")
+        self.parameters = real(odd, "odd")
         if not (valid := np.isin(self.parameters, (0, 1))).all():
             raise _refuse(self.parameters, valid, "a parity must be 0 or 1")
 

@@ -7,6 +7,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from distbp.errors import ActorLostError, ClusterError
@@ -26,6 +27,16 @@ def new_epoch() -> int:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(
+    function: Callable[[Any], Any], items: Sequence[Any], threads: int = 0
+) -> list[Any]:
+    """A map on up to `threads` threads, or one a core. A single item stays on this one."""
+    if len(items) < 2 or (threads := min(threads or cores(), len(items))) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))
 
 
 def terminated(before: Sequence[Status] | None, now: Sequence[Status]) -> bool:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
-from distbp.gaussian.graph import real, symmetric
-from distbp.model.graph import integers
+from distbp.gaussian.graph import symmetric
+from distbp.model.arrays import finite, integers
 
 _LARGEST = 1e100  # so that squares stay finite
 
@@ -94,7 +94,7 @@ def _ids(given: ArrayLike, width: int) -> np.ndarray:
 
 
 def _values(given: ArrayLike, what: str, shape: tuple[int, ...]) -> np.ndarray:
-    values = real(given, what, shape) if shape[0] else np.empty(shape)
+    values = finite(given, what, shape) if shape[0] else np.empty(shape)
     if max(values.max(initial=0), -values.min(initial=0)) > _LARGEST:
         raise InputError(f"{what} must not pass {_LARGEST:g}")
     return values

@@ -14,13 +14,13 @@ from distbp.errors import InputError
 from distbp.io.places import Place
 from distbp.kernels import rows
 from distbp.model import flat, parity
+from distbp.model.arrays import integers
 from distbp.model.graph import (
     MAX_ARITY,
     MAX_STATES,
     MAX_TOTAL_STATES,
     FactorGraph,
     checked_scopes,
-    integers,
 )
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import (

@@ -15,7 +15,7 @@ from distbp.io.places import Place
 from distbp.kernels import rows
 from distbp.loopy import placement
 from distbp.loopy.sources import Finish, flagged
-from distbp.model.graph import integers
+from distbp.model.arrays import integers
 from distbp.model.potentials import LogTable
 from distbp.options import Options
 from distbp.results import Assignment, Marginals, Report

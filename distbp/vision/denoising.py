@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from distbp.model.arrays import integers
 from distbp.model.potentials import TruncatedLinear
 from distbp.vision import labelling
 from distbp.vision.labelling import Labelling
@@ -30,6 +31,7 @@ def denoise(
     `noise` is the deviation in the image's own units, estimated if not given. The labels number
     `levels` evenly spaced values over the image's range; by default they are finer than the noise.
     """
+    levels = None if levels is None else int(integers(levels, "levels"))
     labelling.positive(noise=noise, levels=levels, smoothness=smoothness)
     colours, alpha = labelling.split_alpha(image)
     values = colours.astype(np.float32)

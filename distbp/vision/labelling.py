@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
 from distbp.inference import map_assignment, marginals
+from distbp.model.arrays import rectangular
 from distbp.model.graph import FactorGraph
 from distbp.model.grids import grid_edges
 from distbp.model.potentials import LogTable, Potential
@@ -43,7 +44,7 @@ class Labelling:
 
 def split_alpha(image: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """(height, width, 1 or 3) colours and (height, width, 0 or 1) alpha, both as given."""
-    pixels = np.asarray(image)
+    pixels = rectangular(image, "a picture")
     if pixels.ndim not in (2, 3) or not pixels.size or np.atleast_3d(pixels).shape[2] > 4:
         raise InputError(
             f"a picture is (height, width) or (height, width, 1 to 4), not {pixels.shape}"

@@ -11,7 +11,7 @@ import re
 
 from harness import ROOT
 
-SUITES = ("loopy", "grids", "exact", "slam", "gaussian", "codes", "learning", "cluster")
+SUITES = ("loopy", "grids", "exact", "slam", "gaussian", "codes", "learning", "cluster", "survey")
 HEADER = "| Work | distbp | Against | Result | Target |\n|---|---|---|---|---|\n"
 PAGE = ROOT / "docs" / "benchmarks.md"
 

@@ -77,7 +77,7 @@ def test_impossible_and_invalid_observations():
             query([[0], [0, 1]])
     with pytest.raises(distbp.InputError, match="step 1 has 2"):
         model.smooth([0, 2])
-    with pytest.raises(distbp.InputError, match="sum to 1"):
+    with pytest.raises(distbp.InputError, match="sums to 2, not to 1"):
         HMM([1, 1], np.eye(2))
 
 

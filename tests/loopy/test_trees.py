@@ -5,6 +5,7 @@ import pytest
 from scipy.special import logsumexp
 
 import distbp
+from distbp.loopy import arithmetic
 from distbp.options import SCHEDULES
 from tests import oracles
 
@@ -166,3 +167,23 @@ def test_ties_on_a_large_tree_do_not_break_its_constraints(shards, scatter):
     odd = np.indices((2, 2, 2)).sum(axis=0) % 2
     graph.add_factors(np.stack((x[1::2], x[parents], x[2::2]), axis=1), distbp.Table(odd))
     assert distbp.map_assignment(graph, method="loopy").log_value == 0
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_hubs_past_the_range_of_a_double_stay_in_probabilities(shards, scatter, monkeypatch):
+    scatter(shards)
+    random, graph = np.random.default_rng(0), distbp.FactorGraph()
+    hubs, leaves = graph.add_variables(3, 5), graph.add_variables((3, 800), 3)
+    graph.add_unary(leaves, distbp.LogTable(random.normal(size=(3, 800, 3))))
+    for hub, own in zip(hubs, leaves, strict=True):
+        tables = 0.05 * random.normal(size=(800, 5, 3)) + [0, 3, 0]
+        graph.add_factors(np.column_stack((np.full(800, hub), own)), distbp.LogTable(tables))
+    graph.add_factors([hubs], distbp.LogTable(random.normal(size=(5, 5, 5))))
+    chosen, choose = [], arithmetic.choose
+    monkeypatch.setattr(arithmetic, "choose", lambda *a: chosen.append(choose(*a)) or chosen[-1])
+    for evidence in (None, {0: 2, 7: 1}):
+        found = distbp.marginals(graph, evidence, method="loopy", tolerance=1e-10)
+        exact = distbp.marginals(graph, evidence, method="exact")
+        np.testing.assert_allclose(found.beliefs[:], exact.beliefs[:], atol=1e-9)
+        assert found.log_z == pytest.approx(exact.log_z, abs=1e-7)
+    assert chosen[0].algebra.hubs and not chosen[0].algebra.logarithmic
