@@ -106,7 +106,7 @@ def joint(
     graph: FactorGraph, variables: ArrayLike, evidence: Evidence = None, **options: Any
 ) -> np.ndarray:
     """The exact posterior of a few variables, an axis for each, by variable elimination."""
-    settings = Options(**options)
+    settings = _exact_options(options)
     ids = elimination.query_ids(graph, variables, settings.memory_limit)
     graph = expand(graph)
     return elimination.joint(graph, Observations(graph, evidence).log_unary(), ids, settings)
@@ -118,7 +118,14 @@ def marginal_map(
     """The exact best states of `variables` with all others summed out, and the log of that sum."""
     ids, graph = elimination.query_ids(graph, variables), expand(graph)
     unary = Observations(graph, evidence).log_unary()
-    return elimination.marginal_map(graph, unary, ids, Options(**options))
+    return elimination.marginal_map(graph, unary, ids, _exact_options(options))
+
+
+def _exact_options(given: dict[str, Any]) -> Options:
+    options = Options(**given)
+    if options.method not in ("auto", "exact"):
+        raise InputError(f"this query is always exact; it has no method {options.method!r}")
+    return options
 
 
 def shutdown() -> None:
@@ -143,6 +150,9 @@ class Solver:
         self._solved, self._size = graph, (-1, -1)  # what the engines see, and for what size
         self._groups = list(graph.groups)  # as of the last solve
         self._layout: Layout | None = None
+
+    def __repr__(self) -> str:
+        return f"Solver({self.graph!r}, method={self.options.method!r})"
 
     def marginals(
         self, evidence: Evidence = None, *, factor_beliefs: bool = False, warm: bool = True

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from distbp.errors import InputError
@@ -12,6 +12,11 @@ from distbp.runtime.worker import Progress
 METHODS = ("auto", "exact", "loopy", "trws")
 SCHEDULES = ("sweep", "synchronous", "priority")
 MAX_SHARDS = 4096
+
+
+def choose(name: str, value: Any, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,10 +39,8 @@ class Options:
     progress: Callable[[Progress], None] | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in (("method", METHODS), ("schedule", SCHEDULES)):
-            if getattr(self, name) not in choices:
-                listed = ", ".join(choices)
-                raise InputError(f"{name} must be one of {listed}; got {getattr(self, name)!r}")
+        choose("method", self.method, METHODS)
+        choose("schedule", self.schedule, SCHEDULES)
         self._check("tolerance", float, lambda x: 0 < x < math.inf, "a positive number")
         self._check("damping", float, lambda x: 0 <= x < 1, "at least 0 and below 1")
         self._check("max_iterations", int, lambda n: n > 0, "a positive integer")

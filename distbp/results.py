@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from distbp.display import Rows, Tabular
 from distbp.model.graph import FactorGraph
 from distbp.model.parity import Expanded
 from distbp.runtime.worker import Usage
 
+_SHOWN_STATES = 12
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What a result is, and what it took."""
 
@@ -28,7 +31,7 @@ class Report:
     workers: int
     seconds: dict[str, float]  # by phase
     restarts: int = 0  # of lost actors
-    usage: Sequence[Usage] = dataclasses.field(default=(), repr=False)  # by shard
+    usage: Sequence[Usage] = ()  # by shard
     cut: int | None = None  # factors that span shards
 
     @classmethod
@@ -44,6 +47,9 @@ class Report:
             for name, fact in facts.items()
         }
 
+    def __repr__(self) -> str:
+        return f"Report({self}; {sum(self.seconds.values()):.3g} s)"
+
     def __str__(self) -> str:
         if self.method == "exact" and not self.residual:
             return "exact"
@@ -54,7 +60,7 @@ class Report:
         )
 
 
-class Beliefs:
+class Beliefs(Tabular):
     """The variables' distributions, indexed by an id, a name, a slice or an array of them.
 
     beliefs[x] has the shape (*x.shape, states), padded with zeros to the largest count in x.
@@ -82,6 +88,17 @@ class Beliefs:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
+
+    def rows(self, count: int) -> Rows:
+        """The first variables, each with its most probable states."""
+        rows = [("variable", "probabilities")]
+        for variable in range(min(len(self), count)):
+            belief, titles = self[variable], self._graph.state_titles(variable)
+            shown = np.sort(np.argsort(-belief, kind="stable")[:_SHOWN_STATES])
+            cells = [f"{titles[state]}: {belief[state]:<8.6f}" for state in shown]
+            cells += ["..."] * (len(belief) > _SHOWN_STATES)
+            rows.append((self._graph.title(variable), "  ".join(cells)))
+        return rows
 
     def __repr__(self) -> str:
         return f"Beliefs({len(self):,} variables)"
@@ -114,7 +131,7 @@ class States(np.ndarray):
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Marginals:
+class Marginals(Tabular):
     graph: FactorGraph
     beliefs: Beliefs
     log_z: float  # with evidence, of the model times the evidence
@@ -139,24 +156,15 @@ class Marginals:
     def summary(self) -> dict[str, Any]:
         return self.report.summary(log_z=self.log_z)
 
-    def rows(self, variables: int, states: int) -> list[tuple[str, str]]:
-        """A table of the first `variables`, each with its most probable `states`."""
-        rows = [("variable", "probabilities")]
-        for variable in range(min(len(self.beliefs), variables)):
-            belief, titles = self.beliefs[variable], self.graph.state_titles(variable)
-            shown = np.sort(np.argsort(-belief, kind="stable")[:states])
-            cells = [f"{titles[state]}: {belief[state]:<8.6f}" for state in shown]
-            rows.append(
-                (self.graph.title(variable), "  ".join(cells + ["..."] * (len(belief) > states)))
-            )
-        return rows
+    def rows(self, count: int) -> Rows:
+        return self.beliefs.rows(count)
 
     def __repr__(self) -> str:
         return f"Marginals({len(self.beliefs):,} variables, log_z={self.log_z:.8g}; {self.report})"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Assignment:
+class Assignment(Tabular):
     graph: FactorGraph
     states: np.ndarray
     log_value: float  # of the model times the evidence, at `states`
@@ -178,9 +186,8 @@ class Assignment:
     def summary(self) -> dict[str, Any]:
         return self.report.summary(log_value=self.log_value, bound=self.bound, gap=self.gap)
 
-    def rows(self, variables: int, states: int = 1) -> list[tuple[str, str]]:
-        """A table of the first `variables`."""
-        chosen = enumerate(self.states[:variables].tolist())
+    def rows(self, count: int) -> Rows:
+        chosen = enumerate(self.states[:count].tolist())
         titled = [(self.graph.title(v), self.graph.state_titles(v)[state]) for v, state in chosen]
         return [("variable", "state"), *titled]
 

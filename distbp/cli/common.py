@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from distbp.errors import show_bytes
 from distbp.options import METHODS, SCHEDULES, Options
 
 
@@ -32,7 +33,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "placement_timeout": (float, "Seconds to wait for room on the cluster."),
     "checkpoint": (str, "A folder to save the run in, and to resume from."),
     "checkpoint_interval": (float, "Seconds between checkpoints."),
-    "seed": (int, "For partitioning and other random choices."),
+    "seed": (int, "For all random choices."),
 }
 PLACEMENT = ("shards", "workers", "address", "placement_timeout")
 
@@ -47,7 +48,9 @@ def options(*names: str) -> Callable[[Any], Any]:
         for name in reversed(names or list(_OPTIONS)):
             kind, text = _OPTIONS[name]
             flag = "--" + name.replace("_", "-")
-            given = {"default": getattr(Options, name), "show_default": True, "help": text}
+            default = getattr(Options, name)
+            shown = show_bytes(default) if kind is size else True
+            given = {"default": default, "show_default": shown, "help": text}
             command = click.option(flag, type=kind, is_flag=kind is bool, **given)(command)
         return command
 

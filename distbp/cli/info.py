@@ -15,4 +15,5 @@ def command(model: str, evidence: str | None, as_json: bool) -> None:
     if isinstance(graph, distbp.store.Store):
         return terminal.summary(graph.summary(), as_json)
     observed = distbp.read_evidence(evidence, graph) if evidence else None
-    terminal.summary(describe(graph, observed), as_json)
+    facts = describe(graph, observed)
+    terminal.summary(facts if as_json else facts | {"exact_bytes": None}, as_json)

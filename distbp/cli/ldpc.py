@@ -1,4 +1,5 @@
 import dataclasses
+import re
 from typing import Any
 
 import click
@@ -9,18 +10,24 @@ from distbp.io.files import check_output
 from distbp.ldpc import code, simulation
 
 
+def _level(text: str) -> float:
+    """Levels may be negative, so unknown options end up here."""
+    if re.match(r"--?[a-z]", str(text)):
+        raise click.NoSuchOption(text)
+    return float(text)
+
+
 @click.command("ldpc", context_settings={"ignore_unknown_options": True, "show_default": True})
 @click.argument("file")
-@click.argument("levels", nargs=-1, type=float, required=True)
+@click.argument("levels", nargs=-1, type=_level, required=True)
 @click.option("--channel", type=click.Choice(list(simulation.CHANNELS)), default="awgn")
 @click.option("--rule", type=click.Choice(code.RULES), default=code.RULES[0])
 @click.option("--schedule", type=click.Choice(code.SCHEDULES), default=code.SCHEDULES[0])
-@click.option("--normalisation", default=0.8, help="Of min-sum's messages.")
+@click.option("--normalisation", type=float, help=f"Of min-sum.  [default: {code.NORMALISATION}]")
 @click.option("--max-iterations", default=50)
 @click.option("--errors", default=100, help="Frame errors to collect at each level.")
 @click.option("--max-frames", default=1_000_000)
-@click.option("--ray", is_flag=True, help="Run as Ray tasks.")
-@common.options("workers", "address", "seed")
+@common.options("shards", "workers", "address", "seed")
 @click.option("--plot", metavar="PNG", help="Draw the error rates.")
 @common.as_json
 def command(
@@ -29,11 +36,12 @@ def command(
     """Simulate a code's error rates at LEVELS: Eb/N0 in dB, or for bsc flip probabilities."""
     if plot:
         check_output(plot, (".png", ".svg", ".pdf"))
-    points = []
     with terminal.status("simulating") as show:
-        for point in ldpc.simulate(ldpc.read(file), levels, **options):
-            points.append(point)
-            show(f"{len(points)} of {len(levels)} levels")
+
+        def progress(done: int, total: int) -> None:
+            show(f"{done} of {total} levels")
+
+        points = ldpc.simulate(ldpc.read(file), levels, progress=progress, **options)
     if plot:
         simulation.plot(points, options["channel"], plot)
     rows = list(map(dataclasses.asdict, points))

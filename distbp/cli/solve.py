@@ -14,7 +14,7 @@ from distbp.model.evidence import parse_observation
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.store import manifest
 
-_SHOWN_VARIABLES, _SHOWN_STATES = 100, 12
+_SHOWN_VARIABLES = 100
 
 
 @click.command("solve")
@@ -76,7 +76,7 @@ def command(
             with clock.phase("write"):
                 distbp.write_result(result, out)
     if not (out or as_json or task == "logz"):
-        terminal.table(result.rows(_SHOWN_VARIABLES, _SHOWN_STATES))
+        terminal.table(result.rows(_SHOWN_VARIABLES))
         if graph.num_variables > _SHOWN_VARIABLES:
             click.echo(f"... of {graph.num_variables:,} variables; --out FILE writes them all")
         click.echo()

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,14 +10,10 @@ from typing import Any
 
 import click
 
+from distbp.display import aligned, plain
 from distbp.runtime.worker import Progress
 
 _LOG_INTERVAL = 2.0  # seconds between lines of progress where there is no terminal
-
-
-def plain(text: str) -> str:
-    """Users' text must not steer the terminal."""
-    return re.sub("[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def say(text: str) -> None:
@@ -55,7 +50,12 @@ def notices() -> Iterator[None]:
 def progress() -> Iterator[Callable[[Progress], None]]:
     """A live line on a terminal; elsewhere a line now and then."""
     with status("working") as show:
-        yield lambda now: show(f"iteration {now.sweeps:,.1f}, residual {now.residual:.2e}")
+
+        def report(now: Progress) -> None:
+            if now.updates:
+                show(f"iteration {now.sweeps:,.1f}, residual {now.residual:.2e}")
+
+        yield report
 
 
 @contextlib.contextmanager
@@ -79,11 +79,7 @@ def status(text: str) -> Iterator[Callable[[str], None]]:
 
 
 def table(rows: Iterable[Sequence[str]]) -> None:
-    """Aligned columns."""
-    cells = [[plain(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    click.echo("\n".join(aligned(rows)))
 
 
 def summary(facts: dict[str, Any], as_json: bool) -> None:

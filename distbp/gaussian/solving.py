@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from distbp.display import Rows, Tabular, numbers
 from distbp.errors import InputError, MemoryLimitError, NotPositiveDefiniteError
 from distbp.gaussian import exact, loopy
 from distbp.gaussian.analysis import Analysis
@@ -26,7 +27,7 @@ _MEDIUM, _DENSE_WORK = 20_000, 3000  # or from here, with more multiply-adds for
 _PATIENCE = 200  # of its iterations, before auto turns to the clique tree
 
 
-class Solution:
+class Solution(Tabular):
     """`means` is flat, or (variables, size) if all variables of a graph have the same size.
 
     Covariances and the log-determinant are always exact, and are computed on request.
@@ -38,6 +39,10 @@ class Solution:
 
     def __repr__(self) -> str:
         return f"Solution({len(self._system.sizes):,} variables; {self.report})"
+
+    def rows(self, count: int) -> Rows:
+        shown = enumerate(self.means[:count])
+        return [("index", "mean"), *((str(index), numbers(mean)) for index, mean in shown)]
 
     @functools.cached_property
     @launch.restarting
@@ -89,6 +94,9 @@ class Solver:
         if self.options.method == "trws":
             raise InputError("a Gaussian model takes the methods auto, exact and loopy")
         self._analysed: tuple[tuple[np.ndarray, ...], Analysis] | None = None
+
+    def __repr__(self) -> str:
+        return f"gaussian.Solver(method={self.options.method!r})"
 
     @launch.restarting
     def solve(self, precision: Any, information: ArrayLike | None = None) -> Solution:

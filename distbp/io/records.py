@@ -41,7 +41,8 @@ class Records:
     """The columns for some variables. A variable without a column is hidden."""
 
     def __init__(self, data: Any, names: Sequence[str], missing: Collection[str]) -> None:
-        self._names, self._missing = names, {_plain(str(mark)) for mark in missing}
+        marks = [missing] if np.isscalar(missing) else missing
+        self._names, self._missing = names, {_plain(str(mark)) for mark in marks}
         self._plain_names = list(map(_plain, names))
         named, self._indices = isinstance(data, str | os.PathLike), isinstance(data, np.ndarray)
         if self._indices:

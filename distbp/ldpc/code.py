@@ -15,21 +15,26 @@ from distbp.ldpc import decoder
 from distbp.ldpc.encoder import Encoder
 from distbp.model import flat
 from distbp.model.arrays import integers, rectangular, sparse_matrix
-from distbp.options import Options
+from distbp.options import Options, choose
 from distbp.runtime.team import cores, in_parallel
 
 RULES, SCHEDULES = ("sum-product", "min-sum"), ("layered", "flooding")
+NORMALISATION = 0.8
 MAX_EDGES = 2**27  # and as many bits and checks
 _THREAD_WORK = 200_000  # edges times frames
 _MOST_FRAMES = 2**23  # in one call of the kernel, which counts them in float32
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Decoded:
     bits: np.ndarray  # (frames, n) uint8
     posterior: np.ndarray  # (frames, n) log-likelihood ratios
     success: np.ndarray  # (frames,) whether every check holds
     iterations: np.ndarray
+
+    def __repr__(self) -> str:
+        frames = f"{np.sum(self.success):,} of {np.size(self.success):,} frames"
+        return f"Decoded({frames} of {self.bits.shape[-1]:,} bits pass their checks)"
 
 
 class Code:
@@ -109,7 +114,7 @@ class Code:
         max_iterations: int = 50,
         *,
         schedule: str = "layered",
-        normalisation: float = 0.8,
+        normalisation: float | None = None,
         syndrome: ArrayLike | None = None,
         workers: int | None = None,
     ) -> Decoded:
@@ -119,10 +124,10 @@ class Code:
         zero; one `llr` then serves all frames. `normalisation` scales min-sum's messages.
         """
         Options(max_iterations=max_iterations, workers=workers)
-        if rule not in RULES or schedule not in SCHEDULES or not 0 < normalisation <= 1:
-            raise InputError(
-                f"need a rule of {RULES}, a schedule of {SCHEDULES}, and a normalisation up to 1"
-            )
+        choose("rule", rule, RULES)
+        choose("schedule", schedule, SCHEDULES)
+        if normalisation is not None and not (rule == "min-sum" and 0 < normalisation <= 1):
+            raise InputError("the normalisation is for min-sum, and lies above 0 and up to 1")
         ratios = self._ratios(llr)
         wanted = (
             np.empty((len(ratios), 0), np.uint8)
@@ -142,7 +147,7 @@ class Code:
         )
         algebra = Algebra(32, 16 if count > 4 else 4, maximising, maximising)
         how = (
-            float(normalisation) if maximising else 1.0,
+            float(normalisation or NORMALISATION) if maximising else 1.0,
             schedule == "layered",
             min(max_iterations, 2**24),
         )
@@ -163,13 +168,10 @@ class Code:
 
     def _ratios(self, llr: ArrayLike) -> np.ndarray:
         given = np.atleast_2d(rectangular(llr, "llr"))
-        if given.dtype.kind not in "fi" or given.shape[1:] not in (
-            (self.n,),
-            (self.n - len(self.punctured),),
-        ):
-            raise InputError(
-                f"llr must be signed numbers of the shape (frames, {self.n}), not {given.shape}"
-            )
+        if given.dtype.kind not in "fi":
+            raise InputError(f"llr must be signed log-likelihood ratios, not {given.dtype.name}")
+        if given.shape[1:] not in ((self.n,), (self.n - len(self.punctured),)):
+            raise InputError(f"llr needs the shape (frames, {self.n}), not {np.shape(llr)}")
         with np.errstate(over="ignore"):
             ratios = given.astype(np.float32, order="C", copy=not given.flags.writeable)
         if np.isnan(ratios.min(initial=0)):

@@ -3,19 +3,21 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
 from distbp.io.files import PathLike, ending, writing
 from distbp.ldpc.code import Code
-from distbp.options import Options
-from distbp.runtime.team import cores
+from distbp.model.arrays import finite
+from distbp.options import Options, choose
+from distbp.runtime.team import cores, in_parallel
 
 CHANNELS = {"awgn": "Eb/N0 (dB)", "bsc": "flip probability"}
+_RANGES = {"awgn": (-100, 100), "bsc": (0, 0.5)}
 _BATCH_BITS = 1 << 20
 
 
@@ -35,57 +37,64 @@ class Point:
 
 def simulate(
     code: Code,
-    levels: Sequence[float],
+    levels: ArrayLike,
     channel: str = "awgn",
     *,
     errors: int = 100,
     max_frames: int = 1_000_000,
     seed: int = 0,
-    ray: bool = False,
+    shards: int | None = None,
     workers: int | None = None,
     address: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
     **decoding: Any,
-) -> Iterator[Point]:
-    """For each level, send frames until `errors` have failed. `decoding` goes to `Code.decode`."""
+) -> list[Point]:
+    """For each level, send frames until `errors` have failed. `decoding` goes to `Code.decode`.
+
+    With `shards`, that many batches at a time run as Ray tasks.
+    """
+    Options(seed=seed, shards=shards, workers=workers, address=address)
+    choose("channel", channel, CHANNELS)
+    listed, (low, high) = finite(levels, "the levels").ravel().tolist(), _RANGES[channel]
+    if not all(low <= level <= high for level in listed):
+        raise InputError(f"for {channel} a level is the {CHANNELS[channel]}, from {low} to {high}")
+    if not (errors >= 1 and 1 <= max_frames < 2**62):
+        raise InputError(f"errors and max_frames must be positive; got {errors} and {max_frames}")
+    if not code.k:
+        raise InputError("this code carries no information: its checks determine every bit")
+    code.decode(np.ones(code.n), **decoding)  # refuses bad arguments before Ray starts
+    size, width, most = (
+        max(64, _BATCH_BITS // code.n),
+        shards or workers or cores(),
+        int(max_frames),
+    )
+    if shards:
+        from distbp.runtime.tasks import Tasks
+
+        tasks = Tasks(address, workers)
+    points = []
+    for level in listed:
+        batch = functools.partial(_batch, code, channel, level, seed, decoding)
+        counts = np.zeros(3, int)
+        while counts[0] < most and counts[1] < errors:
+            firsts = range(counts[0], min(counts[0] + width * size, most), size)
+            jobs = [range(first, min(first + size, most)) for first in firsts]
+            for found in tasks.map(batch, zip(jobs)) if shards else in_parallel(batch, jobs, width):
+                counts += found * (counts[1] < errors)  # batches past the goal do not count
+        points.append(_point(level, code.k, *counts.tolist()))
+        if progress:
+            progress(len(points), len(listed))
+    return points
+
+
+def _point(level: float, bits: int, frames: int, failed: int, wrong: int) -> Point:
+    """With Clopper and Pearson's interval."""
     from scipy.special import betaincinv
 
-    Options(seed=seed, workers=workers)
-    valid = all(0 <= level <= 0.5 if channel == "bsc" else abs(level) <= 100 for level in levels)
-    if channel not in CHANNELS or not valid or min(errors, max_frames, code.k) < 1:
-        raise InputError(
-            "need Eb/N0 in dB for awgn or probabilities up to 0.5 for bsc, and positive counts"
-        )
-    size, width = max(64, _BATCH_BITS // code.n), workers or cores()
-    with ThreadPoolExecutor(width) as pool:
-        run: Any = lambda function, jobs: pool.map(function, *zip(*jobs, strict=True))  # noqa: E731
-        if ray or address:
-            from distbp.runtime.tasks import Tasks
-
-            run, width = Tasks(address, workers).map, 4 * width
-        for level in levels:
-            batch, counts = (
-                functools.partial(_batch, code, channel, level, seed, decoding),
-                np.zeros(3, int),
-            )
-            while counts[0] < max_frames and counts[1] < errors:
-                firsts = range(counts[0], min(counts[0] + width * size, max_frames), size)
-                for found in run(
-                    batch, [(first, min(size, max_frames - first)) for first in firsts]
-                ):
-                    counts += found * (counts[1] < errors)  # batches past the goal do not count
-            frames, failed, wrong = counts.tolist()
-            low = betaincinv(failed, frames - failed + 1, 0.025) if failed else 0.0
-            high = betaincinv(failed + 1, frames - failed, 0.975) if failed < frames else 1.0
-            yield Point(
-                level,
-                frames,
-                failed,
-                wrong,
-                wrong / frames / code.k,
-                failed / frames,
-                float(low),
-                float(high),
-            )
+    low = betaincinv(failed, frames - failed + 1, 0.025) if failed else 0.0
+    high = betaincinv(failed + 1, frames - failed, 0.975) if failed < frames else 1.0
+    rates = (wrong / frames / bits, failed / frames, float(low), float(high))
+    return Point(level, frames, failed, wrong, *rates)
 
 
 def _batch(
@@ -94,9 +103,9 @@ def _batch(
     level: float,
     seed: int,
     decoding: dict[str, Any],
-    first: int,
-    count: int,
+    frames: range,
 ) -> np.ndarray:
+    first, count = frames.start, len(frames)
     random = np.random.default_rng([seed, first, int(np.float64(level).view(np.uint64))])
     messages = random.integers(2, size=(count, code.k), dtype=np.uint8)
     sent = 1 - 2 * code.encode(messages).astype(np.float32)

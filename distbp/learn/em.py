@@ -45,12 +45,19 @@ def em(
     if not 0 <= pseudo_count < math.inf:
         raise InputError(f"the pseudo-count must be 0 or more; got {pseudo_count}")
     if isinstance(network, FactorGraph):
+        if states is not None:
+            raise InputError("a network has its own states; give states with a bare structure")
         network = BayesianNetwork.of(network)
         records = Records(data, list(map(network.title, range(network.num_variables))), missing)
     else:
         parents = _parents(network)
+        if isinstance(data, np.ndarray) and len(parents) > len(network):
+            raise InputError("for an array, give each variable a key, in the order of the columns")
+        if not isinstance(states or {}, Mapping):
+            raise InputError("states must be a mapping from names to labels or counts")
+        states = {str(name): given for name, given in (states or {}).items()}
         records, random_start = Records(data, list(parents), missing), True
-        network = _uniform(parents, records, states or {})
+        network = _uniform(parents, records, states)
     tables = _Tables(network)
     rows = np.stack([records.states(v, network.state_titles(v)) for v in range(len(tables))])
     hidden = rows.max(axis=1) < 0
@@ -215,7 +222,7 @@ def _parents(structure: Any) -> dict[str, list[str]]:
     if not isinstance(given, Mapping) or not given:
         raise InputError("expected a BayesianNetwork, a networkx DiGraph, or parents by name")
     parents = {
-        str(child): [above] if isinstance(above, str) else list(map(str, above))
+        str(child): [above] if isinstance(above, str) else list(map(str, above or ()))
         for child, above in given.items()
     }
     return parents | {
@@ -231,7 +238,9 @@ def _uniform(
     labels = {}
     for variable, name in enumerate(parents):
         given = states[name] if name in states else records.values(variable)
-        labels[name] = list(map(str, range(given) if isinstance(given, int) else given))
+        labels[name] = list(
+            map(str, range(given) if isinstance(given, int | np.integer) else given)
+        )
         if not labels[name]:
             raise InputError(
                 f"the data has no values of {name!r}; if it is hidden, give its states"

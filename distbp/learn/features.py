@@ -196,7 +196,7 @@ class Space:
         parameters = np.zeros(self.size)
         for name, out in self.unpack(parameters).items():
             if name not in weights:
-                raise InputError(f"there are no weights named {name!r}")
+                raise InputError(f"the weights {name!r} are not given")
             given = finite(weights[name], f"the weights {name!r}")
             if given.shape != out.shape and not given.size == out.size == 1:
                 raise InputError(

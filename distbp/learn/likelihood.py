@@ -19,7 +19,7 @@ from distbp.learn.features import Features, LogLinear, Space
 from distbp.learn.objective import BATCH_VARIABLES, Objective, Value, runs, settings
 from distbp.learn.result import Fit
 from distbp.model import flat
-from distbp.model.arrays import integers
+from distbp.model.arrays import integers, rectangular
 from distbp.model.evidence import Observations
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import merge
@@ -165,7 +165,7 @@ class _Data:
             self.size += max(1, int(np.count_nonzero(samples >= 0)))
             self._examples[-len(samples)].append(_Example(number, graph, terms, None))
             whole = (samples >= 0).all(axis=1)
-            self._observe(graph, terms, samples[whole].T, number)
+            self._observe(graph, terms, samples[whole].T, number, np.flatnonzero(whole))
             if not whole.all():
                 rows, counts = np.unique(samples[~whole], axis=0, return_counts=True)
                 for row, count in zip(rows, counts.tolist(), strict=True):
@@ -173,14 +173,21 @@ class _Data:
         self._count()
 
     def _observe(
-        self, graph: FactorGraph, terms: list[Features], columns: np.ndarray, number: int
+        self,
+        graph: FactorGraph,
+        terms: list[Features],
+        columns: np.ndarray,
+        number: int,
+        rows: np.ndarray,
     ) -> None:
-        """`columns` is (variables, samples), with nothing missing."""
-        self._constant += graph.log_constant * columns.shape[1]
-        self._constant += graph.log_unary[graph.offsets[:-1, None] + columns].sum()
-        self._constant += sum(group.log_values(columns).sum() for group in graph.groups)
-        if self._constant == -math.inf:
-            raise InputError(f"model {number}: its fixed factors give the states probability zero")
+        """`columns` is (variables, samples), of the `rows` in which nothing is missing."""
+        fixed = graph.log_constant + graph.log_unary[graph.offsets[:-1, None] + columns].sum(axis=0)
+        fixed += sum(group.log_values(columns).sum(axis=0) for group in graph.groups)
+        for row in rows[fixed == -math.inf][:1]:
+            raise InputError(
+                f"model {number}: its fixed factors give sample {row} probability zero"
+            )
+        self._constant += fixed.sum()
         for term in terms:
             entries = np.arange(len(term.scopes))[:, None]
             for variables, count in zip(term.scopes.T, term.states, strict=True):
@@ -214,8 +221,10 @@ class _Data:
 
 def _samples(graph: FactorGraph, given: Any, number: int) -> np.ndarray:
     """(samples, variables). One sample may have any shape, such as a picture's."""
-    states = np.asarray(given)
-    states = integers(states.view(np.uint8) if states.dtype == bool else states, "states")
+    states = rectangular(given, "states")
+    states = integers(
+        states.view(np.uint8) if states.dtype == bool else states, "the indices of states"
+    )
     count = graph.num_variables
     if not states.size or count not in (states.size, math.prod(states.shape[1:])):
         raise InputError(

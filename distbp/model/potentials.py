@@ -37,6 +37,10 @@ class Potential(abc.ABC):
         potential.parameters = np.asarray(row)
         return potential
 
+    def __repr__(self) -> str:
+        kind = "LogTable" if isinstance(self, LogTable) else type(self).__name__
+        return f"{kind}({np.array2string(self.parameters, threshold=20, separator=', ')})"
+
     def _rows(self, factors: tuple[int, ...], own_axes: int) -> np.ndarray:
         shape = self.parameters.shape
         lead = len(shape) - own_axes

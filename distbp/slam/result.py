@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from distbp.display import Rows, Tabular, numbers
 from distbp.gaussian.analysis import Analysis
 from distbp.options import Options
 from distbp.results import Report
@@ -14,7 +15,7 @@ from distbp.slam.newton import Loss, Newton
 from distbp.slam.problem import Problem
 
 
-class Estimate:
+class Estimate(Tabular):
     """`poses` follow `ids`, and `landmarks` follow `landmark_ids`; both rise.
 
     `anchors` are the poses that were held, wholly or in part, because nothing else held their
@@ -51,6 +52,10 @@ class Estimate:
 
     def __repr__(self) -> str:
         return f"Estimate({len(self.ids):,} poses, cost={self.cost:.8g}; {self.report})"
+
+    def rows(self, count: int) -> Rows:
+        shown = zip(self.ids[:count], self.poses, strict=False)
+        return [("id", "pose"), *((str(number), numbers(pose)) for number, pose in shown)]
 
     @property
     def initial_poses(self) -> np.ndarray:

@@ -31,7 +31,7 @@ SUMMARY = "_distbp.json"  # written last: without it, a result is not complete
 MOST_COLLECTED = 2**26  # states of a result that the driver will hold
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class StoredResult:
     """A result that the shards wrote as a Parquet dataset."""
 
@@ -40,6 +40,10 @@ class StoredResult:
     log_z: float | None = None
     log_value: float | None = None
     bound: float | None = None
+
+    def __repr__(self) -> str:
+        name = "log_z" if self.log_value is None else "log_value"
+        return f"StoredResult({self.folder}, {name}={getattr(self, name):.8g}; {self.report})"
 
     def dataset(self) -> Any:
         import pyarrow.dataset

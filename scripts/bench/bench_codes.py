@@ -30,7 +30,7 @@ def ours(name: str, rule: str, frames: str) -> dict:
 
     def decode(bits: np.ndarray) -> np.ndarray:
         ratio = np.float32(np.log(1 / flip - 1))
-        return code.decode(ratio - 2 * ratio * bits, rule, LIMIT, normalisation=NORMALISATION).bits
+        return code.decode(ratio - 2 * ratio * bits, rule, LIMIT).bits
 
     seconds, bits = fastest(lambda: decode(received))
     single = fastest(lambda: list(map(decode, received[:SINGLES])))[0] / SINGLES

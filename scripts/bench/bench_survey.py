@@ -3,16 +3,19 @@
 An operation is a function of a size. It prepares its input and returns the work to be timed.
 """
 
+import contextlib
 import functools
 import gc
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import Row, duration, fastest, goal, measure, peak_bytes, size, times
+from harness import COMMAND, Row, duration, fastest, goal, measure, peak_bytes, size, times
 
 import distbp
 from distbp import LogTable, Potts, gaussian, generate, ldpc, learn, slam, vision
@@ -199,7 +202,7 @@ solving(
 
 @operation("LDPC, encoding and decoding 64 frames", 10_000, "bits")
 def coding(n: int) -> Work:
-    base = np.where(random.random((3, 6)) < 2, np.arange(18).reshape(3, 6) ** 2, -1)
+    base = np.arange(18).reshape(3, 6) ** 2
     base[:, 3:] = [[0, -1, -1], [0, 0, -1], [-1, 0, 0]]
 
     def work() -> Any:
@@ -237,7 +240,7 @@ def em(n: int) -> Work:
 def sizes(name: str) -> dict:
     """The memory is what the work adds to the peak of this process."""
     usual, _, prepare = OPERATIONS[name]
-    found: dict[str, list] = {"seconds": [], "added": [], "notes": []}
+    found: dict[str, list] = {"seconds": [], "added": []}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for count, repeats in ((usual // 100, 4), (usual, 4), (10 * usual, 2)):
@@ -245,10 +248,8 @@ def sizes(name: str) -> dict:
             gc.collect()
             Path("/proc/self/clear_refs").write_text("5")
             before = peak_bytes()
-            once, result = fastest(work, 1)
+            once = fastest(work, 1)[0]
             found["added"].append(peak_bytes() - before)
-            found["notes"].append(getattr(getattr(result, "report", None), "iterations", 1))
-            del result
             found["seconds"].append(min(once, fastest(work, repeats - 1)[0]))
     return found
 
@@ -269,4 +270,68 @@ def growth() -> Iterator[Row]:
         )
 
 
-CASES = (growth,)
+def read_file(kind: str) -> dict:
+    module, graph, name = {
+        "UAI": lambda: (distbp, square(1_100_000), "grid.uai"),
+        "g2o": lambda: (slam, slam.city(400_000)[0], "city.g2o"),
+    }[kind]()
+    with tempfile.TemporaryDirectory() as folder:
+        module.write(graph, path := Path(folder, name))
+        return {"seconds": fastest(lambda: module.read(path), 3)[0], "size": path.stat().st_size}
+
+
+def reading() -> Iterator[Row]:
+    for kind in ("UAI", "g2o"):
+        found = measure(read_file, kind)
+        rate, ours = found["size"] / found["seconds"] / 1e6, duration(found["seconds"])
+        ours, aim = f"{ours} for {size(found['size'])}", goal(rate >= 100, "100 MB/s")
+        yield Row(f"Reading a large {kind} file", ours, "", f"{rate:.0f} MB/s", aim)
+
+
+COMMANDS = (
+    "generate grid 30x30 --out grid.uai",
+    "info grid.uai",
+    "convert grid.uai grid.fg",
+    "solve grid.uai",
+    "solve grid.uai --task map",
+    "solve grid.uai --shards 2",
+    "partition grid.uai --shards 2 --out OUT",
+    "batch grid.uai --out OUT",
+    "solve matrix.mtx",
+    "slam city.g2o",
+    "ldpc code.qc 1 --max-frames 100",
+    "stereo left.png right.png",
+    "denoise left.png",
+    "segment left.png scribbles.png",
+)
+
+
+def commands() -> Iterator[Row]:
+    """On small inputs, where starting and compiling are all that counts."""
+    from scipy import io
+
+    cells = []
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        left, right, _ = pictures(10_000)
+        scribbles = np.zeros((100, 100, 4), np.uint8)
+        scribbles[10], scribbles[90] = (255, 0, 0, 255), (0, 0, 255, 255)
+        for name, picture in (("left", left), ("right", right), ("scribbles", scribbles)):
+            vision.write_image(picture, f"{name}.png")
+        slam.write(slam.city(500)[0], "city.g2o")
+        io.mmwrite("matrix.mtx", laplacian(square(900).groups[0].scopes))
+        Path("code.qc").write_text("4 2 16  0 3 0 -1  2 5 1 0")
+        for number, line in enumerate(COMMANDS):
+
+            def run(line: str = line, cache: str = f"{folder}/cache{number}") -> None:
+                words = line.replace("OUT", tempfile.mkdtemp(dir=folder)).split()
+                settings = os.environ | {"NUMBA_CACHE_DIR": cache}
+                subprocess.run([COMMAND, *words], env=settings, check=True, capture_output=True)
+
+            cold, warm = fastest(run, 1)[0], fastest(run, 2)[0]
+            cells.append(f"`{line.split(' --out')[0]}` {warm:.1f} s ({cold:.0f} s)")
+        floor = fastest(lambda: subprocess.run([sys.executable, "-c", "import numba, pyarrow"]))[0]
+    work = "Each command on a small input (and its first run, compiling)"
+    yield Row(work, ", ".join(cells), f"importing Numba and pyarrow: {duration(floor)}", "", "")
+
+
+CASES = (reading, commands, growth)

@@ -37,7 +37,7 @@ def main() -> tuple[float, float]:
     models = [model_of(noisy) for _, noisy in training]
     found = learn.fit(models, [clean for clean, _ in training], weights=start)
     before, after = error_rate(start, unseen), error_rate(found.model, unseen)
-    print(found, found.model, sep="\n")
+    print(found)
     print(f"wrong pixels in unseen pictures: {before:.1%} before, {after:.1%} after")
     return before, after
 

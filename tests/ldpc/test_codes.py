@@ -19,7 +19,12 @@ def test_one_check_gives_the_exact_posteriors(rule, schedule):
     llr, syndromes = 3 * random.normal(size=(40, 7)), random.integers(2, size=(40, 1))
     llr[:, 0] = 0
     found = ldpc.Code(np.ones((1, 7))).decode(
-        llr, rule, 1, schedule=schedule, normalisation=1, syndrome=syndromes
+        llr,
+        rule,
+        1,
+        schedule=schedule,
+        normalisation=1 if rule == "min-sum" else None,
+        syndrome=syndromes,
     )
     scores = np.where(WORDS.sum(axis=1) % 2 == syndromes, -llr @ WORDS.T, -np.inf)
     total = np.logaddexp.reduce if rule == "sum-product" else np.max
@@ -64,7 +69,7 @@ def test_files_and_the_command(command, tmp_path):
     words = ("ldpc", path, 0.2, "--channel=bsc", "--errors=3000", "--max-frames=50000", "--json")
     local, on_ray = (
         json.loads(command(*words, *more)[1])
-        for more in (["--plot", tmp_path / "p.png"], ["--ray"])
+        for more in (["--plot", tmp_path / "p.png"], ["--shards", 3])
     )
     assert local == on_ray
     assert local["points"][0]["fer"] == pytest.approx(3 * 0.2**2 * 0.8 + 0.2**3, abs=0.005)
@@ -100,7 +105,7 @@ def test_published_curves(data, curve):
         [float(row["noise"]) for row in rows],
         rule="min-sum" if "NMS" in curve else "sum-product",
         schedule="flooding" if "flooding" in curve else "layered",
-        normalisation=float(rows[0]["normalisation"] or 1),
+        normalisation=float(rows[0]["normalisation"] or 1) if "NMS" in curve else None,
         max_iterations=int(rows[0]["max_iterations"]),
     )
     for row, point in zip(rows, points, strict=True):

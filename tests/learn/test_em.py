@@ -183,3 +183,15 @@ def test_learned_models_save_and_load(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(distbp.InputError, match="not a learned model"):
         learn.load(path)
+
+
+def test_arguments_are_not_misread():
+    data = {"a": ["N", "A", "NA"]}
+    assert learn.em({"a": None}, data, missing="NA").model.labels("a") == ("A", "N")
+    rows, states = np.array([[0, 1], [0, 0]]), {0: np.int64(2), 1: 2}
+    found = learn.em(networkx.DiGraph([(0, 1)]), rows, states=states)
+    assert found.model.table("0").tolist() == [1, 0]
+    with pytest.raises(distbp.InputError, match="order of the columns"):
+        learn.em({"road": ["rain"]}, rows)
+    with pytest.raises(distbp.InputError, match="its own states"):
+        learn.em(found.model, rows, states=states)

@@ -135,7 +135,7 @@ def test_bad_input_is_named():
         (lambda: model.add_features([[0]], "w", [[np.nan], [0]]), "finite"),
         (lambda: model.add_features([[0]], "w", inputs=np.ones((2, 2))), "inputs need the shape"),
         (lambda: model.add_features([[0, 1]], "field"), "used in the shapes"),
-        (lambda: model.weighted({"field": 1}), "no weights named 'coupling'"),
+        (lambda: model.weighted({"field": 1}), "weights 'coupling' are not given"),
         (lambda: learn.fit(model, [0, 1, 2, 0]), "variable 2 has no state 2"),
         (lambda: learn.fit(model, [0, 1]), "need the shape"),
         (lambda: learn.fit([model], []), "1 models"),
@@ -145,5 +145,5 @@ def test_bad_input_is_named():
             call()
     model.graph.add_factors([[0, 1]], distbp.Potts(np.inf))
     for states in ([0, 1, 0, 0], [0, 1, -1, 0]):
-        with pytest.raises(distbp.InputError, match=r"model 1: .*probability zero"):
+        with pytest.raises(distbp.InputError, match=r"model 1.*probability zero"):
             learn.fit([ising(2), model], [[0] * 4, states])
