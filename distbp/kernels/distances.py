@@ -148,16 +148,18 @@ def message(
             algebra, log_potential(simd.lane_numbers(algebra) + d, weight, cap, squared)
         )
         simd.store(state.workspace, gains + d, _less(algebra, gain, far) if attractive else gain)
+    centre, following = nothing, entries(algebra, state.previous, origin, size, 0)
     for s in range(0, width_of(algebra, states), algebra.lanes):
-        left = right = entries(algebra, state.previous, origin, size, s)
+        below, centre = centre, following
+        above = following = entries(algebra, state.previous, origin, size, s + algebra.lanes)
+        left = right = centre
         m = plus(
             algebra,
             base,
             times(algebra, left, _gain(algebra, state, gains, 0, weight, cap, squared)),
         )
-        below = above = nothing
         for d in range(1, band + 1):
-            if (d - 1) & (algebra.lanes - 1) == 0:
+            if d > 1 and (d - 1) & (algebra.lanes - 1) == 0:
                 below = entries(algebra, state.previous, origin, size, s - (d - 1) - algebra.lanes)
                 above = entries(algebra, state.previous, origin, size, s + (d - 1) + algebra.lanes)
             left, below = simd.slide_up(below, left, 1), simd.slide_up(nothing, below, 1)

@@ -170,14 +170,14 @@ def log_row(algebra: Algebra, state: Any, slot: int, other: int, states: int, s:
 
 
 @inline
-def prefetch_inputs(layout: Layout, state: Any, slot: int, ahead: int) -> None:
+def prefetch_inputs(algebra: Algebra, layout: Layout, state: Any, slot: int, ahead: int) -> None:
     """Ask for what the message `ahead` slots further on will read."""
     last = len(layout.partner) - simd.MAX_LANES - 1
     later = uint64(min(max(slot + ahead, 0), last))
     prefetch(state.tables, state.terms[later, TABLE])
     prefetch(state.tables, state.terms[later, TABLE] + 16)
     prefetch(state.terms, 4 * (slot + 2 * ahead))
-    origin, kind = int64(state.terms[later, ORIGIN]), int64(state.terms[later, KIND])
+    origin, kind = int64(state.terms[later, ORIGIN]), _kind(algebra, state, later)
     if 2 < kind <= ARITY:
         for k in range(kind - 1):
             prefetch(state.previous, _member(state, origin, k)[0])

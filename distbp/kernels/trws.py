@@ -187,7 +187,7 @@ def _visit_chunk(
     first, states = int64(layout.chunk_position[chunk]), int64(layout.chunk_states[chunk])
     count, start = layout.chunk_position[chunk + uint64(1)] - first, int64(layout.chunk_slot[chunk])
     width, ahead = width_of(algebra, states), 1 if forward else -1
-    near = min(max(start + 64 * ahead, 0), len(state.terms) - degree * count)
+    near = min(max(start + max(64, degree * count) * ahead, 0), len(state.terms) - degree * count)
     bound = value = 0.0
     for turn in range(count):
         lane = turn if forward else count - 1 - turn

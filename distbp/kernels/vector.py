@@ -145,7 +145,7 @@ def update_chunk(
 
     ahead = max(degree * count, 16) * (1 if forward else -1)  # slots, to the next chunk
     for k in range(degree * count):
-        prefetch_inputs(layout, state, first + k, ahead)
+        prefetch_inputs(algebra, layout, state, first + k, ahead)
         prefetch(state.previous, state.message_start[chunk] + (k + ahead) * width)
         factor_message(algebra, layout, state, first + k, states, k * width)
 
