@@ -12,6 +12,7 @@ from distbp.errors import InputError
 from distbp.hmm import passes
 from distbp.hmm.sequences import Sequences
 from distbp.kernels.algebra import Algebra
+from distbp.kernels.layout import padded
 from distbp.kernels.simd import MAX_LANES
 from distbp.model.arrays import real
 from distbp.model.bayesian import distributions
@@ -134,7 +135,8 @@ class HMM:
         return data.split(out[: data.steps * len(self.start)].reshape(-1, len(self.start)))
 
     def _algebra(self, logarithmic: bool, maximising: bool = False) -> Algebra:
-        lanes = 4 if len(self.start) <= 4 else 8 if len(self.start) <= 8 else 16
+        # Viterbi holds four vectors at once, which must fit the registers.
+        lanes = 4 if len(self.start) <= 4 else 8 if len(self.start) <= 8 or maximising else 16
         return Algebra(64, lanes, logarithmic, maximising, vectors=int(len(self.start) <= lanes))
 
     def _chain(self, data: Sequences, algebra: Algebra) -> tuple[passes.Chain, np.ndarray]:
@@ -142,8 +144,9 @@ class HMM:
         count, removed = len(self.start), np.zeros(len(data.bounds) - 1)
         width = -(-count // algebra.lanes) * algebra.lanes
 
-        def padded(rows: np.ndarray, in_logs: bool = False) -> np.ndarray:
-            out = np.full((len(rows), width), -np.inf if algebra.logarithmic else 0.0)
+        def widened(rows: np.ndarray, in_logs: bool = False) -> np.ndarray:
+            out = padded(len(rows) * width, float)[: len(rows) * width].reshape(-1, width)
+            out[:, count:] = -np.inf if algebra.logarithmic else 0.0
             with np.errstate(divide="ignore"):
                 convert = (
                     np.positive if in_logs == algebra.logarithmic else np.exp if in_logs else np.log
@@ -153,11 +156,11 @@ class HMM:
 
         if data.logs is None:
             assert self.emission is not None
-            emission = padded(self.emission.T)
+            emission = widened(self.emission.T)
         else:
             logs, removed = data.scaled
-            emission = padded(logs, in_logs=True)
-        start, onward, back = map(padded, (self.start[None], self.transition, self.transition.T))
+            emission = widened(logs, in_logs=True)
+        start, onward, back = map(widened, (self.start[None], self.transition, self.transition.T))
         watchful = bool(min(self.transition.min(), self.start.min()) < _SAFE)
         return passes.Chain(count, start, onward, back, emission, data.symbols, watchful), removed
 
@@ -212,7 +215,9 @@ class HMM:
         ]
 
         def part(k: int) -> Any:
-            return run(bounds[cuts[k] : cuts[k + 1] + 1], np.zeros(2 * len(chain.start)), cuts[k])
+            return run(
+                bounds[cuts[k] : cuts[k + 1] + 1], padded(2 * len(chain.start), float), cuts[k]
+            )
 
         return in_parallel(part, range(threads))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -123,11 +124,6 @@ class Code:
         It may leave out the punctured bits. With `syndrome`, the checks must sum to that, not to
         zero; one `llr` then serves all frames. `normalisation` scales min-sum's messages.
         """
-        Options(max_iterations=max_iterations, workers=workers)
-        choose("rule", rule, RULES)
-        choose("schedule", schedule, SCHEDULES)
-        if normalisation is not None and not (rule == "min-sum" and 0 < normalisation <= 1):
-            raise InputError("the normalisation is for min-sum, and lies above 0 and up to 1")
         ratios = self._ratios(llr)
         wanted = (
             np.empty((len(ratios), 0), np.uint8)
@@ -141,30 +137,22 @@ class Code:
                 a.repeat(len(b), axis=0) if len(a) == 1 else a
                 for a, b in ((ratios, wanted), (wanted, ratios))
             )
-        count, maximising = len(ratios), rule == "min-sum"
-        frames = decoder.Frames(
-            ratios, wanted, np.empty_like(ratios), np.empty(count, bool), np.empty(count, np.int64)
-        )
-        algebra = Algebra(32, 16 if count > 4 else 4, maximising, maximising)
-        how = (
-            float(normalisation or NORMALISATION) if maximising else 1.0,
-            schedule == "layered",
-            min(max_iterations, 2**24),
-        )
-
+        count = len(ratios)
+        algebra, *how = _settings(rule, schedule, normalisation, max_iterations, workers, count > 4)
+        results = (np.empty_like(ratios), np.empty(count, bool), np.empty(count, np.int64))
         worthwhile = min(count // 16, count * len(self._edges[1]) // _THREAD_WORK)
         threads = min(workers or cores(), worthwhile) if worthwhile else 1
         parts = threads + count // _MOST_FRAMES
 
         def run(part: int) -> None:
             own = slice(count * part // parts, count * (part + 1) // parts)
-            share = decoder.Frames(*[array[own] for array in frames])
+            share = decoder.Frames(*[array[own] for array in (ratios, wanted, *results)])
             decoder.decode(algebra, *self._edges, share, self._lanes(algebra.lanes), *how)
 
         in_parallel(run, range(parts), threads)
-        found = ((frames.posterior < 0).view(np.uint8), *frames[2:])
+        found = ((results[0] < 0).view(np.uint8), *results)
         single = np.ndim(llr) == 1 and (syndrome is None or np.ndim(syndrome) == 1)
-        return Decoded(*(array[0] if single else array for array in found))
+        return Decoded(*[array[0] if single else array for array in found])
 
     def _ratios(self, llr: ArrayLike) -> np.ndarray:
         given = np.atleast_2d(rectangular(llr, "llr"))
@@ -174,7 +162,7 @@ class Code:
             raise InputError(f"llr needs the shape (frames, {self.n}), not {np.shape(llr)}")
         with np.errstate(over="ignore"):
             ratios = given.astype(np.float32, order="C", copy=not given.flags.writeable)
-        if np.isnan(ratios.min(initial=0)):
+        if math.isnan(np.minimum.reduce(ratios, None, initial=0)):
             raise InputError("llr must not be NaN; an erased bit has 0")
         if ratios.shape[1] == self.n:
             return ratios
@@ -187,6 +175,22 @@ class Code:
         lanes = decoder.Lanes(*[pool[start * width : stop * width] for start, stop in spans])
         lanes.frame[:], lanes.signs[:] = -1, 1
         return lanes
+
+
+@functools.lru_cache(typed=True)  # for a short frame, the checks cost as much as decoding it
+def _settings(
+    rule: str, schedule: str, scale: float | None, limit: int, workers: int | None, many: bool
+) -> tuple[Algebra, float, bool, int]:
+    """The algebra, and the last arguments of the kernel."""
+    Options(max_iterations=limit, workers=workers)
+    choose("rule", rule, RULES)
+    choose("schedule", schedule, SCHEDULES)
+    maximising = rule == "min-sum"
+    if scale is not None and not (maximising and 0 < scale <= 1):
+        raise InputError("the normalisation is for min-sum, and lies above 0 and up to 1")
+    algebra = Algebra(32, 16 if many else 4, maximising, maximising)
+    scale = float(scale or NORMALISATION) if maximising else 1.0
+    return algebra, scale, schedule == "layered", min(int(limit), 2**24)
 
 
 def _bits(given: ArrayLike, width: int, what: str) -> np.ndarray:
