@@ -19,10 +19,12 @@ from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.runtime.team import Team, cores
 from distbp.runtime.worker import Progress
+from partitioner.traversal import Traversal, breadth_first
 
 _THREAD_ENTRIES = 300_000
 _HALVINGS = range(4, 32, 2)  # clusters of 16 rows, or larger until the coarse problem is cheap
 _COARSE_WORK = 3000  # multiply-adds that it may take for each entry of the matrix
+_TANGLED = 20  # entries in a row: such a graph is nothing like a tree
 _LOCAL_CUT = 0.02  # runs of rows that cut a smaller share of the entries need no METIS
 _INDEFINITE = "the precision matrix is not positive definite, or is singular to working precision"
 
@@ -104,12 +106,25 @@ def solve(
     )
 
 
+def dense_work(matrix: Any) -> float:
+    """A guess at the multiply-adds of elimination: a level of a search is a separator."""
+    return float(np.bincount(_search(matrix).level).max(initial=0)) ** 3
+
+
+def _search(matrix: Any) -> Traversal:
+    return breadth_first(matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32))
+
+
+def _even_runs(matrix: Any, shards: int) -> np.ndarray:
+    bounds = np.searchsorted(matrix.indptr, np.arange(shards) * matrix.nnz / shards)
+    return np.append(bounds, matrix.shape[0])
+
+
 def _divide(matrix: Any, options: Options) -> tuple[Any, Any, np.ndarray]:
     """The matrix with each shard's rows in a run, their old numbers, and the runs' bounds."""
     threads = 2 if options.deterministic else options.workers or cores()
     shards = options.shards or max(1, min(threads, matrix.nnz // _THREAD_ENTRIES))
-    bounds = np.searchsorted(matrix.indptr, np.arange(shards + 1) * matrix.nnz / shards)
-    bounds[-1] = matrix.shape[0]
+    bounds = _even_runs(matrix, shards)
     sample = np.random.default_rng(0).integers(max(matrix.nnz, 1), size=min(20_000, matrix.nnz))
     ends = (
         np.searchsorted(matrix.indptr, sample.astype(np.int32), "right") - 1,
@@ -117,6 +132,10 @@ def _divide(matrix: Any, options: Options) -> tuple[Any, Any, np.ndarray]:
     )
     if np.not_equal(*np.searchsorted(bounds, ends, "right")).sum() <= _LOCAL_CUT * len(sample):
         return matrix, slice(None), bounds
+    if options.shards is None:  # between threads a cut costs too little to pay for METIS
+        order = _search(matrix).order
+        matrix = matrix[order][:, order].sorted_indices()
+        return matrix, order, _even_runs(matrix, shards)
     parts = partitioner.partition(
         matrix, shards, vertex_weights=np.diff(matrix.indptr), seed=options.seed
     ).parts
@@ -157,6 +176,10 @@ def _coarse_solver(team: Team, entries: int) -> Iterator[Callable[[Any], list[np
             for b, ids in zip(blocks, touched, strict=True)
         ]
         coarse = sparse.vstack(parts, "csr")
+        allowed = _COARSE_WORK * entries + 1e8
+        tangled = coarse.nnz > _TANGLED * first[-1] and halvings < _HALVINGS[-1]
+        if tangled and dense_work(coarse) > 30 * allowed:
+            continue  # even finding an order would take long
         system = System(
             np.ones(first[-1], np.int64),
             (coarse + coarse.T).tocsr() / 2,
@@ -165,7 +188,7 @@ def _coarse_solver(team: Team, entries: int) -> Iterator[Callable[[Any], list[np
         )
         with contextlib.suppress(MemoryLimitError):
             analysis = exact.analyse(system, local, uses=0)
-            if analysis.work.sum() <= _COARSE_WORK * entries + 1e8:
+            if analysis.work.sum() <= allowed:
                 break
     try:
         with exact.factorised(system, analysis, local) as (tree, _):

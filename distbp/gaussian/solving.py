@@ -19,7 +19,6 @@ from distbp.results import Report
 from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
 from partitioner.jit import kernel
-from partitioner.traversal import breadth_first
 
 TOLERANCE = 1e-8  # on |information - precision means| / |information|
 _LARGE = 150_000  # scalar unknowns from which auto starts with loopy BP, if there are many loops
@@ -173,11 +172,7 @@ def _is_large(system: System) -> bool:
     matrix, unknowns = system.precision, system.precision.shape[0]
     if unknowns != len(system.sizes) or unknowns <= _MEDIUM or matrix.nnz <= 3.4 * unknowns:
         return False
-    if unknowns > _LARGE:
-        return True
-    # A level of a breadth-first search is a separator, whose elimination takes its size cubed.
-    levels = breadth_first(matrix.indptr.view(np.uint32), matrix.indices.view(np.uint32)).level
-    return float(np.bincount(levels).max()) ** 3 > _DENSE_WORK * matrix.nnz
+    return unknowns > _LARGE or loopy.dense_work(matrix) > _DENSE_WORK * matrix.nnz
 
 
 def _system(precision: Any, information: ArrayLike | None) -> System:

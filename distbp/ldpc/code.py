@@ -155,13 +155,15 @@ class Code:
         return Decoded(*[array[0] if single else array for array in found])
 
     def _ratios(self, llr: ArrayLike) -> np.ndarray:
-        given = np.atleast_2d(rectangular(llr, "llr"))
+        given = np.array(rectangular(llr, "llr"), copy=None, ndmin=2)
         if given.dtype.kind not in "fi":
             raise InputError(f"llr must be signed log-likelihood ratios, not {given.dtype.name}")
         if given.shape[1:] not in ((self.n,), (self.n - len(self.punctured),)):
             raise InputError(f"llr needs the shape (frames, {self.n}), not {np.shape(llr)}")
-        with np.errstate(over="ignore"):
-            ratios = given.astype(np.float32, order="C", copy=not given.flags.writeable)
+        ratios = given
+        if not (given.dtype == np.float32 and given.flags.carray):
+            with np.errstate(over="ignore"):
+                ratios = given.astype(np.float32, order="C")
         if math.isnan(np.minimum.reduce(ratios, None, initial=0)):
             raise InputError("llr must not be NaN; an erased bit has 0")
         if ratios.shape[1] == self.n:

@@ -1,6 +1,7 @@
 """Every kind of operation on shapes that nothing was tuned for: small, usual, and ten times that.
 
 An operation is a function of a size. It prepares its input and returns the work to be timed.
+The environment variable ONLY picks operations by a part of their name.
 """
 
 import contextlib

@@ -160,3 +160,17 @@ def test_kalman_against_the_textbook_recursions(steps):
     for found, expected in ((model.filter(y), filtered), (model.smooth(y), smoothed)):
         for ours, theirs in zip(found, zip(*expected, strict=True), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-7)
+
+
+def test_auto_iterates_on_a_tangled_graph_that_elimination_would_fill():
+    random, count = np.random.default_rng(0), 100_000
+    ends = np.arange(1, count).repeat(3)
+    links = sparse.coo_array(
+        (np.ones(len(ends)), (ends, (ends * random.random(len(ends)) ** 2).astype(int))),
+        (count, count),
+    )
+    precision = sparse.csgraph.laplacian(links + links.T) + 0.01 * sparse.eye_array(count)
+    means = random.normal(size=count)
+    found = gaussian.solve(precision, precision @ means, tolerance=1e-12, workers=2)
+    assert found.report.method == "loopy" and found.report.converged
+    np.testing.assert_allclose(found.means, means, atol=1e-7)
