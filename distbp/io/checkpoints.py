@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from distbp.columns import to_arrow, to_numpy
-from distbp.errors import InputError
+from distbp.errors import InputError, OutputError
 from distbp.io.places import Place
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,28 @@ def load_into(target: np.ndarray, generation: Place, number: int, expected: str)
     if whole := values.size == target.size and fingerprint([values]) == expected:
         target[...] = values.reshape(target.shape)
     return whole
+
+
+class Checkpointed:
+    """The part of a shard that saves and restores its messages."""
+
+    _number: int
+    _cold: bool  # whether it has no messages of its own
+
+    @property
+    def _messages(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def save(self, generation: Place) -> tuple[str, str]:
+        """The fingerprint, or why it failed: the driver cleans up only once no shard is writing."""
+        try:
+            return save_array(generation, self._number, self._messages), ""
+        except OutputError as error:
+            return "", str(error)
+
+    def restore(self, generation: Place, expected: str) -> bool:
+        """A shard that has messages of its own keeps them. False if the file is torn."""
+        return not self._cold or load_into(self._messages, generation, self._number, expected)
 
 
 class Checkpoints:

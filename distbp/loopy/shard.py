@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from distbp.errors import ContradictionError
-from distbp.io import checkpoints
-from distbp.io.places import Place
+from distbp.io.checkpoints import Checkpointed
 from distbp.kernels import rows, sweep
 from distbp.kernels.simd import MAX_LANES
 from distbp.loopy import arithmetic
@@ -58,7 +57,7 @@ class LocalContradiction(ContradictionError):
         self.args = (shard, local)
 
 
-class LoopyShard:
+class LoopyShard(Checkpointed):
     def __init__(self, number: int, piece: Piece) -> None:
         self._number = number
         self._structure = Structure(piece)
@@ -123,14 +122,9 @@ class LoopyShard:
             self._exports[neighbour] = (starts, widths, int(widths.sum()))
         return form
 
-    def save(self, generation: Place) -> str:
-        return checkpoints.save_array(generation, self._number, self._state.messages)
-
-    def restore(self, generation: Place, expected: str) -> bool:
-        """A shard that has messages of its own keeps them. False if the file is torn."""
-        return not self._cold or checkpoints.load_into(
-            self._state.messages, generation, self._number, expected
-        )
+    @property
+    def _messages(self) -> np.ndarray:
+        return self._state.messages
 
     def progress(self) -> Progress:
         return Progress(self._residual, self._updates, self._structure.slots)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from distbp.errors import OutputError
 from distbp.io import places
 from distbp.io.checkpoints import Checkpoints, fingerprint
 from distbp.loopy.arithmetic import Arithmetic
@@ -71,7 +72,13 @@ class ShardedEngine:
         """If one is due."""
         if self._checkpoints and time.monotonic() >= self._due:
             with self._clock.phase("checkpoint"):
-                self._checkpoints.save(lambda folder: self._team.tell("save", folder))
+                self._checkpoints.save(self._save)
+
+    def _save(self, generation: places.Place) -> list[str]:
+        fingerprints, failures = zip(*self._team.tell("save", generation), strict=True)
+        if any(failures):
+            raise OutputError(max(failures))
+        return list(fingerprints)
 
     def _report(
         self, method: str, progress: Progress, reason: str, damping: float = 0.0

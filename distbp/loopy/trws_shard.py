@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from distbp.io import checkpoints
-from distbp.io.places import Place
+from distbp.io.checkpoints import Checkpointed
 from distbp.kernels import factors, rows, trws, vector
 from distbp.loopy import arithmetic, terms
 from distbp.loopy.arithmetic import Arithmetic
@@ -16,7 +15,7 @@ from distbp.runtime.worker import Progress
 _HARD = 1e9  # finite costs this many times the small ones would swamp them, and are capped
 
 
-class TrwsShard:
+class TrwsShard(Checkpointed):
     """A boundary holds the n of each cut edge, then the decoded state of its variable."""
 
     def __init__(self, number: int, piece: Piece) -> None:
@@ -104,14 +103,9 @@ class TrwsShard:
             np.maximum(array, -cap, out=array, where=array > -np.inf)
         return max(float(np.abs(a).max(where=a > -np.inf, initial=0)) for a in arrays)
 
-    def save(self, generation: Place) -> str:
-        return checkpoints.save_array(generation, self._number, self._state.previous)
-
-    def restore(self, generation: Place, expected: str) -> bool:
-        """A shard that has messages of its own keeps them. False if the file is torn."""
-        return not self._cold or checkpoints.load_into(
-            self._state.previous, generation, self._number, expected
-        )
+    @property
+    def _messages(self) -> np.ndarray:
+        return self._state.previous
 
     def progress(self) -> Progress:
         return Progress(0.0, self._iterations * self._structure.slots, self._structure.slots)
