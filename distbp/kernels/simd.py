@@ -394,6 +394,3 @@ def exponent(typing: Any, vector: Any) -> Any:
         return e.ir.fsub(low, floats(float(2**mantissa + bias)))
 
     return vector(vector), _codegen(body)
-
-
-# FIX

@@ -64,7 +64,7 @@ def em(
     theta = tables.random(hidden, checked.seed) if random_start else tables.given
     counts, batches = _summarise(tables, rows, records, theta)
     seen, history, reason = counts > 0, list[float](), None
-    with Objective(batches, checked, 1e-7) as objective:
+    with Objective(batches, checked) as objective:
         while reason is None:
             with np.errstate(divide="ignore"):
                 logs = np.log(theta)

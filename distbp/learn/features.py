@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
-from distbp.model.arrays import finite
+from distbp.model.arrays import finite, sparse_matrix
 from distbp.model.graph import MAX_ARITY, FactorGraph, checked_scopes
 from distbp.model.potentials import LogTable
 
@@ -165,7 +165,7 @@ def _inputs(given: Any, lead: tuple[int, ...]) -> Any:
         return None
     inputs: Any
     if sparse.issparse(given):
-        inputs = sparse.csr_array(given, copy=True)
+        inputs = sparse_matrix(given.reshape(1, -1) if given.ndim == 1 else given, "inputs").copy()
         inputs.data = finite(inputs.data, "inputs")
     else:
         inputs = finite(given, "inputs")

@@ -28,7 +28,6 @@ from distbp.options import Options
 Models = LogLinear | Sequence[LogLinear]
 Weights = Mapping[str, ArrayLike]
 
-_BELIEF_TOLERANCE = 1e-7  # a line search cannot work through the noise of float32 messages
 _COUNTED = 1 << 22  # entries
 _FLAT = 1e-5  # a gradient, per observed state, at which a failed line search is still the optimum
 
@@ -211,7 +210,7 @@ class _Data:
             for weight, examples in self._examples.items()
             for run in runs([example.graph.num_variables for example in examples], BATCH_VARIABLES)
         ]
-        return Objective(batches, options, _BELIEF_TOLERANCE)
+        return Objective(batches, options)
 
     def likelihood(self, objective: Objective, parameters: np.ndarray) -> Value:
         value = objective(parameters)

@@ -19,6 +19,7 @@ from distbp.runtime import launch
 from distbp.runtime.team import cores
 
 BATCH_VARIABLES = 1 << 15
+_BELIEF_TOLERANCE = 1e-7  # a line search cannot work through the noise of float32 messages
 _BYTES = 200  # that a solve needs for an entry of a table, generously
 
 
@@ -119,12 +120,12 @@ class _Share:
 class Objective:
     """Calls give the sum of weight * log Z. The batches stay on threads or actors in between."""
 
-    def __init__(self, batches: Sequence[Batch], options: Options, tolerance: float) -> None:
-        """`options` place the batches and choose the method; `tolerance` is that of loopy BP."""
+    def __init__(self, batches: Sequence[Batch], options: Options) -> None:
+        """`options` place the batches and choose the method."""
         threads = options.workers or cores()
         shards = max(1, min(options.shards or threads, len(batches)))
         inner = {name: getattr(options, name) for name in _INNER} | {
-            "tolerance": tolerance,
+            "tolerance": _BELIEF_TOLERANCE,
             "workers": 1 if options.shards else max(1, threads // shards),
         }
         shares: list[list[Batch]] = [[] for _ in range(shards)]

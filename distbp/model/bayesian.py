@@ -39,8 +39,7 @@ class BayesianNetwork(FactorGraph):
     ) -> int:
         """Add a variable with these states, whose parents exist already. Returns its id."""
         ids = self._ids_of(parents)
-        if len(set(ids)) < len(ids):
-            raise InputError(f"the parents of {name} repeat a variable")
+        _require_distinct(ids, name)
         probabilities = self._checked(name, [*map(self._count_of, ids), len(states)], table)
         variable = int(self.add_variables((), names=name, labels=list(states)))
         self._attach(variable, ids, probabilities)
@@ -52,8 +51,7 @@ class BayesianNetwork(FactorGraph):
         title = self.title(child)
         if child in self._tables:
             raise InputError(f"{title} has two tables")
-        if len(set(ids)) < len(ids):
-            raise InputError(f"the parents of {title} repeat a variable")
+        _require_distinct(ids, title)
         if self._leads_to(child, ids):
             raise InputError(f"the parents of {title} would make it its own ancestor")
         self._attach(child, ids, self._checked(title, [*map(self._count_of, [*ids, child])], table))
@@ -174,6 +172,11 @@ class BayesianNetwork(FactorGraph):
                 f"got {probabilities.shape}"
             )
         return distributions(probabilities, f"the table of {title}")
+
+
+def _require_distinct(parents: list[int], title: str) -> None:
+    if len(set(parents)) < len(parents):
+        raise InputError(f"the parents of {title} repeat a variable")
 
 
 def distributions(values: np.ndarray, what: str) -> np.ndarray:
