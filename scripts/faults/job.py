@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import ray
 from scipy import sparse
+from scipy.sparse.csgraph import maximum_flow
 from scipy.sparse.linalg import spsolve
 
 import distbp
@@ -55,15 +56,31 @@ def marginals(seed: int, **options: Any) -> tuple[float, Any]:
 
 
 def assignment(seed: int, **options: Any) -> tuple[float, Any]:
+    """A loose relaxation: decoded values vary from run to run, so the bound shows the progress."""
     graph = distbp.generate.grid((120, 120), states=4, coupling=0.6, seed=seed)
-    best, reference = (
-        distbp.map_assignment(graph, progress=asking(seed, 3), **options),
-        distbp.map_assignment(graph),
-    )
-    assert best.bound >= reference.log_value
-    assert reference.bound >= best.log_value
-    assert best.gap <= 2 * reference.gap  # the relaxation is loose here, so values vary by run
+    best = distbp.map_assignment(graph, progress=asking(seed, 3), **options)
+    tight, hasty = (distbp.map_assignment(graph, tolerance=t) for t in (1e-7, 1e-4))
+    assert tight.log_value <= best.bound < hasty.bound, (tight, best, hasty)
+    assert hasty.log_value < best.log_value <= tight.bound, (hasty, best, tight)
     return abs(best.log_value - graph.log_value(best.states)), best
+
+
+def optimum(seed: int, **options: Any) -> tuple[float, Any]:
+    """A binary attractive model, where TRW-S must reach the value of a minimum cut."""
+    chance, graph = np.random.default_rng(seed), distbp.FactorGraph()
+    x = graph.add_variables((120, 120), 2)
+    edges, ids, source, sink = distbp.grid_edges(x), x.ravel(), x.size, x.size + 1
+    gains, weights = chance.integers(-1000, 1001, x.size), chance.integers(1000, size=len(edges))
+    graph.add_unary(ids, distbp.LogTable(np.outer(gains, [0, 1e-3])))
+    graph.add_factors(edges, distbp.Potts(weights * 1e-3))
+    terminals = np.where(gains > 0, [0 * ids + source, ids], [ids, 0 * ids + sink])
+    arcs = np.hstack((edges.T, edges.T[::-1], terminals))
+    capacities = np.concatenate((weights, weights, abs(gains))).astype(np.int32)
+    cut = maximum_flow(sparse.csr_array((capacities, arcs), (sink + 1,) * 2), source, sink)
+    value = (gains.clip(0).sum() - cut.flow_value) * 1e-3
+    best = distbp.map_assignment(graph, tolerance=1e-10, progress=asking(seed, 10), **options)
+    assert best.bound >= value - 1e-9, (best, value)
+    return max(best.bound - value, abs(graph.log_value(best.states) - value)), best
 
 
 def poses(seed: int, **options: Any) -> tuple[float, Any]:
@@ -74,14 +91,14 @@ def poses(seed: int, **options: Any) -> tuple[float, Any]:
     ).max(), result
 
 
-def means(seed: int, shards: int, workers: int, **_: Any) -> tuple[float, Any]:
+def means(seed: int, **options: Any) -> tuple[float, Any]:
     path = sparse.diags_array([-1.0, 2.01, -1.0], offsets=[-1, 0, 1], shape=(100, 100))
     matrix, vector = (
         sparse.kronsum(path, path, "csr"),
         np.random.default_rng(seed).normal(size=10_000),
     )
     result = distbp.gaussian.solve(
-        matrix, vector, method="loopy", shards=shards, workers=workers, progress=asking(seed, 8)
+        matrix, vector, method="loopy", progress=asking(seed, 8), **options
     )
     return np.abs(result.means - spsolve(matrix, vector)).max(), result
 
@@ -92,13 +109,9 @@ assert distbp.__file__.startswith(folder), "the job must run the built wheel"
 ray.init(address=f"{head}:6379", _node_ip_address=head)
 for number in range(int(count)):
     if not Path(f"done-{number}").exists():
-        solve, saving = (
-            (marginals, assignment, poses, means)[number % 4],
-            {"checkpoint_interval": 0.01},
-        )
-        error, found = solve(
-            number, shards=2 + number % 3, workers=2, checkpoint=f"saved-{number}", **saving
-        )
+        solve = (marginals, assignment if number % 8 == 1 else optimum, poses, means)[number % 4]
+        saving = {"checkpoint": f"saved-{number}", "checkpoint_interval": 0.01}
+        error, found = solve(number, shards=2 + number % 3, workers=2, **saving)
         assert found.report.converged and error < 1e-4 and Path(f"struck-{number}").exists(), (
             error,
             found,
