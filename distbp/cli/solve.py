@@ -51,7 +51,7 @@ def command(
         if evidence or observe:
             raise distbp.InputError("a precision matrix takes no evidence; give --information")
         return solve_matrix.solve(
-            model, information, variances, out, as_json, **common.given(options)
+            model, information, variances, out, report, as_json, **common.given(options)
         )
     if information or variances:
         raise distbp.InputError("--information and --variances are for .mtx files")

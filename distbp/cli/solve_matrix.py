@@ -11,6 +11,7 @@ from distbp.columns import to_arrow
 from distbp.io.answers import write_columns
 from distbp.io.files import check_output
 from distbp.io.matrix_market import read_vector
+from distbp.io.report import History, write_report
 
 _SHOWN = 20
 
@@ -20,16 +21,20 @@ def solve(
     information: str | None,
     variances: bool,
     out: str | None,
+    report: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
     if out:
         check_output(out, (".parquet", ".csv"))
+    if report:
+        check_output(report, [".html"])
     with terminal.progress() as progress:
+        history = History(progress)
         precision = gaussian.read(model)
         size = precision.shape[0]
         vector = read_vector(information, size) if information else np.ones(size)
-        result = gaussian.solve(precision, vector, progress=progress, **options)
+        result = gaussian.solve(precision, vector, progress=history, **options)
         columns = {"variable": np.arange(len(result.means)), "mean": result.means}
         columns |= {"variance": result.variances()} if variances else {}
     facts = result.summary() | {"information": information or "all ones"}
@@ -43,4 +48,6 @@ def solve(
             ]
         )
         click.echo("... --out FILE writes them all\n" if len(result.means) > _SHOWN else "")
+    if report:
+        write_report(report, model, facts, result.report, history)
     terminal.finish(facts, as_json)

@@ -1,7 +1,8 @@
 """Exact inference on a linear system: its analysis, and its rows for each shard."""
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,11 +60,42 @@ def analyse(
     return analysis
 
 
+@dataclasses.dataclass
+class Factorisation:
+    """Shards that hold the factorisation and the means. After a loss they work them out again."""
+
+    system: System
+    tree: TreeTeam
+    rooted: bool
+    outcome: Outcome = dataclasses.field(init=False)
+
+    def solve(self) -> None:
+        self.outcome = self.tree.team.recovering(lambda _: self.tree.solve(self.rooted))
+
+    def means(self) -> np.ndarray:
+        """(unknowns, sides)"""
+        found = np.empty(self.system.information.shape)
+        parts = self._ask(lambda: self.tree.team.call("means"))
+        found[_unknowns(self.system, self.tree.analysis)] = np.concatenate(parts, axis=1).T
+        return found
+
+    def covariances(self, pairs: np.ndarray) -> np.ndarray:
+        return self._ask(lambda: self.tree.covariances(pairs))
+
+    def _ask(self, question: Callable[[], Any]) -> Any:
+        def attempt(again: bool) -> Any:
+            if again:
+                self.tree.solve(self.rooted)
+            return question()
+
+        return self.tree.team.recovering(attempt)
+
+
 @contextlib.contextmanager
 def factorised(
     system: System, analysis: Analysis, options: Options, keep: bool = False
-) -> Iterator[tuple[TreeTeam, Outcome]]:
-    """Shards that hold the factorisation and the means; with `keep`, the messages too."""
+) -> Iterator[Factorisation]:
+    """With `keep`, the shards hold on to their messages too."""
     sizes = system.sizes[analysis.tree.order]
     given, sides = system.rows, system.information.shape[1]
     if given is None:
@@ -95,24 +127,19 @@ def factorised(
             entries = Entries(starts, local, upper.data[span], information[low:high])
         return piece, sizes[ranks], rows, entries, sides, keep
 
-    with TreeTeam(analysis, options, LinearShard, contents, factor_start, size) as team:
-        outcome, limit = team.solve(rooted=keep), SINGULAR if keep else HOPELESS
-        if given is not None and not keep and outcome.condition > _ACCURATE:
-            outcome, limit = team.solve(rooted=True), SINGULAR
-        if outcome.condition < limit:
-            yield team, outcome
-    if not outcome.condition < limit:
+    with TreeTeam(analysis, options, LinearShard, contents, factor_start, size) as tree:
+        found = Factorisation(system, tree, rooted=keep)
+        found.solve()
+        if given is not None and not keep and found.outcome.condition > _ACCURATE:
+            found.rooted = True
+            found.solve()
+        if sound := found.outcome.condition < (SINGULAR if found.rooted else HOPELESS):
+            yield found
+    if not sound:
         raise NotPositiveDefiniteError(
             "the precision matrix is not positive definite, or is singular to working precision: "
-            f"variable {outcome.weakest} is not determined"
+            f"variable {found.outcome.weakest} is not determined"
         )
-
-
-def means(team: TreeTeam, system: System) -> np.ndarray:
-    """(unknowns, sides)"""
-    found = np.empty(system.information.shape)
-    found[_unknowns(system, team.analysis)] = np.concatenate(team.team.call("means"), axis=1).T
-    return found
 
 
 def _unknowns(system: System, analysis: Analysis) -> np.ndarray:

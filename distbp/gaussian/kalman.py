@@ -11,7 +11,6 @@ from distbp.gaussian import exact
 from distbp.gaussian.graph import GaussianGraph, symmetric
 from distbp.model.arrays import finite
 from distbp.options import Options
-from distbp.runtime import launch
 
 _FLOOR = 1e-14  # a variance of zero becomes this share of the largest in the model
 
@@ -36,22 +35,21 @@ class StateSpace:
     mean: ArrayLike
     covariance: ArrayLike
 
-    @launch.restarting
     def smooth(self, observations: ArrayLike, **options: Any) -> Estimates:
         """Each state given all observations."""
         system, seen = self._system(observations, 0)
         settings = Options(**options)
-        with exact.factorised(system, exact.analyse(system, settings), settings) as (team, _):
-            blocks = team.covariances(np.arange(len(seen)).repeat(2).reshape(-1, 2))
-            return Estimates(exact.means(team, system).reshape(len(seen), -1), blocks)
+        with exact.factorised(system, exact.analyse(system, settings), settings) as found:
+            blocks = found.covariances(np.arange(len(seen)).repeat(2).reshape(-1, 2))
+            return Estimates(found.means().reshape(len(seen), -1), blocks)
 
     def filter(self, observations: ArrayLike) -> Estimates:
         """Each state given the observations up to then: the past's message, times its own."""
         system, seen = self._system(observations, 1)  # the last clique holds two states
         settings, size = Options(workers=1, memory_limit=np.inf), seen.shape[2] - 1
         analysis = exact.analyse(system, settings, order=np.arange(len(seen) + 1))
-        with exact.factorised(system, analysis, settings, keep=True) as (team, _):
-            (messages,) = team.team.call("kept_messages")
+        with exact.factorised(system, analysis, settings, keep=True) as found:
+            (messages,) = found.tree.team.call("kept_messages")
         assert system.rows is not None
         prior = system.rows.values[: size * (size + 1)].reshape(1, size, -1)
         predicted = np.concatenate((prior, messages.reshape(-1, size, size + 1)))

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 import partitioner
 from distbp.errors import DivergenceError, MemoryLimitError, NotPositiveDefiniteError
 from distbp.gaussian import exact
+from distbp.gaussian.course import Course
 from distbp.gaussian.exact import System
 from distbp.gaussian.loopy_shard import DIVERGED, KrylovShard, PlainShard
 from distbp.options import Options
@@ -18,7 +18,6 @@ from distbp.results import Report
 from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.runtime.team import Team, cores
-from distbp.runtime.worker import Progress
 from partitioner.traversal import Traversal, breadth_first
 
 _THREAD_ENTRIES = 300_000
@@ -27,8 +26,6 @@ _COARSE_WORK = 3000  # multiply-adds that it may take for each entry of the matr
 _TANGLED = 20  # entries in a row: such a graph is nothing like a tree
 _LOCAL_CUT = 0.02  # runs of rows that cut a smaller share of the entries need no METIS
 _INDEFINITE = "the precision matrix is not positive definite, or is singular to working precision"
-
-Stop = Callable[[int, float], str | None]  # from the iteration and the residual: why to end
 
 
 def residual(system: System, means: np.ndarray) -> float:
@@ -41,68 +38,49 @@ def solve(
 ) -> tuple[np.ndarray, Report]:
     with clock.phase("partition"):
         matrix, order, bounds = _divide(system.precision, options)
+    course = Course(system, options, order, bounds)
     with clock.phase("start"):
         team = launch.start(
             len(bounds) - 1, 50 * matrix.nnz + 150 * matrix.shape[0], *options.placement
         )
-    deadline = time.monotonic() + (options.time_limit or math.inf)
 
     def rows(shard: int) -> tuple[np.ndarray, ...]:
         starts = matrix.indptr[bounds[shard] : bounds[shard + 1] + 1]
-        return (
-            starts,
-            matrix.indices[starts[0] : starts[-1]],
-            matrix.data[starts[0] : starts[-1]],
-            bounds,
-        )
+        entries = slice(starts[0], starts[-1])
+        return starts, matrix.indices[entries], matrix.data[entries], bounds
 
-    def stop(iteration: int, left: float) -> str | None:
-        if options.progress:
-            options.progress(Progress(left, iteration, 1))
-        if left <= options.tolerance:
-            return "converged"
-        return (
-            "iteration limit"
-            if iteration >= options.max_iterations
-            else "time limit"
-            if time.monotonic() > deadline
-            else None
-        )
-
-    means, runs = np.zeros(system.information.shape), [(0.0, 0, "converged")]
-    try:
+    def attempt(_: bool) -> None:
         with contextlib.ExitStack() as stack:
             with clock.phase("build"):
-                team.load(KrylovShard if accelerate else PlainShard, rows)
-                correct = (
-                    stack.enter_context(_coarse_solver(team, matrix.nnz)) if accelerate else None
-                )
-            for side, column in enumerate(system.information[order].T):
-                if not (scale := np.abs(column).max(initial=0)):
-                    continue
-                with clock.phase("solve"):
-                    scale *= math.sqrt(np.einsum("i,i", column / scale, column / scale))
-                    team.call("start", [(b,) for b in np.split(column / scale, bounds[1:-1])])
-                    runs.append(
-                        _gradients(team, correct, stop) if correct else _plain(team, options, stop)
-                    )
-                    means[order, side] = np.concatenate(team.call("means")) * scale
+                correct = accelerate and stack.enter_context(_coarse_solver(team, matrix.nnz))
+            with clock.phase("solve"):
+                while course.begin(team):
+                    _gradients(team, correct, course) if correct else _plain(team, options, course)
+
+    try:
+        with clock.phase("build"):
+            team.load(KrylovShard if accelerate else PlainShard, rows)
+        team.recovering(attempt)
+        usage = team.final_usage()
     except BaseException:
         team.close(healthy=False)
         raise
     team.close()
-    left, iterations, reason = max(runs)
-    work = (iterations, iterations * (matrix.nnz - len(means)), options.damping or 0.0)
-    return means, Report(
-        "loopy",
-        False,
-        reason == "converged",
-        left,
-        reason,
-        *work,
-        team.shards,
-        team.workers,
-        clock.read(),
+    left, iterations, reason = max(course.endings)
+    return course.means, Report(
+        method="loopy",
+        exact=False,
+        converged=reason == "converged",
+        residual=left,
+        reason=reason,
+        iterations=iterations,
+        updates=iterations * (matrix.nnz - matrix.shape[0]),
+        damping=options.damping or 0.0,
+        shards=team.shards,
+        workers=team.workers,
+        seconds=clock.read(),
+        restarts=team.restarts,
+        usage=usage,
     )
 
 
@@ -147,18 +125,19 @@ def _divide(matrix: Any, options: Options) -> tuple[Any, Any, np.ndarray]:
     )
 
 
-def _plain(team: Team, options: Options, stop: Stop) -> tuple[float, int, str]:
-    sweeps, best = 0, 1.0
+def _plain(team: Team, options: Options, course: Course) -> None:
+    before, best = course.iterations, 1.0
     while True:
-        sweeps = min(sweeps + max(4, sweeps // 8), options.max_iterations)
-        team.tell("allow", sweeps, options.damping or 0.0)
+        sweeps = course.iterations + max(4, course.iterations // 8)
+        course.iterations = min(sweeps, options.max_iterations)
+        team.tell("allow", course.iterations - before, options.damping or 0.0)
         (team.run_in_rounds if options.deterministic else team.run_free)(lambda _: None)
         with np.errstate(all="ignore"):
             left = math.sqrt(sum(team.round("check")))
         if not left < 1e8 * max(best := min(best, left), 1e-8):
             raise DivergenceError(DIVERGED)
-        if reason := stop(sweeps, left):
-            return left, sweeps, reason
+        if reason := course.review(team, left):
+            return course.end(team, left, reason)
 
 
 @contextlib.contextmanager
@@ -191,13 +170,13 @@ def _coarse_solver(team: Team, entries: int) -> Iterator[Callable[[Any], list[np
             if analysis.work.sum() <= allowed:
                 break
     try:
-        with exact.factorised(system, analysis, local) as (tree, _):
+        with exact.factorised(system, analysis, local) as factorisation:
             places = [analysis.rank[ids] for ids in touched]
             joined = np.concatenate(places)
 
             def correct(sides: Any) -> list[np.ndarray]:
                 summed = np.bincount(joined, np.concatenate(sides), first[-1])
-                (found,) = tree.team.tell("solve_again", summed)
+                (found,) = factorisation.tree.team.tell("solve_again", summed)
                 return [found[ranks] for ranks in places]
 
             yield correct
@@ -205,20 +184,19 @@ def _coarse_solver(team: Team, entries: int) -> Iterator[Callable[[Any], list[np
         raise NotPositiveDefiniteError(_INDEFINITE) from None
 
 
-def _gradients(
-    team: Team, correct: Callable[[Any], list[np.ndarray]], stop: Stop
-) -> tuple[float, int, str]:
+def _gradients(team: Team, correct: Callable[[Any], list[np.ndarray]], course: Course) -> None:
     """Deflated conjugate gradients. The first step solves the coarse problem alone."""
-    iteration, best = 0, math.inf
+    best = math.inf
     while True:
         sides = team.call("coarse_residual")
         team.round_each("direct", [(found, 0.0) for found in correct(sides)])
-        step, before, reason = 1.0, math.inf, None
+        step, before = 1.0, math.inf
         while True:
             squares, products, sides = zip(*team.tell("smooth", step), strict=True)
-            if reason := stop(iteration, math.sqrt(sum(squares))):
+            if course.review(team, math.sqrt(sum(squares))):
                 break
-            keep, before, iteration = sum(products) / before, sum(products), iteration + 1
+            keep, before = sum(products) / before, sum(products)
+            course.iterations += 1
             given = [(found, keep) for found in correct(sides)]
             slopes, curvatures = zip(*team.round_each("direct", given), strict=True)
             if not sum(curvatures) > 0:
@@ -226,6 +204,6 @@ def _gradients(
             step = sum(slopes) / sum(curvatures)
         team.call("share_means")
         left = math.sqrt(sum(team.round("check")))  # the recurrence drifts from the true residual
-        if reason := stop(iteration, left) or ("stalled" if left > best / 2 else None):
-            return left, iteration, reason
+        if reason := course.review(team, left) or ("stalled" if left > best / 2 else None):
+            return course.end(team, left, reason)
         best = left

@@ -21,6 +21,7 @@ class RowShard:
     def __init__(self, number: int, given: tuple[np.ndarray, ...]) -> None:
         starts, columns, values, bounds = given
         self.rows, first = len(starts) - 1, int(bounds[number])
+        self._number, self._unknowns = number, int(bounds[-1])
         self.a, cut = (
             _empty(self.rows, starts[-1] - starts[0]),
             np.empty((starts[-1] - starts[0], 2), np.int64),
@@ -48,8 +49,13 @@ class RowShard:
     def absorb(self, neighbour: int, values: np.ndarray) -> None:
         self.shared[:, self.rows + self.links[neighbour]] = values.reshape(len(self.shared), -1)
 
-    def start(self, b: np.ndarray) -> None:
+    def start(self, b: np.ndarray, guess: np.ndarray | None = None) -> None:
+        """Share the first means; `begin` follows in a round."""
         self.b = np.array(b)
+        self.shared[0, : self.rows] = self._first_guess() if guess is None else guess
+
+    def _first_guess(self) -> Any:
+        return 0.0
 
     def check(self) -> float:
         """With the means shared: keeps the residual, and returns its square."""
@@ -63,10 +69,11 @@ class RowShard:
 
 
 class PlainShard(RowShard):
-    """A boundary has the means, then the messages."""
+    """A boundary has the means, then the messages, which solve for a correction to the guess."""
 
-    def start(self, b: np.ndarray) -> None:
-        super().start(b)
+    def start(self, b: np.ndarray, guess: np.ndarray | None = None) -> None:
+        super().start(b, guess)
+        self._guess = guess
         entries = int(self.a.start[-1])
         self._mirror, self._messages = (
             np.empty(entries, np.uint32),
@@ -76,15 +83,21 @@ class PlainShard(RowShard):
         self._cut_entries = np.flatnonzero(self._mirror >= entries)
         self._sweeps, self._allowed, self._news = 0, 0, set[int]()
 
+    def begin(self) -> None:
+        self.check()
+        self._side = self.r
+
     def allow(self, sweeps: int, damping: float) -> None:
         self._allowed, self._damping = sweeps, damping
 
     def step(self) -> bool:
         if self._sweeps >= self._allowed:
             return False
-        how = (self._sweeps % 2 == 0, self._damping)
-        if not kernels.sweep(self.a, self.b, self._mirror, self._messages, *how, self.shared[0]):
+        how = (self._sweeps % 2 == 0, self._damping, self.shared[0])
+        if not kernels.sweep(self.a, self._side, self._mirror, self._messages, *how):
             raise DivergenceError(DIVERGED)
+        if self._guess is not None:
+            self.shared[0, : self.rows] += self._guess
         self._sweeps, self._news = self._sweeps + 1, set(self.neighbours)
         return True
 
@@ -160,10 +173,23 @@ class KrylovShard(RowShard):
             self._first + np.arange(own), foreign
         )
 
-    def start(self, b: np.ndarray) -> None:
-        super().start(b)
-        self.r, self._x, self._q = self.b.copy(), np.zeros(self.rows), np.zeros(self.rows)
+    def _first_guess(self) -> np.ndarray:
+        """Noise, so that the residual has a part along every eigenvector, whatever b is.
+
+        Steps of positive curvature cannot shrink a part whose eigenvalue is negative: a run that
+        converges has shown the matrix to be positive definite.
+        """
+        noise, diagonal = np.random.default_rng(self._number).random(self.rows), self.a.diagonal
+        largest = np.sqrt(diagonal.max(initial=0)) * np.sqrt(self._unknowns)
+        return (noise - 0.5) / (np.sqrt(diagonal) * largest)
+
+    def begin(self) -> None:
+        self.check()
+        self._x, self._q = super().means(), np.zeros(self.rows)
         self._p = np.zeros(self.shared.shape[1])
+
+    def means(self) -> np.ndarray:
+        return self._x
 
     def coarse_residual(self) -> np.ndarray:
         """Z' r, with nothing smoothed."""

@@ -44,20 +44,17 @@ class Solution(Tabular):
         return [("index", "mean"), *((str(index), numbers(mean)) for index, mean in shown)]
 
     @functools.cached_property
-    @launch.restarting
     def log_det(self) -> float:
         """Of the precision."""
-        with exact.factorised(
-            self._system, self._solver.analysis(self._system), self._solver.options
-        ) as (_, outcome):
-            return outcome.log_det
+        analysis = self._solver.analysis(self._system)
+        with exact.factorised(self._system, analysis, self._solver.options) as found:
+            return found.outcome.log_det
 
     def variances(self) -> np.ndarray:
         """Of every scalar unknown, shaped like one column of means."""
         diagonals, sizes = np.einsum("vii->vi", self.covariances()), self._system.sizes
         return self._solver.shaped(diagonals[np.arange(diagonals.shape[1]) < sizes[:, None]], sizes)
 
-    @launch.restarting
     def covariances(self, pairs: ArrayLike | None = None) -> np.ndarray:
         """(variables, size, size), or for any `pairs` of variables (pairs, size, size).
 
@@ -74,9 +71,9 @@ class Solution(Tabular):
             if wanted.shape[1:] != (2,) or (wanted.view(np.uint64) >= count).any():
                 raise InputError(f"pairs must have the shape (pairs, 2), with ids below {count}")
             analysis = exact.analyse(system, options, wanted)
-        with exact.factorised(system, analysis, options) as (team, outcome):
-            self.log_det = outcome.log_det
-            return team.covariances(wanted)
+        with exact.factorised(system, analysis, options) as found:
+            self.log_det = found.outcome.log_det
+            return found.covariances(wanted)
 
     def summary(self) -> dict[str, Any]:
         return self.report.summary(log_det=vars(self).get("log_det"))
@@ -88,8 +85,6 @@ class Solver:
     def __init__(self, *, accelerate: bool = True, **options: Any) -> None:
         options.setdefault("tolerance", TOLERANCE)
         self.options, self._accelerate = Options(**options), accelerate
-        if self.options.checkpoint is not None:
-            raise InputError("a linear Gaussian solve takes a few passes, and has no checkpoints")
         if self.options.method == "trws":
             raise InputError("a Gaussian model takes the methods auto, exact and loopy")
         self._analysed: tuple[tuple[np.ndarray, ...], Analysis] | None = None
@@ -97,52 +92,47 @@ class Solver:
     def __repr__(self) -> str:
         return f"gaussian.Solver(method={self.options.method!r})"
 
-    @launch.restarting
     def solve(self, precision: Any, information: ArrayLike | None = None) -> Solution:
         clock, options = Stopwatch(), self.options
         launch.warm_up(options.shards is not None, options.address)
         with clock.phase("build"):
             system = _system(precision, information)
-        large = options.method == "auto" and _is_large(system)
-        found, log_det = None, None
-        if options.method == "loopy" or large:
-            limit = (
-                options.max_iterations
-                if options.method == "loopy"
-                else min(_PATIENCE, options.max_iterations)
-            )
-            found = loopy.solve(
-                system, dataclasses.replace(options, max_iterations=limit), self._accelerate, clock
-            )
-        if found is None or (
-            options.method == "auto"
-            and not found[1].converged
-            and options.max_iterations > _PATIENCE
-        ):
-            try:
-                with clock.phase("order"):
-                    analysis = self.analysis(system)
-            except MemoryLimitError:
-                if options.method == "exact":
-                    raise
-                found = loopy.solve(system, options, self._accelerate, clock)
-            else:
-                with (
-                    clock.phase("solve"),
-                    exact.factorised(system, analysis, options) as (team, outcome),
-                ):
-                    means, log_det = exact.means(team, system), outcome.log_det
-                report = Report.of_exact(team.team.workers, clock.read(), analysis.shards)
-                found = means, dataclasses.replace(report, residual=loopy.residual(system, means))
-        means = (
-            found[0]
-            if np.asarray(information).ndim == 2
-            else self.shaped(found[0][:, 0], system.sizes)
-        )
-        solution = Solution(self, system, means, found[1])
+        means, report, log_det = self._means(system, clock)
+        if np.asarray(information).ndim != 2:
+            means = self.shaped(means[:, 0], system.sizes)
+        solution = Solution(self, system, means, report)
         if log_det is not None:
             solution.log_det = log_det
         return solution
+
+    def _means(self, system: System, clock: Stopwatch) -> tuple[np.ndarray, Report, float | None]:
+        """Also the log-determinant, if it came with them."""
+        options = self.options
+        if options.method == "loopy":
+            return *loopy.solve(system, options, self._accelerate, clock), None
+        if options.method == "auto" and _is_large(system):
+            limit = min(_PATIENCE, options.max_iterations)
+            trial = dataclasses.replace(options, max_iterations=limit)
+            means, report = loopy.solve(system, trial, self._accelerate, clock)
+            if report.reason in ("converged", "time limit") or limit == options.max_iterations:
+                return means, report, None
+        try:
+            with clock.phase("order"):
+                analysis = self.analysis(system)
+        except MemoryLimitError:
+            if options.method == "exact":
+                raise
+            return *loopy.solve(system, options, self._accelerate, clock), None
+        with clock.phase("solve"), exact.factorised(system, analysis, options) as found:
+            team = found.tree.team
+            means, usage = found.means(), team.final_usage()
+        report = dataclasses.replace(
+            Report.of_exact(team.workers, clock.read(), analysis.shards),
+            residual=loopy.residual(system, means),
+            restarts=team.restarts,
+            usage=usage,
+        )
+        return means, report, found.outcome.log_det
 
     def analysis(self, system: System) -> Analysis:
         scopes = () if system.rows is None else system.rows[:2]

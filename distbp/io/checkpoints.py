@@ -127,3 +127,30 @@ class Checkpoints:
 
     def _generation(self, number: int) -> Place:
         return self.folder / f"distbp-checkpoint-{number:06}"
+
+
+class SavedArrays:
+    """Checkpoints of arrays that the driver holds. Without an address it does nothing."""
+
+    def __init__(self, address: Any, interval: float, model: Iterable[Any]) -> None:
+        self._folder = (
+            None if address is None else Checkpoints(address, fingerprint(model), interval)
+        )
+
+    @property
+    def due(self) -> bool:
+        return self._folder is not None and time.monotonic() >= self._folder.due
+
+    def restore(self, like: np.ndarray) -> list[np.ndarray]:
+        """Those of the last whole checkpoint, if there is one. Each is shaped like `like`."""
+        found: list[np.ndarray] = []
+
+        def load(generation: Place, sums: list[str]) -> bool:
+            found[:] = [np.empty_like(like) for _ in sums]
+            return all(load_into(found[n], generation, n, code) for n, code in enumerate(sums))
+
+        return found if self._folder and self._folder.restore(load) else []
+
+    def save(self, arrays: list[np.ndarray]) -> None:
+        if self._folder:
+            self._folder.save(lambda to: [save_array(to, n, a) for n, a in enumerate(arrays)])

@@ -116,6 +116,10 @@ class Team(abc.ABC):
         """By shard, since the last reading."""
         return self._by_shard(self._everyone("usage"))
 
+    def final_usage(self) -> list[Usage]:
+        """For when the answer is in hand: a loss then costs only that actor's figures."""
+        return self.recovering(lambda _: self.usage())
+
     def recovering(self, work: Callable[[bool], Any]) -> Any:
         """work(again), started again after each loss of an actor, once that has been replaced."""
         losses = collections.Counter[int]()

@@ -12,7 +12,6 @@ from distbp.errors import NotPositiveDefiniteError
 from distbp.exact.trees import moralise
 from distbp.gaussian.analysis import Analysis, TreePiece, localise
 from distbp.gaussian.tree_team import HOPELESS, SINGULAR, Outcome, TreeTeam
-from distbp.io.checkpoints import Checkpoints, save_array
 from distbp.options import Options
 from distbp.runtime.worker import Progress
 from distbp.slam.problem import Problem
@@ -22,6 +21,7 @@ from distbp.slam.shard import PosePiece, PoseShard
 _STRIKES = 4  # full steps that may fail to beat the best cost before a line search
 _ACCURATE = 1e10  # condition numbers up to which the information form gives good covariances
 Loss = tuple[int, float]
+Keep = Callable[[Callable[[], np.ndarray]], None]  # may fetch the best states so far
 SQUARED: Loss = (0, 1.0)
 
 
@@ -30,10 +30,6 @@ class Descent(NamedTuple):
     cost: float
     residual: float  # the share of the cost that the last step, and all to come, expected to remove
     reason: str
-
-
-def save_states(checkpoints: Checkpoints, states: np.ndarray) -> None:
-    checkpoints.save(lambda generation: [save_array(generation, 0, states)])
 
 
 def analyse(problem: Problem, options: Options, uses: int) -> Analysis:
@@ -125,7 +121,7 @@ class Newton:
         unborn: np.ndarray | None = None,
         steps: int | None = None,
         tolerance: float | None = None,
-        checkpoints: Checkpoints | None = None,
+        keep: Keep = lambda _: None,
     ) -> Descent:
         """Take full steps, even uphill for a while; search along the step only if that fails."""
         cost = best = self._start(states, loss, active, unborn)
@@ -145,8 +141,8 @@ class Newton:
                 share /= 4
                 cost = self._all("move", share, True)
             best, strikes = (cost, 0) if cost < best else (best, strikes + 1)
-            if checkpoints and not strikes and time.monotonic() >= checkpoints.due:
-                save_states(checkpoints, self._gather("own_states", states))
+            if not strikes:
+                keep(lambda: self._gather("own_states", states))
             if self.options.progress:
                 self.options.progress(Progress(residual, self.iterations, 1))
             if residual <= tolerance and strikes <= 1:

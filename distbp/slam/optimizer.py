@@ -1,20 +1,22 @@
 """From a pose graph to its optimum."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.io.checkpoints import Checkpoints, fingerprint, load_into
+from distbp.io.checkpoints import SavedArrays
 from distbp.options import Options
 from distbp.results import Report
 from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.slam import starts
 from distbp.slam.graph import PoseGraph
-from distbp.slam.newton import SQUARED, Descent, Loss, Newton, analyse, save_states
+from distbp.slam.newton import SQUARED, Descent, Keep, Loss, Newton, analyse
 from distbp.slam.problem import Problem
 from distbp.slam.residuals import LOSSES, POSE
 from distbp.slam.result import Estimate
@@ -54,15 +56,14 @@ def optimize(
         relative = f.ends[:, 0] < problem.world
         closures = relative & (f.kind == POSE) & ~starts.is_odometry(problem) if robust else None
         f.doubted[:] = relative | (f.kind != POSE) if closures is None else closures
-        saved, candidates = None, list[np.ndarray]()
-        if settings.checkpoint is not None:
-            run = fingerprint([*f, guess, problem.fixed, chosen])
-            saved, states = (
-                Checkpoints(settings.checkpoint, run, settings.checkpoint_interval),
-                guess.copy(),
-            )
-            if saved.restore(lambda generation, sums: load_into(states, generation, 0, sums[0])):
-                candidates = [states]
+        model = [*f, guess, problem.fixed, chosen, robust]
+        saved = SavedArrays(settings.checkpoint, settings.checkpoint_interval, model)
+        candidates = saved.restore(guess)
+
+    def keep(number: int, fetch: Callable[[], np.ndarray]) -> None:
+        if saved.due:
+            saved.save([*candidates[:number], fetch(), *candidates[number + 1 :]])
+
     with clock.phase("order"):
         analysis = analyse(problem, settings, uses=100 if robust or growing else 6)
     with clock.phase("build"):
@@ -77,16 +78,14 @@ def optimize(
                     candidates.append(starts.grown(newton, candidates[1], chosen))
         with clock.phase("solve"):
             if robust:
-                found, active = _best_consensus(newton, candidates, chosen)
+                found, active = _best_consensus(newton, candidates, chosen, keep)
             else:
                 costs = [problem.evaluate(states, *chosen)[0] for states in candidates]
-                found = newton.descend(
-                    candidates[int(np.nanargmin(costs))], chosen, checkpoints=saved
-                )
+                candidates = [candidates[int(np.nanargmin(costs))]]
+                found = newton.descend(candidates[0], chosen, keep=functools.partial(keep, 0))
                 active = np.ones(len(f.kind), bool)
-        if saved:
-            save_states(saved, found.states)
-        usage = newton.tree.team.recovering(lambda _: newton.tree.team.usage())
+        saved.save([found.states])
+        usage = newton.tree.team.final_usage()
     report = dataclasses.replace(
         Report.of_exact(newton.tree.team.workers, clock.read(), analysis.shards),
         method="gauss-newton",
@@ -111,18 +110,21 @@ def _doubting_starts(newton: Newton, chordal: np.ndarray, guess: np.ndarray) -> 
 
 
 def _best_consensus(
-    newton: Newton, candidates: list[np.ndarray], loss: Loss
+    newton: Newton, candidates: list[np.ndarray], loss: Loss, keep: Callable[..., None]
 ) -> tuple[Descent, np.ndarray]:
     """Each rejected edge costs as much as the worst one kept. Later candidates must win by one."""
     price, outcomes = _FALSE[newton.problem.dimensions] / 2, []
     for number, states in enumerate(candidates):
         active = np.ones(len(newton.problem.factors.kind), bool)
-        found = _reject(newton, states, loss, active)
+        found = _reject(newton, states, loss, active, functools.partial(keep, number))
+        candidates[number] = found.states
         outcomes.append((found.cost + price * ((~active).sum() + number), found, active))
     return min(outcomes, key=lambda outcome: outcome[0])[1:]
 
 
-def _reject(newton: Newton, states: np.ndarray, loss: Loss, active: np.ndarray) -> Descent:
+def _reject(
+    newton: Newton, states: np.ndarray, loss: Loss, active: np.ndarray, keep: Keep
+) -> Descent:
     """Drop the loop closures that disagree, and solve; repeat until the same ones disagree."""
     problem, limit = newton.problem, _FALSE[newton.problem.dimensions]
     for turn in range(6):
@@ -130,6 +132,6 @@ def _reject(newton: Newton, states: np.ndarray, loss: Loss, active: np.ndarray) 
         if turn and (agreeing == active).all():
             break
         active[:] = agreeing
-        found = newton.descend(states, loss, active)
+        found = newton.descend(states, loss, active, keep=keep)
         states = found.states
     return found

@@ -114,6 +114,18 @@ def test_divergence_and_indefinite_matrices_are_errors():
         gaussian.solve(np.triu(crowded), np.ones(6))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_loopy_finds_a_negative_direction_that_the_information_never_reaches(seed):
+    random = np.random.default_rng(seed)
+    noise = random.normal(size=(30, 30)) * (random.random((30, 30)) < 0.2)
+    block = np.triu(noise, 1) + np.triu(noise, 1).T
+    block -= np.linalg.eigvalsh(block)[0] * (1 - 10.0 ** -(2 + seed % 3)) * np.eye(30)
+    matrix = sparse.block_diag((grid(30, 0.1)[0], block), "csr")
+    for height in (1.0, 0.0):
+        with pytest.raises(distbp.NotPositiveDefiniteError):
+            gaussian.solve(matrix, height * (np.arange(930) < 900), method="loopy")
+
+
 @pytest.mark.parametrize("name", ["494_bus", "LFAT5", "bcsstk13"])
 def test_public_matrices(data, command, tmp_path, name):
     from scipy.io import mmread

@@ -6,8 +6,10 @@ import signal
 import numpy as np
 import psutil
 import pytest
+from scipy import sparse
 
 import distbp
+from distbp.gaussian import exact
 from distbp.io import checkpoints
 from distbp.runtime import actors
 
@@ -62,11 +64,39 @@ def test_every_sharded_solver_recovers(graph):
     assert estimate.report.restarts == 1
     np.testing.assert_allclose(estimate.poses, distbp.slam.optimize(city).poses, atol=1e-6)
 
-    matrix = 2.01 * np.eye(300) - np.eye(300, k=1) - np.eye(300, k=-1)
-    means = distbp.gaussian.solve(
-        matrix, np.ones(300), method="loopy", shards=4, progress=fault()
-    ).means
-    np.testing.assert_allclose(matrix @ means, 1, atol=1e-6)
+
+def diffusion(side):
+    path = sparse.diags_array([-1.0, 2.01, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    matrix = sparse.kronsum(path, path, "csr")
+    means = np.random.default_rng(0).normal(size=(side * side, 2)) + 1
+    return matrix, matrix @ means, means
+
+
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_a_loopy_gaussian_solve_goes_on_from_its_means(accelerate, monkeypatch):
+    monkeypatch.setattr("distbp.gaussian.course._NOTE_EVERY", 3)
+    matrix, information, means = diffusion(40)
+    strike, seen = fault(), []
+
+    def watch(progress):
+        seen.append(progress.residual)
+        if progress.residual < 1e-4:
+            strike(progress)
+
+    options = {"method": "loopy", "shards": 4, "accelerate": accelerate, "progress": watch}
+    found = distbp.gaussian.solve(matrix, information[:, 0], **options)
+    assert found.report.restarts == 1
+    assert max(seen[np.argmax(np.less(seen, 1e-4)) :]) < 1e-2
+    np.testing.assert_allclose(found.means, means[:, 0], atol=1e-5)
+
+
+def test_a_factorisation_that_loses_an_actor_is_worked_out_again(monkeypatch):
+    matrix, information, means = diffusion(40)
+    strike, original = fault(), exact.Factorisation.means
+    monkeypatch.setattr(exact.Factorisation, "means", lambda self: strike(0) or original(self))
+    found = distbp.gaussian.solve(matrix, information, method="exact", shards=4)
+    assert found.report.restarts == 1
+    np.testing.assert_allclose(found.means, means, atol=1e-10)
 
 
 def test_a_shard_that_keeps_failing_ends_the_run_with_the_cause(graph, monkeypatch):
@@ -120,3 +150,43 @@ def test_slam_resumes(tmp_path):
     assert second.report.iterations == 1 < first.report.iterations
     with pytest.raises(distbp.InputError, match="another model"):
         distbp.slam.optimize(distbp.slam.city(500, seed=1)[0], checkpoint=tmp_path)
+
+
+def test_robust_slam_resumes_with_all_its_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_SHARE", 1e9)
+    city = distbp.slam.city(500)[0]
+    whole = distbp.slam.optimize(city, robust=True)
+
+    def stop(_):
+        if any(tmp_path.iterdir()):
+            raise KeyboardInterrupt
+
+    options = {"robust": True, "checkpoint": tmp_path, "checkpoint_interval": 1e-6}
+    with pytest.raises(KeyboardInterrupt):
+        distbp.slam.optimize(city, progress=stop, **options)
+    assert len(list(tmp_path.glob("*/*.arrow"))) == 4
+    resumed = distbp.slam.optimize(city, **options)
+    assert resumed.report.iterations < whole.report.iterations / 2
+    np.testing.assert_allclose(resumed.poses, whole.poses, atol=1e-3)
+
+
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_a_loopy_gaussian_solve_resumes(tmp_path, monkeypatch, accelerate):
+    monkeypatch.setattr(checkpoints, "_SHARE", 1e9)
+    matrix, information, means = diffusion(40)
+    options = {"method": "loopy", "accelerate": accelerate, "checkpoint": tmp_path}
+    seen = []
+
+    def stop(progress):
+        if progress.residual < 1e-5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        distbp.gaussian.solve(
+            matrix, information, checkpoint_interval=1e-6, progress=stop, **options
+        )
+    found = distbp.gaussian.solve(matrix, information, progress=seen.append, **options)
+    assert seen[0].residual < 1e-4
+    np.testing.assert_allclose(found.means, means, atol=1e-5)
+    with pytest.raises(distbp.InputError, match="another model"):
+        distbp.gaussian.solve(matrix, information + 1, **options)
