@@ -66,31 +66,25 @@ def _add(algebra: Algebra, array: np.ndarray, at: int, vector: simd.Vector) -> N
 @inline
 def _choose(
     algebra: Algebra, state: TrwsState, slots: Slots, mask: int, unary: int, states: int, cuts: int
-) -> tuple[int, float]:
-    """The best state given the earlier choices; its unary and earlier uncut factors there."""
-    best, top, value = 0, -math.inf, -math.inf
+) -> int:
+    """The best state, given the earlier choices."""
+    best, top = 0, -math.inf
     for s in range(0, width_of(algebra, states), algebra.lanes):
-        settled = simd.load(algebra, state.unary, unary + s)
-        expected, cut = simd.splat(algebra, 0.0), cuts
+        score, cut = simd.load(algebra, state.unary, unary + s), cuts
         for j in range(slots[2]):
             slot = uint64(slots[0] + j * slots[1])
             role, other = state.roles[slot] & mask, state.states[state.others[slot]]
-            if role == 0:
-                settled = settled + log_row(algebra, state, slot, other, states, s)
+            if role == 0 or (role == CUT and other >= 0):
+                score = score + log_row(algebra, state, slot, other, states, s)
             elif role == LATER:
-                origin = state.terms[slot, ORIGIN]
-                expected = expected + simd.load(algebra, state.previous, origin + s)
-            elif role == CUT and other >= 0:
-                expected = expected + log_row(algebra, state, slot, other, states, s)
+                score = score + simd.load(algebra, state.previous, state.terms[slot, ORIGIN] + s)
             else:
-                expected = expected + simd.load(algebra, state.scratch, cut + s)
+                score = score + simd.load(algebra, state.scratch, cut + s)
             cut += width_of(algebra, states) if role & CUT else 0
-        score = settled + expected
         if simd.largest(score) > top:
             top = simd.largest(score)
-            lane = simd.first_true(score >= top)
-            best, value = s + lane, simd.lane(settled, lane)
-    return best, value
+            best = s + simd.first_true(score >= top)
+    return best
 
 
 @inline
@@ -105,8 +99,8 @@ def _visit(
     states: int,
     forward: bool,
     checking: bool,
-) -> tuple[float, float]:
-    """Returns its shares of the bound (-inf: a contradiction) and of the decoded value."""
+) -> float:
+    """Returns its share of the bound; -inf is a contradiction."""
     messages, scratch, terms = state.previous, state.scratch, state.terms
     # The scratch holds a new message, the belief, what the variable keeps, and the cut edges' m.
     width, belief = width_of(algebra, states), len(state.workspace) // 4
@@ -129,9 +123,9 @@ def _visit(
             b = b + simd.load(algebra, scratch, at)
         simd.store(scratch, belief + s, b)
     chains = max(onward, slots[2] - onward, 1)
-    share, bound, value = 1 / chains, 0.0, 0.0
+    share, bound = 1 / chains, 0.0
     if checking:
-        state.states[position], value = _choose(algebra, state, slots, mask, unary, states, cuts)
+        state.states[position] = _choose(algebra, state, slots, mask, unary, states, cuts)
         for s in range(0, width, algebra.lanes):
             b = simd.load(algebra, scratch, belief + s)
             simd.store(
@@ -157,7 +151,7 @@ def _visit(
             top = simd.maximum(n, top)
         shift = simd.largest(top)
         if shift == -math.inf:
-            return -math.inf, value
+            return -math.inf
         size = int64(terms[slot, SIZE])
         if role & CUT:
             for s in range(0, width, algebra.lanes):
@@ -169,7 +163,7 @@ def _visit(
                 simd.store(messages, target + s, simd.load(algebra, scratch, s) - shift)
     if checking:
         bound += peak_of(algebra, scratch, kept, width)
-    return bound, value
+    return bound
 
 
 @inline
@@ -182,13 +176,13 @@ def _visit_chunk(
     mask: int,
     forward: bool,
     checking: bool,
-) -> tuple[float, float, int]:
+) -> tuple[float, int]:
     """`mask` has the bits that the roles can have here."""
     first, states = int64(layout.chunk_position[chunk]), int64(layout.chunk_states[chunk])
     count, start = layout.chunk_position[chunk + uint64(1)] - first, int64(layout.chunk_slot[chunk])
     width, ahead = width_of(algebra, states), 1 if forward else -1
     near = min(max(start + max(64, degree * count) * ahead, 0), len(state.terms) - degree * count)
-    bound = value = 0.0
+    bound = 0.0
     for turn in range(count):
         lane = turn if forward else count - 1 - turn
         slots, unary = (start + lane, count, degree), state.unary_start[chunk] + lane * width
@@ -200,24 +194,24 @@ def _visit_chunk(
             if mask != LATER:  # outside a grid, the other end lies anywhere
                 prefetch(state.previous, origin + width - 1)
                 prefetch(state.terms, 4 * layout.partner[uint64(near + lane + j * count)])
-        gain, chosen = _visit(
+        gain = _visit(
             algebra, layout, state, slots, mask, first + lane, unary, states, forward, checking
         )
         if gain == -math.inf:
-            return bound, value, first + lane
-        bound, value = bound + gain, value + chosen
-    return bound, value, -1
+            return bound, first + lane
+        bound += gain
+    return bound, -1
 
 
 @kernel
 def sweep(
     algebra: Algebra, layout: Layout, state: TrwsState, chunks: int, forward: bool, checking: bool
-) -> tuple[float, float, int]:
+) -> tuple[float, int]:
     """One pass. A forward one that is `checking` also decodes, and bounds the best log value.
 
-    Returns the bound, the decoded value without cut edges, and a contradiction's position or -1.
+    Returns the bound, and a contradiction's position or -1.
     """
-    bound = value = 0.0
+    bound = 0.0
     for step in range(chunks):
         chunk = uint64(step if forward else chunks - 1 - step)
         degree, roles = int64(layout.chunk_degree[chunk]), 0
@@ -228,20 +222,7 @@ def sweep(
             found = _visit_chunk(algebra, layout, state, chunk, 4, LATER, forward, checking)
         else:
             found = _visit_chunk(algebra, layout, state, chunk, degree, -1, forward, checking)
-        if found[2] >= 0:
+        if found[1] >= 0:
             return found
-        bound, value = bound + found[0], value + found[1]
-    return bound, value, -1
-
-
-@kernel
-def cut_value(
-    algebra: Algebra, state: TrwsState, slots: np.ndarray, owners: np.ndarray, partners: np.ndarray
-) -> float:
-    """The decoded log potentials of the cut edges at `slots`, whose variables are at `owners`."""
-    value = 0.0
-    for at in range(len(slots)):
-        own, other = state.states[owners[at]], state.states[state.others[slots[at]]]
-        states = int64(state.terms[partners[at], SIZE])
-        value += simd.lane(log_row(algebra, state, slots[at], other, states, own), 0)
-    return value
+        bound += found[0]
+    return bound, -1

@@ -5,6 +5,8 @@ import math
 import time
 from typing import Any
 
+import numpy as np
+
 from distbp.loopy import arithmetic
 from distbp.loopy.sharded import ShardedEngine
 from distbp.loopy.trws_shard import TrwsShard
@@ -39,14 +41,15 @@ class TrwsEngine(ShardedEngine):
         deadline = time.monotonic() + (options.time_limit or math.inf)
         # Threads lose nothing by working in lockstep, and then give the same answer every time.
         run = team.run_in_rounds if options.deterministic or not options.shards else team.run_free
-        bound, best, done = math.inf, -math.inf, 0
+        bound, done = math.inf, 0
+        worth = np.zeros(2)  # of the best assignment: minus its zeros, and its finite log value
         history: list[tuple[int, float, float]] = []
         while True:
-            bounds, values = zip(*team.round("iterate", True), strict=True)
-            value = sum(values) + sum(team.round("cut_value"))
-            improved, done = value >= best, done + 1
-            bound, best = min(bound, sum(bounds)), max(best, value)
-            history.append((done, bound, best))
+            bound, done = min(bound, sum(team.round("iterate", True))), done + 1
+            local, shared = np.sum(team.round("fuse"), axis=0)
+            improved = not history or tuple(shared) >= (0, 0)
+            worth += local + improved * shared
+            history.append((done, bound, -math.inf if worth[0] else float(worth[1])))
             residual = _residual(history, margin)
             ending = {
                 "converged": residual <= options.tolerance,

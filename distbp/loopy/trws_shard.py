@@ -3,7 +3,7 @@
 import numpy as np
 
 from distbp.io.checkpoints import Checkpointed
-from distbp.kernels import factors, rows, trws, vector
+from distbp.kernels import factors, fusion, rows, trws, vector
 from distbp.loopy import arithmetic, terms
 from distbp.loopy.arithmetic import Arithmetic
 from distbp.loopy.pieces import Piece
@@ -16,7 +16,7 @@ _HARD = 1e9  # finite costs this many times the small ones would swamp them, and
 
 
 class TrwsShard(Checkpointed):
-    """A boundary holds the n of each cut edge, then the decoded state of its variable."""
+    """A boundary holds the n of each cut edge, then its variable's latest and best states."""
 
     def __init__(self, number: int, piece: Piece) -> None:
         self._number = number
@@ -45,6 +45,7 @@ class TrwsShard(Checkpointed):
             raise LocalContradiction(self._number, impossible)
         largest = -chosen.floor if algebra.bits == 32 else self._cap_hard_costs()
         state.states[:] = -1
+        self._best = state.states.copy()
         self._iterations = self._allowed = 0
         self._news: set[int] = set()
         margin = np.finfo(algebra.dtype).eps * largest * (structure.slots + structure.variables)
@@ -88,8 +89,6 @@ class TrwsShard(Checkpointed):
             )
             first = int(others[link.exports].min())
             self._ghosts[neighbour] = (int(state.terms[link.exports, factors.ORIGIN].min()), first)
-        slots = np.flatnonzero(roles == trws.CUT).astype(np.uint32)
-        self._cut = (slots, positions[slots], layout.partner[slots])
 
     def _cap_hard_costs(self) -> float:
         """Raising log potentials keeps the bound valid. Returns the largest finite cost."""
@@ -111,10 +110,10 @@ class TrwsShard(Checkpointed):
         return Progress(0.0, self._iterations * self._structure.slots, self._structure.slots)
 
     def allow(self, iterations: int, keep: bool) -> None:
-        """Let `step` run until this many iterations are done; with `keep`, note the decoding."""
+        """Let `step` run up to this many iterations; with `keep`, take the shared regions."""
         self._allowed = iterations
         if keep:
-            self._best = self._state.states[: self._structure.variables].copy()
+            self._best[self._shared] = self._state.states[self._shared]
 
     def step(self) -> bool:
         if self._iterations >= self._allowed:
@@ -122,20 +121,28 @@ class TrwsShard(Checkpointed):
         self.iterate(False)
         return True
 
-    def iterate(self, checking: bool) -> tuple[float, float]:
-        """A pass there and back. If `checking`, returns shares of the bound and a decoded value."""
+    def iterate(self, checking: bool) -> float:
+        """A pass there and back. If `checking`, it decodes and returns its share of the bound."""
         found = self._sweep(True, checking)
         self._sweep(False, False)
         self._iterations += 1
         self._news = set(self.neighbours)
         return found
 
-    def cut_value(self) -> float:
-        return trws.cut_value(self._algebra, self._state, *self._cut)
+    def fuse(self) -> np.ndarray:
+        """Take the better regions of the decoding. Returns their gain, then the shared regions'."""
+        own, state = self._structure.variables, self._state
+        parent, gains = np.arange(own + 1, dtype=np.uint32), np.empty((own + 1, 2))
+        shard = (self._algebra, self._layout, state, self._structure.chunks)
+        fusion.weigh(*shard, self._best, parent, gains)
+        shared = np.empty(own, np.uint32)
+        *taken, count = fusion.settle(state.states, self._best, parent, gains, shared)
+        self._shared = shared[:count]
+        return np.array([taken, gains[own]])
 
     def best_states(self) -> np.ndarray:
         states = np.empty(self._structure.variables, np.int64)
-        states[self._layout.order[: len(states)]] = self._best
+        states[self._layout.order[: len(states)]] = self._best[: len(states)]
         return states
 
     def outgoing(self, neighbour: int, always: bool) -> np.ndarray | None:
@@ -143,19 +150,20 @@ class TrwsShard(Checkpointed):
             return None
         self._news.discard(neighbour)
         starts, sizes, positions = self._exports[neighbour]
-        values = np.empty(sizes.sum() + len(sizes), self._algebra.dtype)
+        values = np.empty(sizes.sum() + 2 * len(sizes), self._algebra.dtype)
         rows.take_spans(self._state.previous, starts, sizes, values)
-        values[-len(sizes) :] = self._state.states[positions]
+        values[sizes.sum() :] = np.append(self._state.states[positions], self._best[positions])
         return values
 
     def absorb(self, neighbour: int, values: np.ndarray) -> None:
         count, (start, position) = len(self._exports[neighbour][0]), self._ghosts[neighbour]
-        self._state.previous[start : start + len(values) - count] = values[:-count]
-        self._state.states[position : position + count] = values[-count:]
+        messages, ghosts = values[: -2 * count], slice(position, position + count)
+        self._state.previous[start : start + len(messages)] = messages
+        self._state.states[ghosts], self._best[ghosts] = values[-2 * count :].reshape(2, -1)
 
-    def _sweep(self, forward: bool, checking: bool) -> tuple[float, float]:
+    def _sweep(self, forward: bool, checking: bool) -> float:
         shard = (self._algebra, self._layout, self._state, self._structure.chunks)
-        bound, value, failed = trws.sweep(*shard, forward, checking)
+        bound, failed = trws.sweep(*shard, forward, checking)
         if failed >= 0:
             raise LocalContradiction(self._number, int(self._layout.order[failed]))
-        return bound, value
+        return bound

@@ -1,0 +1,103 @@
+"""Merging a new decoding into the best one so far, region by region.
+
+The variables at which two assignments differ fall into connected regions. No factor joins two of
+them, so each region can take the better side by itself, and the result is as good as either.
+"""
+
+import math
+
+import numpy as np
+
+from distbp.kernels import simd
+from distbp.kernels.algebra import Algebra, width_of
+from distbp.kernels.factors import log_row
+from distbp.kernels.layout import Layout
+from distbp.kernels.trws import LATER, TrwsState
+from partitioner.jit import inline, int64, kernel, uint64
+
+
+@inline
+def _count(gain: tuple[float, float], term: float, sign: float) -> tuple[float, float]:
+    """A gain is (zeros avoided, the finite log value won), compared in that order."""
+    return (gain[0], gain[1] + sign * term) if term > -math.inf else (gain[0] - sign, gain[1])
+
+
+@inline
+def _root(parent: np.ndarray, node: int) -> int:
+    while parent[uint64(node)] != node:
+        parent[uint64(node)] = parent[uint64(parent[uint64(node)])]
+        node = int64(parent[uint64(node)])
+    return node
+
+
+@kernel
+def weigh(
+    algebra: Algebra,
+    layout: Layout,
+    state: TrwsState,
+    chunks: int,
+    best: np.ndarray,
+    parent: np.ndarray,
+    gains: np.ndarray,
+) -> None:
+    """Link the regions in `parent`, each node to a later one, and note each variable's gain.
+
+    The last node gathers the regions that go on in another shard; at first, with `best` all -1,
+    that is everything.
+    """
+    abroad, new = len(parent) - 1, state.states
+    for chunk in range(chunks):
+        first, states = int64(layout.chunk_position[chunk]), int64(layout.chunk_states[chunk])
+        count = int64(layout.chunk_position[chunk + 1]) - first
+        for lane in range(count):
+            here = uint64(first + lane)
+            if new[here] == best[here]:
+                continue
+            known, width = best[here] >= 0, width_of(algebra, states)
+            unary = state.unary_start[chunk] + lane * width
+            gain = _count((0.0, 0.0), state.unary[uint64(unary + new[here])], 1.0)
+            if known:
+                gain = _count(gain, state.unary[uint64(unary + best[here])], -1.0)
+            else:
+                parent[here] = abroad
+            for j in range(layout.chunk_degree[chunk]):
+                slot = uint64(layout.chunk_slot[chunk] + lane + j * count)
+                there = state.others[slot]
+                differs = new[there] != best[there]
+                if differs and known and (there < here or there >= abroad):
+                    a, b = _root(parent, int64(here)), _root(parent, min(int64(there), abroad))
+                    parent[uint64(min(a, b))] = max(a, b)
+                if differs and state.roles[slot] & LATER:
+                    continue  # the other end counts this edge
+                row = log_row(algebra, state, slot, new[there], states, new[here])
+                gain = _count(gain, simd.lane(row, 0), 1.0)
+                if known:
+                    row = log_row(algebra, state, slot, best[there], states, best[here])
+                    gain = _count(gain, simd.lane(row, 0), -1.0)
+            gains[here, 0], gains[here, 1] = gain
+
+
+@kernel
+def settle(
+    new: np.ndarray, best: np.ndarray, parent: np.ndarray, gains: np.ndarray, shared: np.ndarray
+) -> tuple[float, float, int]:
+    """Take the local regions that gain. Returns their gain, and the length of the list in `shared`
+    of the variables whose regions go abroad. The last row of `gains` becomes their gain.
+    """
+    abroad, zeros, value, listed = len(parent) - 1, 0.0, 0.0, 0
+    gains[abroad] = 0
+    for node in range(abroad):
+        if new[node] != best[node] and parent[node] != node:
+            gains[uint64(parent[node]), 0] += gains[node, 0]
+            gains[uint64(parent[node]), 1] += gains[node, 1]
+    for node in range(abroad - 1, -1, -1):
+        if new[node] == best[node]:
+            continue
+        root = parent[node] = parent[uint64(parent[node])]
+        if root == abroad:
+            shared[listed], listed = node, listed + 1
+        elif gains[root, 0] > 0 or (gains[root, 0] == 0 and gains[root, 1] >= 0):
+            best[node] = new[node]
+            if root == node:
+                zeros, value = zeros + gains[root, 0], value + gains[root, 1]
+    return zeros, value, listed
