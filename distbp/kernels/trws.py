@@ -26,6 +26,7 @@ from partitioner.jit import inline, int64, kernel, prefetch, uint64
 
 Slots = tuple[int, int, int]  # of one variable: the first, the step, their number
 LATER, CUT = 1, 2  # the bits of a slot's role: where the edge's other end is
+_INERTIA = 0.25  # on a cut edge: its ends may update at once, and would then overshoot
 
 
 class TrwsState(NamedTuple):
@@ -144,9 +145,11 @@ def _visit(
         for s in range(0, width, algebra.lanes):
             b = simd.load(algebra, scratch, belief + s)
             n = simd.where(b > -math.inf, b * share - simd.load(algebra, incoming, source + s), b)
-            if checking and role & CUT:
+            if role & CUT:
                 sent = simd.load(algebra, messages, target + s)
-                _add(algebra, scratch, kept + s, simd.where(sent > -math.inf, n - sent, sent))
+                if checking:
+                    _add(algebra, scratch, kept + s, simd.where(sent > -math.inf, n - sent, sent))
+                n = n * (1 - _INERTIA) + sent * _INERTIA
             simd.store(messages, target + s, n)
             top = simd.maximum(n, top)
         shift = simd.largest(top)

@@ -25,7 +25,7 @@ class TrwsEngine(ShardedEngine):
             with self._clock.phase("build"):
                 scales, margins = zip(*self._prepare(chosen, chosen, warm), strict=True)
             with self._clock.phase("solve"):
-                bound, reason, progress = self._solve(sum(margins))
+                bound, reason, progress = self._solve(sum(margins), warm)
             with self._clock.phase("collect"):
                 self.source.offer(self._team, "best_states")
             bound += self.source.log_constant + sum(scales) + sum(margins)
@@ -35,7 +35,7 @@ class TrwsEngine(ShardedEngine):
 
         return self._recovering(solve, warm)
 
-    def _solve(self, margin: float) -> tuple[float, str, Progress]:
+    def _solve(self, margin: float, warm: bool) -> tuple[float, str, Progress]:
         """Values here are scaled so that no factor exceeds 0: minus the value is the energy."""
         options, team = self._options, self._team
         deadline = time.monotonic() + (options.time_limit or math.inf)
@@ -43,11 +43,15 @@ class TrwsEngine(ShardedEngine):
         run = team.run_in_rounds if options.deterministic or not options.shards else team.run_free
         bound, done = math.inf, 0
         worth = np.zeros(2)  # of the best assignment: minus its zeros, and its finite log value
+        if recalled := warm and any(team.call("remembers")):
+            team.call("recall")
+            worth += np.sum(team.round("fuse"), axis=(0, 1))
+            team.tell("allow", 0, True)
         history: list[tuple[int, float, float]] = []
         while True:
             bound, done = min(bound, sum(team.round("iterate", True))), done + 1
             local, shared = np.sum(team.round("fuse"), axis=0)
-            improved = not history or tuple(shared) >= (0, 0)
+            improved = not (history or recalled) or tuple(shared) >= (0, 0)
             worth += local + improved * shared
             history.append((done, bound, -math.inf if worth[0] else float(worth[1])))
             residual = _residual(history, margin)
@@ -62,9 +66,10 @@ class TrwsEngine(ShardedEngine):
             team.tell("allow", allowed, improved)
             progress = Progress(residual, done * self.source.slots, self.source.slots)
             self._watch(progress)
+            if reason != "converged":
+                self._checkpoint(last=reason is not None)
             if reason:
                 return bound, reason, progress
-            self._checkpoint()
             run(lambda _: None)
             done = max(done, allowed)
 

@@ -24,6 +24,7 @@ class TrwsShard(Checkpointed):
         self._layout = self._structure.layout
         self.neighbours = list(self._structure.links)
         self._arithmetic: Arithmetic | None = None
+        self._best = self._earlier = np.full(len(self._layout.order), -1, np.int32)
 
     def profile(self) -> arithmetic.Profile:
         return arithmetic.profile(self._structure)
@@ -45,7 +46,7 @@ class TrwsShard(Checkpointed):
             raise LocalContradiction(self._number, impossible)
         largest = -chosen.floor if algebra.bits == 32 else self._cap_hard_costs()
         state.states[:] = -1
-        self._best = state.states.copy()
+        self._earlier, self._best = self._best, state.states.copy()
         self._iterations = self._allowed = 0
         self._news: set[int] = set()
         margin = np.finfo(algebra.dtype).eps * largest * (structure.slots + structure.variables)
@@ -128,6 +129,13 @@ class TrwsShard(Checkpointed):
         self._iterations += 1
         self._news = set(self.neighbours)
         return found
+
+    def remembers(self) -> bool:
+        return bool(self._earlier.max(initial=-1) >= 0)
+
+    def recall(self) -> None:
+        """Make the last solve's best states the latest decoding. A new shard offers zeros."""
+        np.maximum(self._earlier, 0, out=self._state.states)
 
     def fuse(self) -> np.ndarray:
         """Take the better regions of the decoding. Returns their gain, then the shared regions'."""

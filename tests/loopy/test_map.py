@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distbp
-from distbp.loopy import search
+from distbp.loopy import search, trws
 from tests import corpus, oracles
 
 FLAVOURS = ("plain", "strong", "zeros", "ties", "constraints", "extreme")
@@ -66,6 +66,29 @@ def test_the_gap_closes_where_the_relaxation_is_tight(shards, scatter, monkeypat
         assert best.report.converged
         assert best.log_value == pytest.approx(values.max())
         assert best.gap < 1e-5
+
+
+@pytest.mark.parametrize("shards", [1, 2, 7])
+def test_merged_decodings_beat_each_one_and_their_value_is_tracked(shards, scatter, monkeypatch):
+    scatter(shards)
+    monkeypatch.setattr(search, "improve", lambda *given: given[3:5])
+    graph = distbp.generate.grid((30, 30), states=4, coupling=0.8, field=0.4, seed=3)
+    histories, residual = [], trws._residual
+    monkeypatch.setattr(trws, "_residual", lambda h, m: histories.append((h, m)) or residual(h, m))
+    with distbp.Solver(graph, method="trws", max_iterations=40) as solver:
+        first, second = solver.map_assignment(), solver.map_assignment()
+    for result, (history, margin) in ((first, histories[0]), (second, histories[-1])):
+        _, bounds, values = np.transpose(history)
+        assert (np.diff(values) >= 0).all()
+        assert bounds[-1] + margin - values[-1] == pytest.approx(result.gap, abs=1e-4)
+    assert second.log_value >= first.log_value
+
+
+def test_shards_in_lockstep_do_not_drift_away_from_the_optimum():
+    graph = distbp.generate.grid((300, 300), states=3, coupling=1.0, field=0.15)
+    with distbp.Solver(graph, method="trws", workers=2) as solver:
+        results = [solver.map_assignment() for _ in range(4)]
+    assert results[-1].gap <= results[0].gap < 2  # one thread ends near 1
 
 
 def test_huge_finite_costs_do_not_swamp_the_small_ones():
