@@ -17,7 +17,9 @@ from distbp.errors import DistbpError, InputError
 from distbp.io import answers, places
 from distbp.io.files import PathLike, ending, writing
 from distbp.io.places import Place
-from distbp.options import Options
+from distbp.options import Options, choose
+from distbp.runtime.team import on_one_core
+from distbp.store import manifest
 
 _POSE_GRAPHS = (".g2o", ".graph", ".toro", ".txt")
 _FIGURES = ("log_z", "log_value", "bound", "cost", "energy", "residual", "seconds")
@@ -41,12 +43,13 @@ def run(
     """Solve each input, a path or a pair of pictures, on one thread, into the folder `out`.
 
     Returns the summary, which is also `out`/summary.csv. A status is converged, not converged or
-    failed. An input whose content and options are unchanged, and whose output exists, is skipped.
+    failed. An input whose content and options are unchanged, and whose outputs are too, is skipped.
     """
     from distbp.runtime.tasks import Tasks
 
-    if task not in answers.ENDINGS or "shards" in options:
-        raise InputError(f"a batch takes a task of {', '.join(answers.ENDINGS)}, and no shards")
+    choose("task", task, answers.ENDINGS)
+    if "shards" in options or "checkpoint" in options:
+        raise InputError("a batch takes no shards and no checkpoint: a rerun skips what is done")
     Options(workers=workers, **options)
     if isinstance(inputs, str | os.PathLike):
         inputs = [inputs]
@@ -86,28 +89,39 @@ def _names(jobs: list[tuple[str, ...]]) -> list[str]:
     ]
 
 
+def _digest(paths: Iterable[PathLike]) -> str:
+    """Of the content of files, and of all the files in folders."""
+    digest = hashlib.sha256()
+    for path in map(Path, paths):
+        for member in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+            try:
+                with open(member, "rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            except OSError as error:
+                raise InputError(f"{member}: {error.strerror}") from None
+            digest.update(os.fsencode(member.relative_to(path)))
+    return digest.hexdigest()
+
+
+@on_one_core()
 def _solve(paths: tuple[str, ...], stem: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    start, digest = time.perf_counter(), hashlib.sha256(repr(sorted(settings.items())).encode())
+    start = time.perf_counter()
     if len(paths) not in (1, 2):
         raise InputError("an input is one file, or a pair of pictures")
-    digest.update(importlib.metadata.version("distbp").encode())
-    for path in paths:
-        try:
-            with open(path, "rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}") from None
-    output = Path(f"{stem}.png" if len(paths) == 2 else f"{stem}.parquet")
+    if Path(paths[0], manifest.MANIFEST).exists() or ending(paths[0]) == ".mtx":
+        raise InputError(f"{paths[0]}: a batch takes no stores or matrices; use distbp solve")
+    job = [_digest(paths), importlib.metadata.version("distbp"), repr(sorted(settings.items()))]
+    outputs = [Path(f"{stem}{end}") for end in ((".png", ".npy") if paths[1:] else (".parquet",))]
     record = Place.of(stem.parent / ".finished" / f"{stem.name}.json")
     with contextlib.suppress(InputError, KeyError, TypeError):  # a damaged record is no record
         known = record.read_json("distbp-batch")
-        if known["digest"] == digest.hexdigest() and output.exists():
-            return known["row"] | {"output": str(output), "skipped": True}
-    record.remove()
-    facts = _compute(paths, output, **settings).summary() | {"seconds": time.perf_counter() - start}
+        if known["job"] == job and known["outputs"] == _digest(outputs):
+            return known["row"] | {"output": str(outputs[0]), "skipped": True}
+    facts = _compute(paths, outputs[0], **settings).summary()
     row = {name: facts.get(name) for name in ("method", *_FIGURES)}
-    row |= {"status": "converged" if facts["converged"] else "not converged", "output": str(output)}
-    record.write_json("distbp-batch", {"digest": digest.hexdigest(), "row": row})
+    row["status"] = "converged" if facts["converged"] else "not converged"
+    row |= {"output": str(outputs[0]), "seconds": time.perf_counter() - start}
+    record.write_json("distbp-batch", {"job": job, "outputs": _digest(outputs), "row": row})
     return row
 
 

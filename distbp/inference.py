@@ -83,6 +83,8 @@ def _solve_store(
     source = StoreSource(store, settings, clock)
     source.ask(evidence, None if out is None else Place.of(out))
     if out is not None:
+        if settings.checkpoint is not None and Place.of(out).holds(Place.of(settings.checkpoint)):
+            raise InputError("the checkpoints need a folder outside that of the result")
         clear_for_result(Place.of(out))
     kind = TrwsEngine if maximising and pairwise and settings.method != "loopy" else LoopyEngine
     engine, healthy = kind(source, settings, clock), False

@@ -10,9 +10,10 @@ from distbp.io.answers import ENDINGS
 from distbp.io.files import check_output, ending
 from distbp.io.places import Place
 from distbp.io.report import History, write_report
-from distbp.model.evidence import parse_observation
+from distbp.model.observing import Catalogue, parse_observation
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.store import manifest
+from distbp.store.evidence import catalogue
 
 _SHOWN_VARIABLES = 100
 
@@ -99,16 +100,8 @@ def _evidence(graph: Any, path: str | None, observe: tuple[str, ...]) -> Any:
     variables, states = (
         (column.tolist() for column in distbp.read_evidence(path, graph)) if path else ([], [])
     )
-    variable: int | str
-    state: int | str
-    for text in observe:
-        if isinstance(graph, distbp.FactorGraph):
-            variable, state = parse_observation(graph, text)
-        else:  # only the shards of a store know its names
-            variable, state = (
-                int(w) if w.isdecimal() else w for w in map(str.strip, text.partition("=")[::2])
-            )
+    titles = Catalogue.of(graph) if isinstance(graph, distbp.FactorGraph) else catalogue(graph)
+    for variable, state in (parse_observation(titles, text) for text in observe):
         variables.append(variable)
         states.append(state)
-    kind = None if isinstance(graph, distbp.FactorGraph) or not observe else object
-    return (np.array(variables, kind), np.array(states, kind)) if variables else None
+    return (np.array(variables), np.array(states)) if variables else None

@@ -65,13 +65,13 @@ class Course:
         return next((reason for reason, holds in endings.items() if holds), None)
 
     def end(self, team: Team, residual: float, reason: str) -> None:
-        self._note(team)
+        self._note(team, last=reason != "converged")
         self.endings.append((residual, self.iterations, reason) if self._scale else _NOTHING)
         self._noted = 0
 
-    def _note(self, team: Team) -> None:
+    def _note(self, team: Team, last: bool = False) -> None:
         found = np.concatenate(team.call("means"))
         self.means[self._order, len(self.endings)] = found * self._scale
         self._noted = self.iterations
-        if self._saved.due:
+        if last or self._saved.due:
             self._saved.save([self.means])

@@ -17,6 +17,7 @@ from distbp.io.places import Place
 log = logging.getLogger(__name__)
 
 _FORMAT, _MANIFEST = "distbp-checkpoint", "checkpoint.json"
+_MODEL = "model or task"
 _SHARE = 0.03  # of the run that writing may take
 
 
@@ -77,7 +78,8 @@ class Checkpointed:
 class Checkpoints:
     """Keeps the last two generations of one run."""
 
-    def __init__(self, address: Any, run: str, interval: float) -> None:
+    def __init__(self, address: Any, run: dict[str, str], interval: float) -> None:
+        """`run` has what must be the same to resume, under the words for it."""
         self.folder, self._run, self._interval = Place.of(address), run, interval
         self.due = time.monotonic() + interval
 
@@ -87,16 +89,18 @@ class Checkpoints:
             generation = self._generation(number)
             try:
                 manifest = (generation / _MANIFEST).read_json(_FORMAT)
-            except InputError as error:
+                run, files = dict(manifest["run"]), list(manifest["files"])
+            except (InputError, KeyError, TypeError, ValueError) as error:
                 if "format version" in str(error):
                     raise
+                log.warning("%s is torn; trying the checkpoint before it", generation)
                 continue
-            if manifest["run"] != self._run:
+            for what in (what for what in self._run if run.get(what) != self._run[what]):
                 raise InputError(
-                    f"{self.folder} holds a checkpoint of another model, evidence, task or "
-                    "shard count; name another folder"
+                    f"{self.folder} holds a checkpoint of another {what if what in run else _MODEL}"
+                    "; repeat that run's options, or name another folder"
                 )
-            if load(generation, manifest["files"]):
+            if load(generation, files):
                 log.info("resuming from %s", generation)
                 return True
             log.warning("%s is torn; trying the checkpoint before it", generation)
@@ -134,7 +138,9 @@ class SavedArrays:
 
     def __init__(self, address: Any, interval: float, model: Iterable[Any]) -> None:
         self._folder = (
-            None if address is None else Checkpoints(address, fingerprint(model), interval)
+            None
+            if address is None
+            else Checkpoints(address, {_MODEL: fingerprint(model)}, interval)
         )
 
     @property

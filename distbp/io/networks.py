@@ -6,7 +6,6 @@ import functools
 import logging
 import math
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -16,6 +15,7 @@ from distbp.io.files import PathLike, read_text
 from distbp.io.tables import MAX_ENTRIES
 from distbp.model.bayesian import ROUNDING, BayesianNetwork
 from distbp.model.graph import MAX_ARITY, MAX_STATES
+from distbp.model.observing import folded
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Names(dict[str, int]):
         self._what = what
 
     def __missing__(self, name: str) -> int:
-        if len(alike := self._alike[_folded(name)]) != 1:
+        if len(alike := self._alike[folded(name)]) != 1:
             raise InputError(f"{name[:60]!r} is not a {self._what}")
         return alike[0]
 
@@ -52,12 +52,8 @@ class Names(dict[str, int]):
     def _alike(self) -> dict[str, list[int]]:
         alike = collections.defaultdict(list)
         for name, number in self.items():
-            alike[_folded(name)].append(number)
+            alike[folded(name)].append(number)
         return alike
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFD", name).casefold()
 
 
 @functools.cache

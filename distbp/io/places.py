@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -40,6 +40,9 @@ class Place:
     def __str__(self) -> str:
         return self.path
 
+    def holds(self, other: "Place") -> bool:
+        return self.system.equals(other.system) and f"{other.path}/".startswith(f"{self.path}/")
+
     def exists(self) -> bool:
         with self.reading():
             return bool(self.system.get_file_info(self.path).type != fs.FileType.NotFound)
@@ -54,11 +57,18 @@ class Place:
             found = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
         return sorted(entry.base_name for entry in found)
 
-    def make_empty(self) -> None:
+    def make_empty(self) -> Callable[[], None]:
+        """Returns a function that takes back this and whatever is then written here."""
         if self.names():
             raise InputError(f"{self} is not empty; name a new folder")
+        existed = self.exists()
         with self._failing():
             self.system.create_dir(self.path)
+        return self._clear if existed else self.remove
+
+    def _clear(self) -> None:
+        with contextlib.suppress(OSError):
+            self.system.delete_dir_contents(self.path)
 
     def remove(self) -> None:
         with contextlib.suppress(OSError, InputError):

@@ -87,6 +87,7 @@ class LoopyEngine(ShardedEngine):
                     allowed = min(allowed + allowed // 3, limit)
                     team.round("allow", allowed)
                 elif spent:
+                    self._checkpoint(last=True)
                     return checks
 
     def _summarise(self, checks: list[Check]) -> Callable[[], Report]:

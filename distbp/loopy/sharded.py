@@ -53,9 +53,12 @@ class ShardedEngine:
         options, team = self._options, self._team
         answers = self.source.prepare(team, *settings)
         if options.checkpoint is not None:
-            run = fingerprint(
-                [self.source.fingerprint(), self.shard_class.__name__, chosen, team.shards]
-            )
+            run = {
+                "method or task": f"{self.shard_class.__name__} {chosen.algebra.maximising}",
+                "number of shards or threads": str(team.shards),
+                "model, evidence or seed": self.source.fingerprint(),
+                "tolerance or kind of processor": fingerprint([chosen.algebra, chosen.binary]),
+            }
             self._checkpoints = Checkpoints(options.checkpoint, run, options.checkpoint_interval)
             with places.visible(self._checkpoints.folder) as probe:
                 places.require_seen(self._checkpoints.folder, team.everywhere(probe.exists))
@@ -68,9 +71,9 @@ class ShardedEngine:
     def _due(self) -> float:
         return self._checkpoints.due if self._checkpoints else math.inf
 
-    def _checkpoint(self) -> None:
-        """If one is due."""
-        if self._checkpoints and time.monotonic() >= self._due:
+    def _checkpoint(self, last: bool = False) -> None:
+        """If one is due, or if a limit ends the run: the next one goes on from there."""
+        if self._checkpoints and (last or time.monotonic() >= self._due):
             with self._clock.phase("checkpoint"):
                 self._checkpoints.save(self._save)
 

@@ -1,7 +1,6 @@
 """Evidence: observed states and likelihoods, folded into the unary potentials."""
 
-import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -118,37 +117,3 @@ class Observations:
                 f"variable {self._graph.title(variable)} has no state {state!r}: {known}"
             )
         return labels.index(state)
-
-
-def parse_observation(graph: FactorGraph, text: str) -> tuple[int, int]:
-    """(variable, state) from `NAME=STATE`. Numbers stand in for names and labels."""
-    if "=" not in text:
-        raise InputError(f"an observation must look like NAME=STATE, not {text!r}")
-    names = [*map(graph.title, range(graph.num_variables))] if graph.has_names else []
-    # Names and labels may hold "=" themselves.
-    cuts = [at for at, letter in enumerate(text) if letter == "="]
-    cut = next((at for at in cuts if text[:at].strip() in names), cuts[0])
-    name, state = text[:cut].strip(), text[cut + 1 :].strip()
-    variable = _find(name, names, graph.num_variables)
-    if variable is None:
-        close = difflib.get_close_matches(name, names)
-        hint = f"; did you mean {' or '.join(close)}?" if close else ""
-        raise InputError(f"the model has no variable {name!r}{hint}")
-    labels = graph.state_titles(variable)
-    index = _find(state, labels, len(labels))
-    if index is None:
-        known = ", ".join(labels) if graph.labels(variable) else f"0 to {len(labels) - 1}"
-        raise InputError(f"variable {name} has no state {state!r}: its states are {known}")
-    return variable, index
-
-
-def _find(text: str, titles: Sequence[str], count: int) -> int | None:
-    """By exact title, else by the one title that differs only in case, else by number."""
-    if text in titles:
-        return titles.index(text)
-    alike = [at for at, title in enumerate(titles) if title.casefold() == text.casefold()]
-    if len(alike) == 1:
-        return alike[0]
-    # Among titles that are numbers themselves, a position would be taken for one of them.
-    numbered = text.isdecimal() and len(text) < 19 and not any(map(str.isdecimal, titles))
-    return int(text) if numbered and int(text) < count else None

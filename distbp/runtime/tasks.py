@@ -1,7 +1,8 @@
 """Independent jobs as Ray tasks. Ray runs one again if its worker or node is lost."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import ray
@@ -9,6 +10,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distbp.errors import ClusterError, DistbpError
 from distbp.runtime import cluster
+
+_ENDING = 10  # seconds to wait for cancelled tasks
 
 
 @ray.remote(max_retries=2)
@@ -28,7 +31,7 @@ class Tasks:
 
     def outcomes(
         self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]
-    ) -> Iterator[tuple[int, Any]]:
+    ) -> Generator[tuple[int, Any], None, None]:
         """(the job's number, its result or a `DistbpError`), as they finish."""
         waiting, running = enumerate(jobs), dict[Any, int]()
         try:
@@ -40,11 +43,15 @@ class Tasks:
                 (done,), _ = ray.wait(list(running))
                 yield running.pop(done), _outcome(done)
         finally:
-            for call in running if ray.is_initialized() else ():
-                ray.cancel(call, force=True)
+            if running and ray.is_initialized():
+                for call in running:
+                    ray.cancel(call, force=True)
+                # The caller may now remove what they were writing.
+                ray.wait(list(running), num_returns=len(running), timeout=_ENDING)
 
     def map(self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> list[Any]:
-        results = {number: _checked(result) for number, result in self.outcomes(function, jobs)}
+        with contextlib.closing(self.outcomes(function, jobs)) as outcomes:
+            results = {number: _checked(result) for number, result in outcomes}
         return [results[number] for number in range(len(results))]
 
     def keep(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:

@@ -1,8 +1,8 @@
 """A model on disk: `model.json`, and tables of variables and of each group's factors."""
 
-import contextlib
+import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -12,13 +12,11 @@ from numpy.typing import ArrayLike
 from distbp.columns import to_arrow
 from distbp.errors import InputError
 from distbp.io.places import Place
-from distbp.kernels import rows
-from distbp.model import flat, parity
+from distbp.model import parity
 from distbp.model.arrays import integers
 from distbp.model.graph import (
     MAX_ARITY,
     MAX_STATES,
-    MAX_TOTAL_STATES,
     FactorGraph,
     checked_scopes,
 )
@@ -33,7 +31,8 @@ from distbp.model.potentials import (
     TruncatedLinear,
     TruncatedQuadratic,
 )
-from distbp.store import tables
+from distbp.options import choose
+from distbp.store import tables, variables
 
 MANIFEST, MAX_VARIABLES = "model.json", 2**32 - 2
 KINDS = {
@@ -42,7 +41,7 @@ KINDS = {
 }
 _FORMAT = "distbp-model"
 _PIECE = 1 << 22  # numbers in one file
-Group = dict[str, Any]  # folder, kind, arity, shape, and perhaps shared
+Group = dict[str, Any]  # folder, kind, arity, shape; perhaps shared and factors
 
 
 class ModelWriter:
@@ -50,7 +49,7 @@ class ModelWriter:
 
     def __init__(self, folder: Any, filesystem: Any = None) -> None:
         self.folder, self.variables, self.log_constant = Place.of(folder, filesystem), 0, 0.0
-        self.folder.make_empty()
+        self._undo = self.folder.make_empty()
         self._groups: dict[Any, Group] = {}
         self._files = 0
 
@@ -113,7 +112,7 @@ class ModelWriter:
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        self.folder.remove() if kind else self.close()
+        self._undo() if kind else self.close()
 
     def _add_variables(self, part: FactorGraph) -> None:
         count, offsets = part.num_variables, part.offsets
@@ -140,7 +139,7 @@ class ModelWriter:
         self.variables += count
 
     def _add_factors(self, scopes: np.ndarray, kind: type, parameters: np.ndarray) -> None:
-        if not len(scopes):  # a group without files reads as one whose files are lost
+        if not len(scopes):
             return
         if not parameters.size:
             raise InputError(f"a table of shape {parameters.shape[1:]} fits no variables")
@@ -152,7 +151,8 @@ class ModelWriter:
         if key not in self._groups:
             group = {"kind": kind.__name__, "arity": arity, "shape": parameters.shape[1:]}
             group |= {"shared": [*map(_plain, parameters.ravel().tolist())]} if shared else {}
-            self._groups[key] = {"folder": f"factors/{len(self._groups)}", **group}
+            self._groups[key] = {"folder": f"factors/{len(self._groups)}", "factors": 0, **group}
+        self._groups[key]["factors"] += len(scopes)
         each = np.broadcast_to(parameters, (len(scopes), *parameters.shape[1:]))
         step = max(1, _PIECE // (arity + (0 if shared else math.prod(each.shape[1:]))))
         for start in range(0, len(scopes), step):
@@ -171,37 +171,35 @@ def _plain(number: float) -> float | str:
     return number if math.isfinite(number) else str(number)
 
 
-@contextlib.contextmanager
-def naming(place: Place) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(
-            str(error) if str(error).startswith(str(place)) else f"{place}: {error}"
-        ) from None
-
-
 class Model:
     """What a model folder holds, without its rows."""
 
     def __init__(self, folder: Place) -> None:
         facts = (folder / MANIFEST).read_json(_FORMAT)
-        with naming(folder / MANIFEST):
+        with tables.naming(folder / MANIFEST):
             try:
                 self.variables = _whole(facts["variables"], "variables", 0, MAX_VARIABLES)
                 self.groups = [_checked(group, self.variables) for group in facts["groups"]]
                 self.log_constant = float(LogTable(float(facts.get("log_constant", 0))).parameters)
             except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
                 raise InputError(f"a field is missing or wrong: {error}") from None
-            for group in self.groups:
-                if not (folder / group["folder"]).names_a_folder():
-                    raise InputError(f"the folder {group['folder']} of a group is missing")
         self.folder, self.variable_pieces = folder, tables.pieces(folder / "variables")
-        self.factor_pieces = [
-            (n, piece)
-            for n, g in enumerate(self.groups)
-            for piece in tables.pieces(folder / g["folder"])
-        ]
+        self.factor_pieces, self._split_rows = [], collections.Counter[int]()
+        for number, group in enumerate(self.groups):
+            pieces = tables.pieces(place := folder / group["folder"])
+            if not pieces and group.get("factors") != 0 and not tables.files(place):
+                raise InputError(f"{place}: the files of this group are missing")
+            self.factor_pieces += [(number, piece) for piece in pieces]
+
+    def require_rows(self, found: Mapping[int, int]) -> None:
+        """Given the rows that were read, by group: a lost file must not go unnoticed."""
+        for number, group in enumerate(self.groups):
+            rows = found.get(number, 0) + self._split_rows[number]
+            if group.get("factors", rows) != rows:
+                raise InputError(
+                    f"{self.folder / group['folder']} has {rows:,} factors, "
+                    f"but {MANIFEST} says {group['factors']:,}"
+                )
 
     def split_checks(self, scratch: Place) -> None:
         """Replace the parity checks as `model.parity` does, writing the new rows to `scratch`."""
@@ -209,13 +207,14 @@ class Model:
         if not checks:
             return
         with ModelWriter(scratch) as writer:
-            writer.variables = self.variables
+            writer.variables, found = self.variables, collections.Counter[int]()
             for number, piece in self.factor_pieces:
                 if number in checks:
-                    with naming(piece.file):
+                    with tables.naming(piece.file):
                         scopes, odd = factors_of(self.groups[number], piece.read(), self.variables)
                     writer.add_split(FactorGroup(scopes, Parity, odd.parameters))
-        added = Model(scratch)
+                    found[number] += len(scopes)
+        self._split_rows, added = found, Model(scratch)
         self.factor_pieces = [(n, piece) for n, piece in self.factor_pieces if n not in checks]
         self.factor_pieces += [(len(self.groups) + n, piece) for n, piece in added.factor_pieces]
         self.variable_pieces += added.variable_pieces
@@ -223,15 +222,21 @@ class Model:
 
     def load(self) -> FactorGraph:
         """The whole graph, in memory."""
-        with naming(self.folder / "variables"):
-            ids, graph = variables_of([piece.read() for piece in self.variable_pieces])
-            if len(ids) != self.variables or not np.array_equal(ids, np.arange(len(ids))):
-                raise InputError(f"each variable from 0 to {self.variables - 1} needs one row")
-        graph.log_constant = self.log_constant
+        variables.census(self.folder / "variables", self.variable_pieces, self.variables)
+        try:
+            graph = variables.graph_of([piece.read() for piece in self.variable_pieces])[1]
+        except InputError:
+            for piece in self.variable_pieces:  # to name the file
+                with tables.naming(piece.file):
+                    variables.check(piece.read())
+            raise
+        graph.log_constant, found = self.log_constant, collections.Counter[int]()
         for number, piece in self.factor_pieces:
-            with naming(piece.file):
+            with tables.naming(piece.file):
                 if (batch := piece.read()).num_rows:
                     graph.add_factors(*factors_of(self.groups[number], batch, self.variables))
+            found[number] += len(batch)
+        self.require_rows(found)
         return graph
 
 
@@ -243,6 +248,7 @@ def _whole(value: Any, what: str, low: int, high: int) -> int:
 
 def _checked(group: Group, variables: int) -> Group:
     """A manifest's group, with its counts as integers."""
+    choose("a kind", group["kind"], KINDS)
     kind = KINDS[group["kind"]]
     table = issubclass(kind, LogTable)
     arity = _whole(group["arity"], "an arity", 1, MAX_ARITY if table else variables)
@@ -255,6 +261,8 @@ def _checked(group: Group, variables: int) -> Group:
     ):
         raise InputError(f"the group {group['folder']} has a wrong folder, arity or shape")
     group = group | {"arity": arity, "shape": shape}
+    if "factors" in group:
+        group["factors"] = _whole(group["factors"], "factors", 0, 2**63)
     if "shared" in group:
         if (shared := np.array(group["shared"], float)).size != math.prod(shape):
             raise InputError(f"the group {group['folder']} needs {math.prod(shape)} shared numbers")
@@ -280,41 +288,3 @@ def factors_of(group: Group, batch: pa.RecordBatch, variables: int) -> tuple[np.
     else:
         values = tables.numbers(batch, "parameters", np.float64, math.prod(group["shape"]))
     return scopes_of(group, batch, variables), potential(group, values)
-
-
-def variables_of(batches: list[pa.RecordBatch]) -> tuple[np.ndarray, FactorGraph]:
-    """Their ids, rising, and a graph of just these variables in that order."""
-    ids, states, unary = [np.empty(0, np.uint32)], [np.empty(0, np.uint32)], [np.empty(0)]
-    for batch in batches:
-        ids.append(tables.numbers(batch, "variable", np.uint32))
-        states.append(tables.numbers(batch, "states", np.uint32))
-        if states[-1].max(initial=0) > MAX_STATES or states[-1].sum() > MAX_TOTAL_STATES:
-            raise InputError(f"the limits are {MAX_STATES:,} states a variable, and 2^33 in all")
-        given = "log_unary" in batch.schema.names
-        unary.append(
-            tables.numbers(batch, "log_unary", np.float64, states[-1])
-            if given
-            else np.zeros(states[-1].sum())
-        )
-    joined, counts = np.concatenate(ids), np.concatenate(states)
-    order, graph = np.argsort(joined, kind="stable"), FactorGraph()
-    if any({"name", "labels"} & set(batch.schema.names) for batch in batches):
-        names, labels = (
-            [
-                item
-                for b in batches
-                for item in (b.column(c).to_pylist() if c in b.schema.names else [None] * len(b))
-            ]
-            for c in ("name", "labels")
-        )
-        for row in order.tolist():
-            graph.add_variables((), counts[row], names=names[row], labels=labels[row])
-    else:
-        graph.add_variables(len(order), counts[order])
-    rows.take_rows(
-        LogTable(np.concatenate(unary)).parameters,
-        flat.starts(counts),
-        order.astype(np.uint32),
-        graph.log_unary,
-    )
-    return joined[order], graph

@@ -13,10 +13,10 @@ from distbp.errors import InputError
 from distbp.io import models, places
 from distbp.io.places import Place
 from distbp.loopy.pieces import route
-from distbp.model.graph import MAX_STATES, FactorGraph
+from distbp.model.graph import FactorGraph
 from distbp.model.potentials import LogTable, Truncated
 from distbp.options import Options
-from distbp.store import manifest, tables
+from distbp.store import manifest, tables, variables
 from distbp.store import model as folders
 from distbp.store.manifest import Store
 from distbp.store.model import Model, ModelWriter
@@ -41,7 +41,7 @@ def partition(
     if source is not None and not source.names_a_folder():
         model, source = models.read(model), None
     described = None if source is None else Model(source)
-    folder.make_empty()
+    undo = folder.make_empty()
     try:
         if described is None:
             with ModelWriter(folder / "model") as writer:
@@ -57,7 +57,7 @@ def partition(
             places.require_seen(folder, tasks.on_every_node(probe.exists))
         facts, assigned = tasks.keep(_assign, described, shards, settings.seed)
         work = [(-1, piece) for piece in described.variable_pieces] + described.factor_pieces
-        common = (described.groups, facts["most_states"], shards, assigned)
+        common = (described.groups, facts["most_states"], visible, shards, assigned)
         routed = tasks.map(
             _route, ((*job, folder / f"rows/{n:07}.arrow", *common) for n, job in enumerate(work))
         )
@@ -67,45 +67,31 @@ def partition(
         (folder / "checks").remove()
         manifest.write(folder, facts)
     except BaseException:
-        folder.remove()
+        undo()
         raise
     return Store(folder)
 
 
 def _assign(model: Model, shards: int, seed: int) -> tuple[dict[str, Any], Assigned]:
-    states, rows, titled = np.zeros(model.variables, np.uint32), 0, set[str]()
-    for piece in model.variable_pieces:
-        with folders.naming(piece.file):
-            batch = piece.read()
-            ids, counts = (
-                tables.numbers(batch, name, np.uint32) for name in ("variable", "states")
-            )
-            if (ids >= model.variables).any() or ((counts < 1) | (counts > MAX_STATES)).any():
-                raise InputError(
-                    f"ids must be below {model.variables}, and states from 1 to {MAX_STATES}"
-                )
-            states[ids], rows = counts, rows + len(ids)
-            titled |= {"name", "labels"} & set(batch.schema.names)
-    if rows != model.variables or not states.all():
-        raise InputError(
-            f"{model.folder}: each variable from 0 to {model.variables - 1} needs one row"
-        )
+    states, titled = variables.census(
+        model.folder / "variables", model.variable_pieces, model.variables
+    )
     most, total = int(states.max(initial=1)), int(states.sum(dtype=np.int64))
     states = states[:1].copy() if total == most * len(states) else states
 
     def edges() -> Iterator[tuple[np.ndarray, int]]:
         for number, piece in model.factor_pieces:
             group = model.groups[number]
-            with folders.naming(piece.file):
+            with tables.naming(piece.file):
                 scopes = folders.scopes_of(group, piece.read("scope"), model.variables)
-            work = max(1, max(math.prod(group["shape"]), 2 * total // max(rows, 1)) // 4)
+            work = max(1, max(math.prod(group["shape"]), 2 * total // max(model.variables, 1)) // 4)
             for axis in range(group["arity"] - 1):
                 yield np.ascontiguousarray(scopes[:, axis : axis + 2]), work
 
     facts = {
         "states": total,
         "most_states": most,
-        "titles": sorted(titled),
+        "titles": titled,
     }
     return facts, (partition_stream(model.variables, edges, shards, seed), states)
 
@@ -116,22 +102,24 @@ def _route(
     out: Place,
     groups: list[folders.Group],
     most: int,
+    visible: int,
     shards: int,
     assigned: Assigned,
 ) -> tuple[dict[int, int], int, int]:
     """Returns the rows of each shard that has any, the piece's rows, and those that are cut."""
     parts, states = assigned
-    with folders.naming(piece.file):
+    with tables.naming(piece.file):
         if not (batch := piece.read()).num_rows:
             return {}, 0, 0
         if number < 0:
             scopes = np.array(tables.numbers(batch, "variable", np.uint32))[:, None]
-            if "log_unary" in batch.schema.names:
-                LogTable(
-                    tables.numbers(
-                        batch, "log_unary", np.float64, tables.numbers(batch, "states", np.uint32)
-                    )
-                )
+            variables.check(batch)
+            kept = (
+                *variables.COLUMNS,
+                *variables.TITLES,
+                *["origin"] * int(scopes[0, 0] >= visible),
+            )
+            batch = batch.select([name for name in kept if name in batch.schema.names])
         else:
             scopes, potential = folders.factors_of(groups[number], batch, len(parts))
             counts = states[scopes] if len(states) > 1 else states
@@ -173,6 +161,7 @@ def _describe(model: Model, numbers: list[int], routed: list[Any], shards: int) 
             loads[shard] += size * (groups[number]["arity"] if number >= 0 else 1)
         if number >= 0:
             groups[number]["factors"] += count
+    model.require_rows({number: group["factors"] for number, group in enumerate(groups)})
     return {
         "id": secrets.token_hex(8),
         "log_constant": str(model.log_constant),

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distbp.errors import InputError
 from distbp.io import answers
 from distbp.io.places import Place
 from distbp.loopy.pieces import Piece, PieceGroup
@@ -15,7 +14,7 @@ from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import LogTable, Truncated
 from distbp.store import model as folders
-from distbp.store import tables
+from distbp.store import tables, variables
 
 
 class StoredShard:
@@ -26,7 +25,7 @@ class StoredShard:
     ) -> None:
         shard_class, self._folder, self._facts, self._batches = given
         self._number = number
-        self._ids, graph = folders.variables_of(self._read(-1))
+        self._ids, graph = variables.graph_of(self._read(-1))
         groups, self._ghosts, owners, states = self._factors()
         joining = [
             PieceGroup(
@@ -43,18 +42,16 @@ class StoredShard:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 
-    def prepare(self, evidence: Any, *settings: Any) -> tuple[Any, int]:
-        """Also returns how many pieces of the evidence were about this shard's variables."""
+    def prepare(self, evidence: Any, *settings: Any) -> Any:
         self._evidence = evidence
-        observed, count = self._observe()
-        return self._inner.prepare(*settings, observed.log_unary()), count
+        return self._inner.prepare(*settings, self._observe().log_unary())
 
     @staticmethod
     def identify(folder: Place, batches: list[list[int]], local: int) -> tuple[int, str | None]:
         """The id and the name of a shard's variable."""
-        rows = _read(folder, batches, -1)
-        ids, graph = folders.variables_of(rows)
-        for batch in filter(_hidden, rows):
+        rows = list(variables.stored(folder, batches))
+        ids, graph = variables.graph_of(rows)
+        for batch in filter(variables.hidden, rows):
             for row in np.flatnonzero(tables.numbers(batch, "variable", np.uint32) == ids[local]):
                 return batch.column("origin")[row].as_py(), None
         return int(ids[local]), graph.name(local)
@@ -76,20 +73,20 @@ class StoredShard:
             for g in groups
             if g.arity > 1
         )
-        return self._observe()[0].log_value(self._states) + float(sum(values))
+        return self._observe().log_value(self._states) + float(sum(values))
 
     def accept(self) -> None:
         self._best = self._states.astype(np.uint32)
 
     def result(self, maximising: bool, out: Place | None, summary: dict[str, Any]) -> Any:
         """Write this shard's part to `out`; without one, return the variables' rows and values."""
-        batches = [batch for batch in self._read(-1) if not _hidden(batch)]
+        batches = [batch for batch in self._read(-1) if not variables.hidden(batch)]
         ids = self._ids[: sum(map(len, batches))]
         values = self._best.astype(np.int64) if maximising else self._inner.beliefs()
         values = values[: len(values) - (len(self._ids) - len(ids)) * (1 if maximising else 2)]
         if out is None:
             return batches, ids, values
-        graph = folders.variables_of(batches)[1]
+        graph = variables.graph_of(batches)[1]
         columns = answers.columns(
             graph,
             values,
@@ -102,7 +99,7 @@ class StoredShard:
         return None
 
     def _read(self, group: int) -> list[pa.RecordBatch]:
-        return _read(self._folder, self._batches, group)
+        return list(variables.stored(self._folder, self._batches, group))
 
     def _factors(
         self, unary: bool = False
@@ -146,8 +143,8 @@ class StoredShard:
                     shaped,
                 )
             )
-        variables, shards, counts = np.concatenate(ghosts, axis=1)
-        return groups, variables, shards.astype(np.int32), counts
+        foreign, shards, counts = np.concatenate(ghosts, axis=1)
+        return groups, foreign, shards.astype(np.int32), counts
 
     def _local(self, ids: np.ndarray) -> np.ndarray:
         """Right for this shard's variables; anything for others."""
@@ -158,47 +155,20 @@ class StoredShard:
         table[self._ids - first] = np.arange(len(self._ids))
         return table.take(ids - first, mode="clip")
 
-    def _observe(self) -> tuple[Observations, int]:
+    def _observe(self) -> Observations:
         """The evidence about this shard's variables, on a graph of them and their unary factors."""
-        graph: FactorGraph = folders.variables_of(self._read(-1))[1]
+        graph: FactorGraph = variables.graph_of(self._read(-1))[1]
         graph.groups, given = self._factors(unary=True)[0], self._evidence
         if given is None or not graph.num_variables:
-            return Observations(graph, None), 0
-        keys, values = given
-        names = (
-            {graph.name(v): v for v in range(graph.num_variables)} if keys.dtype == object else {}
-        )
-        ids = np.array([-1 if isinstance(k, str) else k for k in keys], np.int64) if names else keys
+            return Observations(graph, None)
+        ids, values = given
         local = np.minimum(np.searchsorted(self._ids, ids), len(self._ids) - 1)
-        local[(self._ids[local] != ids) | (ids >= self._facts["variables"])] = -1
-        if names:
-            local = np.maximum(local, [names.get(key, -1) for key in keys])
-        here = np.flatnonzero(local >= 0)
+        here = np.flatnonzero(self._ids[local] == ids)
         graph.title = lambda variable: graph.name(variable) or str(self._ids[variable])  # type: ignore[method-assign]
         if isinstance(values, LogTable):
-            rows = (
-                values.parameters
-                if values.parameters.ndim == 1
-                else values.parameters.reshape(len(keys), -1)[here]
-            )
-            return Observations(graph, (local[here], LogTable(rows)) if len(here) else None), len(
-                here
-            )
+            rows = values.parameters
+            rows = rows if rows.ndim == 1 else rows.reshape(len(ids), -1)[here]
+            return Observations(graph, (local[here], LogTable(rows)) if len(here) else None)
         if isinstance(values, np.ndarray):
-            return Observations(graph, (local[here], values[here])), len(here)
-        if len(set(local[here])) < len(here):
-            raise InputError("the evidence names a variable twice")
-        return Observations(graph, {int(local[k]): values[k] for k in here}), len(here)
-
-
-def _hidden(variables: pa.RecordBatch) -> bool:
-    """Whether these are the inner bits of parity checks, which come last."""
-    return "origin" in variables.schema.names
-
-
-def _read(folder: Place, batches: list[list[int]], group: int) -> list[pa.RecordBatch]:
-    return [
-        (folder / f"rows/{file:07}.arrow").read_batch(at)
-        for number, file, at in batches
-        if number == group
-    ]
+            return Observations(graph, (local[here], values[here]))
+        return Observations(graph, {int(local[k]): values[k] for k in here})

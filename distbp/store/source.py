@@ -3,27 +3,24 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from distbp.errors import ContradictionError, InputError
+from distbp.errors import ContradictionError
 from distbp.io import places
 from distbp.io.checkpoints import fingerprint
 from distbp.io.places import Place
 from distbp.kernels import rows
 from distbp.loopy import placement
 from distbp.loopy.sources import Finish, flagged
-from distbp.model.arrays import integers
-from distbp.model.potentials import LogTable
 from distbp.options import Options
 from distbp.results import Assignment, Marginals, Report
 from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.runtime.team import Team
-from distbp.store import manifest
-from distbp.store import model as folders
+from distbp.store import manifest, variables
+from distbp.store.evidence import portable
 from distbp.store.manifest import Store
 from distbp.store.shard import StoredShard
 
@@ -67,11 +64,7 @@ class StoreSource:
         self.log_constant = float(store.facts["log_constant"])
 
     def ask(self, evidence: Any, out: Place | None) -> None:
-        self._evidence, self._out, self._value = (
-            _portable(evidence, self._store.num_variables),
-            out,
-            -math.inf,
-        )
+        self._evidence, self._out, self._value = portable(self._store, evidence), out, -math.inf
 
     def start(self) -> Team:
         shapes = [
@@ -97,10 +90,7 @@ class StoreSource:
         if self._out is not None:
             with places.visible(self._out) as probe:
                 places.require_seen(self._out, team.everywhere(probe.exists))
-        answers, counts = zip(*team.tell("prepare", self._evidence, *settings), strict=True)
-        if self._evidence is not None and (unknown := len(self._evidence[0]) - sum(counts)):
-            raise InputError(f"the evidence names {unknown} variables that the store does not have")
-        return list(answers)
+        return team.tell("prepare", self._evidence, *settings)
 
     def fingerprint(self) -> str:
         keys, values = self._evidence or (np.empty(0), [])
@@ -157,9 +147,7 @@ class StoreSource:
     def _collect(self, team: Team, maximising: bool) -> tuple[Any, list[Any]]:
         with self._clock.phase("collect"):
             parts = team.tell("result", maximising, None, {})
-            return folders.variables_of([batch for batches, *_ in parts for batch in batches])[
-                1
-            ], parts
+            return variables.graph_of([batch for part in parts for batch in part[0]])[1], parts
 
     def _write(
         self, team: Team, out: Place, maximising: bool, finish: Finish, **values: float | None
@@ -188,32 +176,3 @@ def _is_ours(file: Place) -> bool:
 
     with file.reading():
         return b"distbp" in (pq.read_schema(file.path, filesystem=file.system).metadata or {})
-
-
-def _portable(evidence: Any, count: int) -> tuple[np.ndarray, Any] | None:
-    """(variables, their states or likelihoods), for each shard to pick its own from."""
-    if evidence is None:
-        return None
-    keys: Any
-    values: Any
-    if isinstance(evidence, Mapping):
-        keys, values = list(evidence), list(evidence.values())
-    elif isinstance(evidence, tuple) and len(evidence) == 2:
-        keys, values = evidence
-        try:
-            values = (
-                values
-                if isinstance(values, LogTable)
-                else np.broadcast_to(values, np.shape(keys)).ravel()
-            )
-        except ValueError:
-            raise InputError("the evidence needs a state for each of its variables") from None
-    else:
-        states = integers(evidence, "observed states").ravel()
-        if len(states) != count:
-            raise InputError(
-                f"an array of evidence needs {count} states, with -1 where none is observed"
-            )
-        keys, values = np.flatnonzero(states != -1), states[states != -1]
-    named = np.asarray(keys).dtype.kind in "UO"
-    return (np.array(keys, object) if named else integers(keys, "variable ids")).ravel(), values

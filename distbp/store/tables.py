@@ -1,5 +1,7 @@
 """The Parquet and Arrow tables of a model folder, a piece at a time."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -31,11 +33,25 @@ class Piece(NamedTuple):
         )
 
 
+@contextlib.contextmanager
+def naming(place: Place) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(
+            str(error) if str(error).startswith(str(place)) else f"{place}: {error}"
+        ) from None
+
+
+def files(folder: Place) -> list[Place]:
+    return [folder / name for name in folder.names() if name[0] not in "._"]
+
+
 def pieces(folder: Place) -> list[Piece]:
     import pyarrow.parquet as pq
 
     found = []
-    for file in (folder / name for name in folder.names() if name[0] not in "._"):
+    for file in files(folder):
         with file.reading(), file.system.open_input_file(file.path) as source:
             if file.path.lower().endswith(".parquet"):
                 count = pq.ParquetFile(source).num_row_groups
@@ -49,22 +65,23 @@ def numbers(
     batch: pa.RecordBatch, name: str, dtype: type, widths: np.ndarray | int | None = None
 ) -> np.ndarray:
     """A column; with `widths`, a column of lists of those lengths, flattened."""
+    if not batch.num_rows:  # tools give the columns of an empty table any type
+        return np.empty(0, dtype)
     if name not in batch.schema.names:
         raise InputError(f"the column {name} is missing")
-    column = batch.column(name)
+    column, nulls = batch.column(name), batch.column(name).null_count
+    if widths is not None and not nulls:
+        lengths = getattr(column.type, "list_size", 1)  # a plain number counts as a list of one
+        if hasattr(column, "offsets"):
+            lengths = to_numpy(column.value_lengths())
+        if np.any(lengths != widths):
+            raise InputError(f"the column {name} needs lists, each of the right length")
+        column = column.flatten() if hasattr(column.type, "value_field") else column
+    if column.null_count:
+        raise InputError(f"the column {name} has nulls")
     try:
-        if widths is not None:
-            fixed = getattr(column.type, "list_size", None)
-            lengths = to_numpy(column.value_lengths()) if fixed is None else fixed
-            if np.any(lengths != widths):
-                raise InputError(f"a list in the column {name} has the wrong length")
-            column = column.flatten() if not column.null_count else column
-        if column.null_count:
-            raise InputError(f"the column {name} has nulls")
-        return (
-            to_numpy(column.cast(pa.from_numpy_dtype(dtype))) if len(column) else np.empty(0, dtype)
-        )
-    except (pa.ArrowException, AttributeError) as error:
+        return to_numpy(column.cast(pa.from_numpy_dtype(dtype)))
+    except pa.ArrowException as error:
         raise InputError(
             f"the column {name} does not hold {np.dtype(dtype).name}: {error}"
         ) from None

@@ -126,6 +126,15 @@ def test_loopy_finds_a_negative_direction_that_the_information_never_reaches(see
             gaussian.solve(matrix, height * (np.arange(930) < 900), method="loopy")
 
 
+def test_the_command_writes_a_report(command, tmp_path):
+    from scipy.io import mmwrite
+
+    mmwrite(tmp_path / "a.mtx", grid(12, 0.1)[0])
+    words = ("--method", "loopy", "--report", tmp_path / "run.html")
+    assert command("solve", tmp_path / "a.mtx", *words)[0] == 0
+    assert "<polyline" in (tmp_path / "run.html").read_text()
+
+
 @pytest.mark.parametrize("name", ["494_bus", "LFAT5", "bcsstk13"])
 def test_public_matrices(data, command, tmp_path, name):
     from scipy.io import mmread

@@ -131,6 +131,22 @@ def test_an_interrupted_run_resumes_and_a_torn_checkpoint_falls_back(
         distbp.marginals(graph, {0: 1}, checkpoint=tmp_path, **options)
 
 
+@pytest.mark.parametrize("solve", [distbp.marginals, distbp.map_assignment])
+def test_a_run_that_a_limit_ends_can_be_continued(graph, tmp_path, solve):
+    options = {"checkpoint": tmp_path, "max_iterations": 4, "workers": 2}
+    first, second = (solve(graph, **options) for _ in range(2))
+    if solve is distbp.marginals:
+        assert second.report.residual < first.report.residual / 1.5
+    else:
+        assert second.bound < first.bound - 1
+    for change, cause in (
+        ({"workers": 1}, "shards or threads"),
+        ({"tolerance": 1e-10}, "tolerance"),
+    ):
+        with pytest.raises(distbp.InputError, match=cause):
+            solve(graph, **options | change)
+
+
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(graph, tmp_path, monkeypatch):
     before = interrupted(graph, tmp_path, distbp.map_assignment)
 

@@ -42,3 +42,14 @@ def test_a_bad_input_spoils_nothing_and_a_rerun_skips_what_is_unchanged(command,
         ["false", "true", "false", "true", "true"],
     )
     assert float(rows[0]["log_z"]) == pytest.approx(np.log(10))
+    (tmp_path / "out/left.png.npy").unlink()
+    (tmp_path / "out/city.g2o.parquet").write_bytes(b"")
+    assert [row["skipped"] for row in run()[2]] == ["true"] * 3 + ["false"] * 2
+
+
+def test_a_model_folder_is_an_input(tmp_path):
+    with distbp.store.ModelWriter(tmp_path / "model") as writer:
+        writer.add_variables(2, 3)
+    for skipped in (False, True):
+        (row,) = distbp.batch.run([tmp_path / "model"], tmp_path / "out").to_pylist()
+        assert (row["log_z"], row["skipped"]) == (pytest.approx(np.log(9)), skipped)

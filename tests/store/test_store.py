@@ -89,6 +89,76 @@ def test_parquet_from_another_tool(tmp_path):
     assert not (tmp_path / "t").exists()
 
 
+def test_tables_of_other_tools_may_be_empty_plain_or_have_more_columns(tmp_path):
+    folder = foreign(tmp_path / "m", [[0, 1], [1, 2]])
+    rows = {"variable": [0, 1, 2], "states": [2] * 3, "origin": [7] * 3}
+    pq.write_table(pa.table(rows), folder / "variables/x.parquet")
+    pq.write_table(pa.table({"variable": [], "log_unary": []}), folder / "variables/y.parquet")
+    pq.write_table(pa.table({"scope": [[0, 1]], "parameters": [0.5]}), folder / "pairs/x.parquet")
+    pq.write_table(pa.table({"scope": [], "parameters": []}), folder / "pairs/y.parquet")
+    facts = json.loads((folder / "model.json").read_text())
+    facts["groups"] = [{"folder": "pairs", "kind": "Potts", "arity": 2, "shape": []}]
+    (folder / "model.json").write_text(json.dumps(facts))
+    stored = distbp.marginals(store.partition(folder, 2, tmp_path / "s"), out=tmp_path / "out")
+    assert stored.dataset().count_rows() == 3
+    for result in (stored, distbp.marginals(distbp.read(folder))):
+        assert result.log_z == pytest.approx(np.log(4 + 4 * np.exp(-0.5)))
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"variable": [0, 1, 1]}, r"x.parquet: variable 1 has more than one row"),
+        ({"variable": [0, 2], "states": [2, 2]}, r"variables: variable 1 has no row"),
+        ({"variable": [0, 1, 3]}, r"x.parquet: there is no variable 3"),
+        ({"name": ["a", "b", "a"]}, r"x.parquet: more than one variable is named 'a'"),
+        ({"name": [1, 2, 3]}, r"x.parquet: the column name does not hold text"),
+        ({"labels": [["a", "b"], ["a"], None]}, r"x.parquet: labels \['a'\] do not match"),
+        ({"log_unary": [[0.0, 1], None, [0, 0]]}, r"x.parquet: the column log_unary has nulls"),
+    ],
+)
+def test_wrong_rows_of_variables_are_named_in_memory_and_in_a_store(tmp_path, columns, message):
+    folder = foreign(tmp_path / "m", [[0, 1]])
+    table = pa.table({"variable": [0, 1, 2], "states": [2, 2, 2]} | columns)
+    pq.write_table(table, folder / "variables/x.parquet")
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    for work in (distbp.read, lambda model: store.partition(model, 2, tmp_path / "link")):
+        with pytest.raises(distbp.InputError, match=message):
+            work(folder)
+    assert list((tmp_path / "link").iterdir()) == []
+
+
+def test_lost_files_of_factors_are_noticed(tmp_path):
+    with store.ModelWriter(tmp_path / "m") as writer:
+        writer.add_variables(4)
+        for scopes in ([[0, 1], [1, 2]], [[2, 3], [0, 3]]):
+            writer.add_factors(scopes, distbp.Potts(1.0))
+    files = sorted(tmp_path.glob("m/factors/0/*"))
+    for file, message in zip(files, ("2 factors, but model.json says 4", "missing"), strict=True):
+        file.unlink()
+        for work in (distbp.read, lambda model: store.partition(model, 2, tmp_path / "s")):
+            with pytest.raises(distbp.InputError, match=message):
+                work(tmp_path / "m")
+
+
+def test_typed_observations_mean_the_same_for_a_store(command, tmp_path):
+    with store.ModelWriter(tmp_path / "m") as writer:
+        writer.add_variables(
+            3, unary=distbp.Table([1, 3]), names=["1", "2", "Cat"], labels=["1", "2"]
+        )
+        writer.add_factors([[0, 1], [1, 2]], distbp.Table([[1, 2], [5, 7]]))
+    store.partition(tmp_path / "m", 3, tmp_path / "s")
+    for text, evidence in (("1=1", {0: 0}), ("2=2", {1: 1}), ("cat = 1", {2: 0})):
+        expected = distbp.marginals(distbp.read(tmp_path / "m"), evidence).log_z
+        for model in "ms":
+            printed = command("solve", tmp_path / model, "--observe", text, "--json")[1]
+            assert json.loads(printed)["log_z"] == pytest.approx(expected)
+    assert "did you mean Cat" in command("solve", tmp_path / "s", "--observe", "Cats=1")[2]
+    words = ("--out", tmp_path / "r", "--checkpoint", tmp_path / "r/saved")
+    assert "outside" in command("solve", tmp_path / "s", *words)[2]
+
+
 def test_a_shuffled_stream_is_cut_nearly_as_well_as_in_memory(monkeypatch):
     from scipy import sparse
 
