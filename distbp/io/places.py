@@ -67,8 +67,9 @@ class Place:
         return self._clear if existed else self.remove
 
     def _clear(self) -> None:
-        with contextlib.suppress(OSError):
-            self.system.delete_dir_contents(self.path)
+        with contextlib.suppress(InputError):
+            for name in self.names():
+                (self / name).remove()
 
     def remove(self) -> None:
         with contextlib.suppress(OSError, InputError):

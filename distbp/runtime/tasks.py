@@ -1,8 +1,7 @@
 """Independent jobs as Ray tasks. Ray runs one again if its worker or node is lost."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import ray
@@ -10,8 +9,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distbp.errors import ClusterError, DistbpError
 from distbp.runtime import cluster
-
-_ENDING = 10  # seconds to wait for cancelled tasks
 
 
 @ray.remote(max_retries=2)
@@ -31,7 +28,7 @@ class Tasks:
 
     def outcomes(
         self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]
-    ) -> Generator[tuple[int, Any], None, None]:
+    ) -> Iterator[tuple[int, Any]]:
         """(the job's number, its result or a `DistbpError`), as they finish."""
         waiting, running = enumerate(jobs), dict[Any, int]()
         try:
@@ -43,16 +40,17 @@ class Tasks:
                 (done,), _ = ray.wait(list(running))
                 yield running.pop(done), _outcome(done)
         finally:
-            if running and ray.is_initialized():
-                for call in running:
-                    ray.cancel(call, force=True)
-                # The caller may now remove what they were writing.
-                ray.wait(list(running), num_returns=len(running), timeout=_ENDING)
+            for call in running if ray.is_initialized() else ():
+                ray.cancel(call, force=True)
 
     def map(self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> list[Any]:
-        with contextlib.closing(self.outcomes(function, jobs)) as outcomes:
-            results = {number: _checked(result) for number, result in outcomes}
-        return [results[number] for number in range(len(results))]
+        """After a failure the running jobs finish, so the caller can remove what they wrote."""
+        results, failures = {}, list[DistbpError]()
+        started = itertools.takewhile(lambda _: not failures, jobs)
+        for number, result in self.outcomes(function, started):
+            results[number] = result
+            failures += [result] * isinstance(result, DistbpError)
+        return [_checked(results[number]) for number in range(len(results))]
 
     def keep(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
         """For a function that returns (small, large): the first, and a handle on the second.
