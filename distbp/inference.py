@@ -22,7 +22,7 @@ from distbp.loopy.sources import GraphSource
 from distbp.loopy.trws import TrwsEngine
 from distbp.model.evidence import Evidence, Observations
 from distbp.model.graph import FactorGraph
-from distbp.model.parity import Expanded, expand
+from distbp.model.parity import Expanded, expand, has_checks
 from distbp.options import Options
 from distbp.results import Assignment, Marginals
 from distbp.runtime import launch
@@ -199,22 +199,23 @@ class Solver:
         """Catch up with changes to the graph, and check the evidence against it."""
         graph, before, self._groups = self.graph, self._groups, list(self.graph.groups)
         size = (graph.num_variables, len(graph.groups))
-        if self._size == size and any(map(operator.is_not, before, graph.groups)):
-            if self._solved is not graph or expand(graph) is not graph:
-                self._size = (-1, -1)
-            elif self._kind is not LoopyEngine:
-                self.close()
-            elif self._engine is not None:
-                with self._sharded(LoopyEngine, Stopwatch()) as engine:
-                    renewed = engine.renew()
-                if not renewed:
-                    self.close()
-        if self._size != size:
+        altered = any(map(operator.is_not, before, graph.groups))
+        checks = self._solved is not graph or (altered and has_checks(graph))
+        if self._size != size or (altered and checks):
             self.close()
             self._solved, self._size, self._layout = expand(graph), size, None
+        elif altered and not self._renewed():
+            self.close()
         elif isinstance(self._solved, Expanded):
             self._solved.refresh()
         return Observations(self._solved, evidence)
+
+    def _renewed(self) -> bool:
+        """Whether the shards could take the graph's new potentials and keep their messages."""
+        if self._engine is None or self._kind is not LoopyEngine:
+            return False
+        with self._sharded(LoopyEngine, Stopwatch()) as engine:
+            return bool(engine.renew())
 
     def _exact(self, observed: Observations, clock: Stopwatch) -> JunctionTree | None:
         """The tree to answer with, if the method asks for one or auto finds that it fits."""

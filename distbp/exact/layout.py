@@ -1,5 +1,6 @@
 """From a model to a clique tree: what is fixed, the order, and what exact inference would need."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -25,21 +26,25 @@ class Layout:
         self.offsets = graph.offsets.copy()
         given = graph.groups if groups is None else groups
         self.groups = [group for group in given if group.arity > 1 and len(group)]
-        self.scopes = flat.scopes(self.groups, self.states)
-        possible = unary > -np.inf
-        counts = np.diff(flat.starts(possible)[self.offsets])
-        for variable in np.flatnonzero(counts == 0)[:1].tolist():
-            raise graph.contradiction(variable)
-        self.free = np.flatnonzero(counts > 1)
-        self.fixed = np.flatnonzero(counts == 1)
-        entries = np.flatnonzero(possible & (counts == 1).repeat(self.states))
+        counts = self.states  # of possible states
         self.fixed_states = np.zeros(len(counts), np.int64)  # 0 for the free variables
-        self.fixed_states[self.fixed] = entries - self.offsets[self.fixed]
+        if unary.min(initial=0) == -np.inf:
+            possible = unary > -np.inf
+            counts = np.diff(flat.starts(possible)[self.offsets])
+            for variable in np.flatnonzero(counts == 0)[:1].tolist():
+                raise graph.contradiction(variable)
+            entries = np.flatnonzero(possible & (counts == 1).repeat(self.states))
+            self.fixed_states[counts == 1] = entries - self.offsets[:-1][counts == 1]
+        self.free, self.fixed = np.flatnonzero(counts > 1), np.flatnonzero(counts == 1)
         self.vertex = np.full(len(counts), -1)
         self.vertex[self.free] = np.arange(len(self.free))
         self.log_sizes = np.log(self.states[self.free])
         self.tree: trees.CliqueTree | None = None
         self.needed = math.inf  # bytes; without a tree, a lower bound for the orders tried
+
+    @functools.cached_property
+    def scopes(self) -> flat.Scopes:
+        return flat.scopes(self.groups, self.states)
 
     def triangulate(
         self,
@@ -55,7 +60,8 @@ class Layout:
 
         In a `hurry`, give up as soon as a part of the graph is hopeless.
         """
-        member_start, members = self.scopes.member_start, self.vertex[self.scopes.variable]
+        member_start, variables = flat.members(self.groups)
+        members = self.vertex[variables] if len(self.fixed) else variables.astype(np.int64)
         last = np.zeros(len(self.free), bool)
         if late is not None:
             last[self.vertex[late][self.vertex[late] >= 0]] = True

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from distbp.exact import greedy
-from distbp.exact.trees import CliqueTree, Graph, clique_tree, inverse
+from distbp.exact.trees import CliqueTree, Graph, clique_tree
 from partitioner.traversal import breadth_first
 
 ORDERS = ("auto", *greedy.RULES, "sweep")
@@ -83,9 +83,9 @@ def part_is_too_large(graph: Graph, log_sizes: np.ndarray, limit: float) -> bool
         return False
     starts, neighbours = graph
     reached = breadth_first(*graph, roots=np.array([count // 2 + math.isqrt(count) // 2])).order
-    ranks = inverse(reached)
+    ranks, widths = np.full(count, count, np.int32), np.diff(starts)
     while 2 * size <= count:
-        degrees = np.diff(starts)[reached[:size]].astype(np.int64)
+        ranks[reached[:size]], degrees = np.arange(size), widths[reached[:size]].astype(np.int64)
         ends = np.cumsum(degrees)
         entries = np.arange(ends[-1]) + (starts[reached[:size]] - ends + degrees).repeat(degrees)
         others = ranks[neighbours[entries]]

@@ -76,12 +76,14 @@ def _join(
 ) -> None:
     """With an empty `out`, only count."""
     for scope in range(len(scope_start) - 1):
-        for first in range(scope_start[scope], scope_start[scope + 1]):
-            for second in range(scope_start[scope], scope_start[scope + 1]):
-                if first != second and min(members[first], members[second]) >= 0:
+        for first in range(scope_start[scope] + 1, scope_start[scope + 1]):
+            for second in range(scope_start[scope], first):
+                a, b = members[uint64(first)], members[uint64(second)]
+                if min(a, b) >= 0:
+                    at_a, at_b = cursor[uint64(a)], cursor[uint64(b)] + (a == b)
+                    cursor[uint64(a)], cursor[uint64(b)] = at_a + 1, at_b + 1
                     if len(out):
-                        out[cursor[members[first]]] = members[second]
-                    cursor[members[first]] += 1
+                        out[uint64(at_a)], out[uint64(at_b)] = b, a
 
 
 def clique_tree(

@@ -60,9 +60,7 @@ def _member(state: Any, listed: int, k: int) -> tuple[int, int]:
 
 
 @inline
-def _table_message(
-    algebra: Algebra, layout: Layout, state: Any, slot: int, states: int, out: int
-) -> None:
+def _table_message(algebra: Algebra, state: Any, slot: int, states: int, out: int) -> None:
     origin, rows = int64(state.terms[slot, ORIGIN]), int64(state.terms[slot, SIZE])
     tables, table = state.tables, int64(state.terms[slot, TABLE])
     others = int64(state.terms[slot, KIND]) - 1
@@ -148,7 +146,7 @@ def factor_message(
     slot = uint64(slot)
     kind = _kind(algebra, state, slot)
     if kind <= ARITY:
-        _table_message(algebra, layout, state, int64(slot), states, out)
+        _table_message(algebra, state, int64(slot), states, out)
     elif kind == POTTS:
         _potts_message(algebra, state, slot, states, out)
     else:

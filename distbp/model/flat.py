@@ -30,10 +30,18 @@ def starts(sizes: np.ndarray | Sequence[int]) -> np.ndarray:
     return np.cumsum(found, out=found)
 
 
-def scopes(groups: Sequence[FactorGroup], states: np.ndarray) -> Scopes:
+def members(groups: Sequence[FactorGroup]) -> tuple[np.ndarray, np.ndarray]:
+    """The first two columns of `Scopes`."""
     counts, arities = np.array([group.scopes.shape for group in groups], np.int64).reshape(-1, 2).T
     variable = np.concatenate([np.empty(0, np.uint32), *(g.scopes for g in groups)], axis=None)
-    member_start, stride = starts(arities.repeat(counts)), states[variable]
+    if len(arities) and not np.ptp(arities):
+        return np.arange(0, len(variable) + 1, arities[0]), variable
+    return starts(arities.repeat(counts)), variable
+
+
+def scopes(groups: Sequence[FactorGroup], states: np.ndarray) -> Scopes:
+    member_start, variable = members(groups)
+    stride = states.take(variable)
     rows.suffix_products(stride, member_start)
     return Scopes(member_start, variable, stride)
 

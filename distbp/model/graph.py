@@ -269,7 +269,7 @@ class FactorGraph:
     def check_states(self, scopes: np.ndarray, shape: tuple[int, ...]) -> None:
         if set(shape) == self._state_counts and self.uniform_states:
             return
-        wrong = self._offsets[scopes + 1] - self._offsets[scopes] != shape
+        wrong = self._offsets[1:].take(scopes) - self._offsets.take(scopes) != shape
         if wrong.any():
             row, axis = np.argwhere(wrong)[0]
             variable = scopes[row, axis]

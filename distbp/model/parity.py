@@ -71,9 +71,13 @@ class Expanded(FactorGraph):
         ]
 
 
+def has_checks(graph: FactorGraph) -> bool:
+    return any(group.kind is Parity for group in graph.groups)
+
+
 def expand(graph: FactorGraph) -> FactorGraph:
     """The graph itself, unless it has parity checks."""
-    return Expanded(graph) if any(group.kind is Parity for group in graph.groups) else graph
+    return Expanded(graph) if has_checks(graph) else graph
 
 
 def _joined(checks: FactorGroup, sums: np.ndarray, roots: np.ndarray) -> np.ndarray | None:
