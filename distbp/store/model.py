@@ -188,7 +188,10 @@ class Model:
         for number, group in enumerate(self.groups):
             pieces = tables.pieces(place := folder / group["folder"])
             if not pieces and group.get("factors") != 0 and not tables.files(place):
-                raise InputError(f"{place}: the files of this group are missing")
+                raise InputError(
+                    f"{folder / MANIFEST}: the folder {group['folder']} of a group "
+                    "is missing or empty"
+                )
             self.factor_pieces += [(number, piece) for piece in pieces]
 
     def require_rows(self, found: Mapping[int, int]) -> None:
