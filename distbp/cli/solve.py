@@ -59,6 +59,8 @@ def command(
     task = task or "marginals"
     clock, stored = Stopwatch(), is_store(model)
     if stored:
+        if out and ending(out) in (".csv", ".mar", ".pr", ".map"):
+            raise distbp.InputError("a store's result is a folder of Parquet files; name a folder")
         options["out"] = out
     else:
         distbp.Options(**options)

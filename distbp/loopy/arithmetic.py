@@ -116,12 +116,12 @@ def _vector_algebra(
     return algebra
 
 
-def choose_for_trws(profiles: Sequence[Profile], tolerance: float) -> Arithmetic:
+def choose_for_trws(profiles: Sequence[Profile], tolerance: float, precise: bool) -> Arithmetic:
     """Float32 serves large models whose factors are of one magnitude. The floor is for unaries."""
     spread = max(shard.spread for shard in profiles)
     degree = max(shard.degree for shard in profiles)
     coarse = tolerance >= _FLOAT32_TOLERANCE and sum(p.entries for p in profiles) >= _SMALL
-    coarse &= 1e-20 < spread < 1e20 and degree <= _FLOAT32_DEGREE
+    coarse &= not precise and 1e-20 < spread < 1e20 and degree <= _FLOAT32_DEGREE
     coarse &= spread <= _FLOAT32_UNEVEN * max(shard.mean_spread for shard in profiles)
     # A state whose unary lies lower than all its factors could make up for is never the best.
     floor = -1.5 * degree * spread if 0 < spread < math.inf else -math.inf

@@ -1,5 +1,6 @@
 """The driver of loopy belief propagation: it decides when the shards are done."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ _FIRST_DECODING = 30  # iterations; a max-product run that lasts longer is decod
 class LoopyEngine(ShardedEngine):
     shard_class = LoopyShard
     tolerates_cuts = True
+    _last = ""  # of a model with zeros: the fingerprint of its last solve
 
     def marginals(self, warm: bool) -> Any:
         def solve(warm: bool) -> Any:
@@ -23,7 +25,7 @@ class LoopyEngine(ShardedEngine):
             log_z = self.source.log_constant + sum(check.log_z for check in checks)
             return self.source.marginals(self._team, log_z, self._summarise(checks))
 
-        return self._recovering(solve, warm)
+        return self._recovering(solve, self._may_keep(warm))
 
     def map_assignment(self, warm: bool) -> Any:
         def solve(warm: bool) -> Any:
@@ -34,7 +36,7 @@ class LoopyEngine(ShardedEngine):
             optimal = self.source.forest and converged
             return self.source.assignment(self._team, None, optimal, self._summarise(checks))
 
-        return self._recovering(solve, warm)
+        return self._recovering(solve, self._may_keep(warm))
 
     def renew(self) -> bool:
         """Take over a graph's new potentials, and keep the messages. False if that cannot be."""
@@ -44,6 +46,13 @@ class LoopyEngine(ShardedEngine):
                 lambda _: self._team.call("renew", lambda shard: (pieces(shard).groups,))
             )
         return pieces is not None
+
+    def _may_keep(self, warm: bool) -> bool:
+        """Zeros in a loop would keep the mark of old evidence for ever."""
+        if max(profile.spread for profile in self._profiles) < math.inf or self.source.forest:
+            return warm
+        before, self._last = self._last, self.source.fingerprint()
+        return warm and before == self._last
 
     def _decode(self) -> None:
         plans = decoding.take_turns(self._team.call("begin_decoding"))
@@ -68,7 +77,8 @@ class LoopyEngine(ShardedEngine):
         )
         lockstep = options.deterministic or options.schedule == "synchronous"
         with self._clock.phase("build"):
-            self._prepare(settings.arithmetic, settings)
+            self.source.prepare(team, settings)
+            self._restore(settings.arithmetic)
         with self._clock.phase("solve"):
             while True:
                 if not (team.run_in_rounds if lockstep else team.run_free)(self._watch, self._due):

@@ -48,10 +48,9 @@ class ShardedEngine:
         except LocalContradiction as error:
             raise self.source.contradiction(*error.args) from None
 
-    def _prepare(self, chosen: Arithmetic, *settings: Any) -> list[Any]:
+    def _restore(self, chosen: Arithmetic) -> None:
         """Shards that have no messages of their own take those of the last checkpoint."""
         options, team = self._options, self._team
-        answers = self.source.prepare(team, *settings)
         if options.checkpoint is not None:
             run = {
                 "method or task": f"{self.shard_class.__name__} {chosen.algebra.maximising}",
@@ -65,7 +64,6 @@ class ShardedEngine:
             self._checkpoints.restore(
                 lambda folder, sums: all(team.call("restore", [(folder, s) for s in sums]))
             )
-        return answers
 
     @property
     def _due(self) -> float:

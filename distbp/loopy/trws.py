@@ -1,6 +1,7 @@
 """The driver of TRW-S: it tracks the bound and the best assignment, and decides when to stop."""
 
 import bisect
+import dataclasses
 import math
 import time
 from typing import Any
@@ -13,65 +14,107 @@ from distbp.loopy.trws_shard import TrwsShard
 from distbp.runtime.worker import Progress
 
 _WINDOW = 10  # the fewest iterations over which a stall is judged
+_ROUNDING = 1e-3  # the share of the energy that float32 may add to the bound
+_HARD = 1e9  # finite costs this many times the small ones would swamp them, and are capped
+
+
+@dataclasses.dataclass
+class _Run:
+    """Values are scaled so that no factor exceeds 0: minus the value is the energy."""
+
+    deadline: float
+    done: int = 0  # iterations
+    bound: float = math.inf
+    # Of the best assignment: minus its zeros, and its finite log value. Empty if there is none.
+    worth: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0))
+
+    @property
+    def best(self) -> float:
+        return -math.inf if self.worth[0] else float(self.worth[1])
 
 
 class TrwsEngine(ShardedEngine):
     shard_class = TrwsShard
+    _precise = False  # whether float32 has proved too coarse
 
     def map_assignment(self, warm: bool) -> Any:
-        chosen = arithmetic.choose_for_trws(self._profiles, self._options.tolerance)
+        return self._recovering(self._solve, warm)
 
-        def solve(warm: bool) -> Any:
-            with self._clock.phase("build"):
-                scales, margins = zip(*self._prepare(chosen, chosen, warm), strict=True)
-            with self._clock.phase("solve"):
-                bound, reason, progress = self._solve(sum(margins), warm)
-            with self._clock.phase("collect"):
-                self.source.offer(self._team, "best_states")
-            bound += self.source.log_constant + sum(scales) + sum(margins)
-            return self.source.assignment(
-                self._team, bound, False, self._report("trws", progress, reason)
-            )
-
-        return self._recovering(solve, warm)
-
-    def _solve(self, margin: float, warm: bool) -> tuple[float, str, Progress]:
-        """Values here are scaled so that no factor exceeds 0: minus the value is the energy."""
-        options, team = self._options, self._team
-        deadline = time.monotonic() + (options.time_limit or math.inf)
-        # Threads lose nothing by working in lockstep, and then give the same answer every time.
-        run = team.run_in_rounds if options.deterministic or not options.shards else team.run_free
-        bound, done = math.inf, 0
-        worth = np.zeros(2)  # of the best assignment: minus its zeros, and its finite log value
-        if recalled := warm and any(team.call("remembers")):
-            team.call("recall")
-            worth += np.sum(team.round("fuse"), axis=(0, 1))
-            team.tell("allow", 0, True)
-        history: list[tuple[int, float, float]] = []
+    def _solve(self, warm: bool) -> Any:
+        """If the answer pays a cost that was capped, go on under a higher cap."""
+        run = _Run(time.monotonic() + (self._options.time_limit or math.inf))
+        hardness, bound = _HARD, math.inf
         while True:
-            bound, done = min(bound, sum(team.round("iterate", True))), done + 1
-            local, shared = np.sum(team.round("fuse"), axis=0)
-            improved = not (history or recalled) or tuple(shared) >= (0, 0)
-            worth += local + improved * shared
-            history.append((done, bound, -math.inf if worth[0] else float(worth[1])))
+            scale, margin, cap = self._begin(run, warm, hardness)
+            with self._clock.phase("solve"):
+                reason, progress = self._iterate(run, margin)
+            bound = min(bound, run.bound + self.source.log_constant + scale + margin)
+            if reason != "converged" or run.worth[1] > -cap:
+                break
+            hardness, warm = hardness * 1e6, True
+        with self._clock.phase("collect"):
+            self.source.offer(self._team, "best_states")
+        report = self._report("trws", progress, reason)
+        return self.source.assignment(self._team, bound, False, report)
+
+    def _begin(self, run: _Run, warm: bool, hardness: float) -> tuple[float, float, float]:
+        """Prepare the shards and make the first iteration. See `TrwsShard.prepare`."""
+        team = self._team
+        chosen = arithmetic.choose_for_trws(self._profiles, self._options.tolerance, self._precise)
+        with self._clock.phase("build"):
+            scales, margins, caps = zip(
+                *self.source.prepare(team, chosen, warm, hardness), strict=True
+            )
+        with self._clock.phase("solve"):
+            run.bound, run.worth = math.inf, np.empty(0)
+            if warm and any(team.call("remembers")):
+                team.call("recall")
+                self._fuse(run)
+            self._check(run)
+        if chosen.algebra.bits == 32 and sum(margins) > _ROUNDING * abs(run.bound):
+            self._precise, run.done = True, run.done - 1
+            return self._begin(run, warm, hardness)
+        self._restore(chosen)
+        return sum(scales), sum(margins), min(caps)
+
+    def _check(self, run: _Run) -> None:
+        """An iteration that bounds and decodes."""
+        run.bound, run.done = min(run.bound, sum(self._team.round("iterate", True))), run.done + 1
+        self._fuse(run)
+
+    def _fuse(self, run: _Run) -> None:
+        local, shared = np.sum(self._team.round("fuse"), axis=0)
+        if taken := not len(run.worth) or tuple(shared) >= (0, 0):
+            self._team.call("take_shared")
+        run.worth = local + taken * shared + (run.worth if len(run.worth) else 0)
+
+    def _iterate(self, run: _Run, margin: float) -> tuple[str, Progress]:
+        options, team = self._options, self._team
+        # Threads lose nothing by working in lockstep, and then give the same answer every time.
+        work = team.run_in_rounds if options.deterministic or not options.shards else team.run_free
+        history: list[tuple[int, float, float]] = []
+        first = run.done - 1
+        while True:
+            history.append((done := run.done - first, run.bound, run.best))
             residual = _residual(history, margin)
             ending = {
                 "converged": residual <= options.tolerance,
-                "iteration limit": done >= options.max_iterations,
-                "time limit": time.monotonic() > deadline,
+                "iteration limit": run.done >= options.max_iterations,
+                "time limit": time.monotonic() > run.deadline,
             }
             reason = next((reason for reason, holds in ending.items() if holds), None)
-            # Decoding costs about an iteration, so it grows rarer.
-            allowed = min(done + min(1 + done // 4, 4 + done // 20), options.max_iterations - 1)
-            team.tell("allow", allowed, improved)
-            progress = Progress(residual, done * self.source.slots, self.source.slots)
+            progress = Progress(residual, run.done * self.source.slots, self.source.slots)
             self._watch(progress)
             if reason != "converged":
                 self._checkpoint(last=reason is not None)
             if reason:
-                return bound, reason, progress
-            run(lambda _: None)
-            done = max(done, allowed)
+                return reason, progress
+            # Decoding costs about an iteration, so it grows rarer.
+            more = min(1 + done // 4, 4 + done // 20, options.max_iterations - 1 - run.done)
+            team.tell("allow", done + more)
+            work(lambda _: None)
+            run.done += more
+            self._check(run)
 
 
 def _residual(history: list[tuple[int, float, float]], margin: float) -> float:

@@ -12,8 +12,6 @@ from distbp.loopy.structure import Structure
 from distbp.model import flat
 from distbp.runtime.worker import Progress
 
-_HARD = 1e9  # finite costs this many times the small ones would swamp them, and are capped
-
 
 class TrwsShard(Checkpointed):
     """A boundary holds the n of each cut edge, then its variable's latest and best states."""
@@ -29,8 +27,13 @@ class TrwsShard(Checkpointed):
     def profile(self) -> arithmetic.Profile:
         return arithmetic.profile(self._structure)
 
-    def prepare(self, chosen: Arithmetic, warm: bool, unary: np.ndarray) -> tuple[float, float]:
-        """Returns the log of what scaling removed, and what rounding may cost the bound."""
+    def prepare(
+        self, chosen: Arithmetic, warm: bool, hardness: float, unary: np.ndarray
+    ) -> tuple[float, float, float]:
+        """Returns the log of what scaling removed, what rounding may cost the bound, and the cap.
+
+        In float64, costs past `hardness` times the small ones are capped. If none is, it is inf.
+        """
         structure, algebra = self._structure, chosen.algebra
         self._cold = not warm or chosen != self._arithmetic
         if chosen != self._arithmetic:
@@ -44,13 +47,13 @@ class TrwsShard(Checkpointed):
         removed, impossible = vector.set_unary(algebra, self._layout, *given, state.unary)
         if impossible >= 0:
             raise LocalContradiction(self._number, impossible)
-        largest = -chosen.floor if algebra.bits == 32 else self._cap_hard_costs()
+        largest, cap = (-chosen.floor, np.inf) if algebra.bits == 32 else self._cap(hardness)
         state.states[:] = -1
         self._earlier, self._best = self._best, state.states.copy()
         self._iterations = self._allowed = 0
         self._news: set[int] = set()
         margin = np.finfo(algebra.dtype).eps * largest * (structure.slots + structure.variables)
-        return removed + structure.log_scale(), float(margin) / 2
+        return removed + structure.log_scale(), float(margin) / 2, cap
 
     def _build(self) -> None:
         structure, layout, algebra = self._structure, self._layout, self._algebra
@@ -91,17 +94,18 @@ class TrwsShard(Checkpointed):
             first = int(others[link.exports].min())
             self._ghosts[neighbour] = (int(state.terms[link.exports, factors.ORIGIN].min()), first)
 
-    def _cap_hard_costs(self) -> float:
-        """Raising log potentials keeps the bound valid. Returns the largest finite cost."""
+    def _cap(self, hardness: float) -> tuple[float, float]:
+        """Raising log potentials keeps the bound valid. Returns the largest finite cost too."""
         state = self._state
         state.tables[:] = self._tables
         arrays = (state.unary, state.tables)
         costs = np.abs(np.concatenate([array[:: 1 + len(array) // 9973] for array in arrays]))
         costs = costs[(costs > 0) & (costs < np.inf)]
-        cap = _HARD * max(np.quantile(costs, 0.1), 1.0) if len(costs) else _HARD
-        for array in arrays:
+        cap = hardness * (max(float(np.quantile(costs, 0.1)), 1.0) if len(costs) else 1.0)
+        largest = max(float(np.abs(a).max(where=a > -np.inf, initial=0)) for a in arrays)
+        for array in arrays if largest > cap else ():
             np.maximum(array, -cap, out=array, where=array > -np.inf)
-        return max(float(np.abs(a).max(where=a > -np.inf, initial=0)) for a in arrays)
+        return (cap, cap) if largest > cap else (largest, np.inf)
 
     @property
     def _messages(self) -> np.ndarray:
@@ -110,11 +114,9 @@ class TrwsShard(Checkpointed):
     def progress(self) -> Progress:
         return Progress(0.0, self._iterations * self._structure.slots, self._structure.slots)
 
-    def allow(self, iterations: int, keep: bool) -> None:
-        """Let `step` run up to this many iterations; with `keep`, take the shared regions."""
+    def allow(self, iterations: int) -> None:
+        """Let `step` run until this many iterations are done."""
         self._allowed = iterations
-        if keep:
-            self._best[self._shared] = self._state.states[self._shared]
 
     def step(self) -> bool:
         if self._iterations >= self._allowed:
@@ -147,6 +149,9 @@ class TrwsShard(Checkpointed):
         *taken, count = fusion.settle(state.states, self._best, parent, gains, shared)
         self._shared = shared[:count]
         return np.array([taken, gains[own]])
+
+    def take_shared(self) -> None:
+        self._best[self._shared] = self._state.states[self._shared]
 
     def best_states(self) -> np.ndarray:
         states = np.empty(self._structure.variables, np.int64)

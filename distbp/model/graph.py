@@ -274,7 +274,7 @@ class FactorGraph:
             row, axis = np.argwhere(wrong)[0]
             variable = scopes[row, axis]
             raise InputError(
-                f"variable {variable} has {self.states[variable]} states, "
+                f"variable {self.title(variable)} has {self.states[variable]} states, "
                 f"but axis {axis} of its table, of shape {shape}, has {shape[axis]}"
             )
 

@@ -40,13 +40,17 @@ def portable(store: Store, evidence: Any) -> tuple[np.ndarray, Any] | None:
     if evidence is None:
         return None
     if isinstance(evidence, Mapping):
+        if not all(map(np.isscalar, evidence)):
+            raise InputError("for a store, each key of the evidence is one id or name")
         ids = _ids(store, np.array(list(evidence), object))
         if len(np.unique(ids)) < len(ids):
             raise InputError("the evidence names a variable twice")
         return ids, list(evidence.values())
     if isinstance(evidence, tuple) and len(evidence) == 2:
         keys, values = evidence
-        if not isinstance(values, LogTable):
+        if isinstance(values, LogTable):
+            values = LogTable(values.rows(np.shape(keys), 1))  # (1 or variables, states)
+        else:
             try:
                 values = np.broadcast_to(values, np.shape(keys)).ravel()
             except ValueError:

@@ -166,8 +166,7 @@ class StoredShard:
         here = np.flatnonzero(self._ids[local] == ids)
         graph.title = lambda variable: graph.name(variable) or str(self._ids[variable])  # type: ignore[method-assign]
         if isinstance(values, LogTable):
-            rows = values.parameters
-            rows = rows if rows.ndim == 1 else rows.reshape(len(ids), -1)[here]
+            rows = values.parameters[here if len(values.parameters) > 1 else 0]
             return Observations(graph, (local[here], LogTable(rows)) if len(here) else None)
         if isinstance(values, np.ndarray):
             return Observations(graph, (local[here], values[here]))

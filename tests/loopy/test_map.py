@@ -100,6 +100,40 @@ def test_huge_finite_costs_do_not_swamp_the_small_ones():
     assert distbp.map_assignment(model.graph(), method="trws").gap < 3
 
 
+@pytest.mark.parametrize("cost", [1e3, 1e9, 1e15])
+def test_a_large_cost_in_a_large_model_acts_like_a_constraint(cost):
+    def solve(cost):
+        graph = distbp.FactorGraph()
+        x = graph.add_variables((70, 70), 3)
+        graph.add_unary(x, distbp.LogTable(np.random.default_rng(0).normal(size=(70, 70, 3))))
+        table = -np.array([[0, 1, cost], [1, 0, 1], [cost, 1, 0]])
+        graph.add_factors(distbp.grid_edges(x), distbp.LogTable(table))
+        return distbp.map_assignment(graph)
+
+    best = solve(cost)
+    assert best.log_value == pytest.approx(solve(np.inf).log_value)
+    assert best.gap < 0.1
+
+
+@pytest.mark.parametrize("cost", [1e12, 1e40])
+def test_huge_costs_that_must_be_paid_are_told_apart(cost):
+    graph = distbp.FactorGraph()
+    x = graph.add_variables(300, 2)
+    graph.add_unary(x, distbp.LogTable([0, 1]))
+    graph.add_factors(distbp.grid_edges(x), distbp.Potts(np.where(x[1:] == 99, cost / 10, cost)))
+    best = distbp.map_assignment(graph, {0: 0, 299: 1}, method="trws")
+    np.testing.assert_array_equal(best.states, x >= 99)
+    assert best.gap < 1e-5 * cost
+
+
+def test_zeros_in_loops_do_not_keep_old_evidence():
+    graph = distbp.FactorGraph()
+    graph.add_factors(distbp.grid_edges(graph.add_variables((6, 6), 2)), distbp.Potts(np.inf))
+    with distbp.Solver(graph, method="loopy") as solver:
+        for evidence, belief in (({0: 0}, 0), (None, 0.5), ({0: 0}, 0), ({0: [1, 1e6]}, 1)):
+            assert solver.marginals(evidence).beliefs[7][1] == pytest.approx(belief, abs=1e-5)
+
+
 def test_higher_order_assignments_are_possible_and_mostly_optimal():
     assert np.mean([assert_sound(m, method="loopy") for m in models(1, [2, 3, 4], 8)]) > 0.9
 

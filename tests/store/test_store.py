@@ -22,7 +22,12 @@ def test_a_mixed_model_gives_the_same_answers_from_a_store(tmp_path):
     graph.add_factors([[0, 80], [81, 3]], distbp.TruncatedLinear([0.2, -0.1]))
     graph.log_constant = 2.5
     made = store.partition(graph, 5, tmp_path / "s")
-    for evidence in (None, {"a": "on", 7: 0, "b": [1, 3]}, ([80, 81], [0, 1])):
+    for evidence in (
+        None,
+        {"a": "on", 7: 0, "b": [1, 3]},
+        ([80, 81], [0, 1]),
+        ([80, 81], distbp.Table([[1, 2]])),
+    ):
         ours, expected = (distbp.marginals(g, evidence, method="loopy") for g in (made, graph))
         np.testing.assert_allclose(ours.beliefs[:], expected.beliefs[:], atol=1e-5)
         assert ours.log_z == pytest.approx(expected.log_z, abs=1e-4)
@@ -33,6 +38,9 @@ def test_a_mixed_model_gives_the_same_answers_from_a_store(tmp_path):
         ({"c": 0}, "does not have"),
         ({"a": "dim"}, "no state"),
         ({"a": [0, 0]}, "'a'"),
+        ({81: [1, 2, 3]}, "variable b has 2 states"),
+        (([80, 81], distbp.Table(np.ones((3, 2)))), "shape"),
+        ({(80, 81): 1}, "one id or name"),
     ):
         with pytest.raises(distbp.InputError, match=message):
             distbp.marginals(made, evidence)
