@@ -1,18 +1,15 @@
 """Kalman filtering and smoothing: square-root messages along a chain."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
-from distbp.gaussian import exact
-from distbp.gaussian.graph import GaussianGraph, symmetric
-from distbp.model.arrays import finite
-from distbp.options import Options
-
-_FLOOR = 1e-14  # a variance of zero becomes this share of the largest in the model
+from distbp.gaussian import kalman_kernels as kernels
+from distbp.gaussian.graph import symmetric
+from distbp.model.arrays import finite, real
 
 
 class Estimates(NamedTuple):
@@ -35,85 +32,59 @@ class StateSpace:
     mean: ArrayLike
     covariance: ArrayLike
 
-    def smooth(self, observations: ArrayLike, **options: Any) -> Estimates:
+    def smooth(self, observations: ArrayLike) -> Estimates:
         """Each state given all observations."""
-        system, seen = self._system(observations, 0)
-        settings = Options(**options)
-        with exact.factorised(system, exact.analyse(system, settings), settings) as found:
-            blocks = found.covariances(np.arange(len(seen)).repeat(2).reshape(-1, 2))
-            return Estimates(found.means().reshape(len(seen), -1), blocks)
+        return self._estimate(observations, smoothing=True)
 
     def filter(self, observations: ArrayLike) -> Estimates:
-        """Each state given the observations up to then: the past's message, times its own."""
-        system, seen = self._system(observations, 1)  # the last clique holds two states
-        settings, size = Options(workers=1, memory_limit=np.inf), seen.shape[2] - 1
-        analysis = exact.analyse(system, settings, order=np.arange(len(seen) + 1))
-        with exact.factorised(system, analysis, settings, keep=True) as found:
-            (messages,) = found.tree.team.call("kept_messages")
-        assert system.rows is not None
-        prior = system.rows.values[: size * (size + 1)].reshape(1, size, -1)
-        predicted = np.concatenate((prior, messages.reshape(-1, size, size + 1)))
-        roots = np.asarray(np.linalg.qr(np.concatenate((predicted, seen), axis=1), mode="r"))[
-            :, :size
-        ]
-        inverse = np.linalg.inv(roots[..., :size])
-        return Estimates((inverse @ roots[..., size:])[..., 0], inverse @ inverse.swapaxes(1, 2))
+        """Each state given the observations up to then."""
+        return self._estimate(observations, smoothing=False)
 
-    def _system(self, observations: ArrayLike, extra: int) -> tuple[exact.System, np.ndarray]:
-        """Also each step's whitened observation rows."""
-        mean, sensor = (
-            finite(self.mean, "the mean").ravel(),
-            np.atleast_2d(finite(self.observation, "the observation matrix")),
-        )
+    def _estimate(self, observations: ArrayLike, smoothing: bool) -> Estimates:
+        mean, y = finite(self.mean, "the mean").ravel(), real(observations, "the observations")
+        sensor = np.atleast_2d(finite(self.observation, "the observation matrix"))
         size, outputs = len(mean), len(sensor)
-        y = np.asarray(observations, float)
         y = y[:, None] if y.ndim == 1 else y
-        if y.shape[1:] != (outputs,) or not len(y) or sensor.shape != (outputs, size):
+        if y.shape[1:] != (outputs,) or not y.size or not size or sensor.shape != (outputs, size):
             raise InputError(
                 f"need an observation matrix (outputs, {size}) and observations (steps, outputs)"
             )
-        step, moving, sensing, starting = (
-            finite(np.atleast_2d(getattr(self, name)), name, (1, count, count))[0]
-            for name, count in (
-                ("transition", size),
-                ("transition_covariance", size),
-                ("observation_covariance", outputs),
-                ("covariance", size),
-            )
-        )
-        floor = _FLOOR * (
-            min(filter(None, (np.abs(c).max() for c in (moving, sensing))), default=1.0)
-        )
-        seen, missing = np.zeros((len(y), outputs, size + 1)), np.isnan(y)
-        patterns, kinds = (
-            np.unique(missing, axis=0, return_inverse=True)
-            if missing.any()
-            else (missing[:1], np.zeros(len(y)))
-        )
-        for kind, absent in enumerate(patterns):
-            steps, whitening = kinds == kind, _whitening(sensing[~absent][:, ~absent], floor)
-            seen[steps, : len(whitening), :size] = whitening @ sensor[~absent]
-            seen[steps, : len(whitening), size] = (
-                finite(y[steps][:, ~absent], "the observations") @ whitening.T
-            )
-        graph, first = GaussianGraph(), _whitening(starting, floor)
-        x = graph.add_variables(len(y) + extra, size)
-        graph.add_measurements(x[:1, None], first, first @ mean)
-        graph.add_measurements(x[: len(y), None], seen[..., :size], seen[..., size])
-        if len(x) > 1:
-            rows = _whitening(moving, floor) @ np.hstack((-step, np.eye(size)))
-            graph.add_measurements(np.stack((x[:-1], x[1:]), axis=1), rows, np.zeros(size))
-        return exact.System(graph.sizes, None, np.zeros((len(x) * size, 1)), graph.rows()), seen
+        if np.isinf(y).any():
+            raise InputError("the observations must be finite, or NaN where one is missing")
+        roots = [
+            _root(self._square(name, size)) for name in ("covariance", "transition_covariance")
+        ]
+        sensing = _root(self._square("observation_covariance", outputs))
+        exact = not sensing.any(axis=1).all()
+        step = self._square("transition", size).copy()
+        chain = kernels.Chain(step, sensor.copy(), np.array(roots), sensing.copy(), exact)
+        side = 2 * size + outputs
+        work = kernels.Work(np.empty((side, side)), *map(np.zeros, (side, side, outputs, size)))
+        means, found = np.tile(mean, (len(y), 1)), np.empty((len(y), size, size))
+        links = np.empty((len(y) * smoothing, 2 * size + 1, size))
+        if (failed := kernels.forward(chain, work, y, means, found, links)) >= 0:
+            raise InputError(f"observation {failed} has no noise, and contradicts what is certain")
+        if smoothing:
+            kernels.backward(work, means, found, links, np.eye(size + 1, size))
+        del links
+        with np.errstate(all="ignore"):
+            covariances = found.swapaxes(1, 2) @ found
+        if not (np.isfinite(means).all() and np.isfinite(covariances).all()):
+            raise InputError("the states or their covariances grow past the range of a float")
+        return Estimates(means, covariances)
+
+    def _square(self, name: str, size: int) -> np.ndarray:
+        return finite(np.atleast_2d(getattr(self, name)), name, (1, size, size))[0]
 
 
-def _whitening(covariance: np.ndarray, floor: float) -> np.ndarray:
-    if not covariance.size:
-        return covariance
-    scales = np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), floor))
+def _root(covariance: np.ndarray) -> np.ndarray:
+    """R with R' R = covariance, and a row of zeros for each direction without variance."""
+    deviations = np.sqrt(np.abs(np.diag(covariance)))
+    scales = np.where(deviations > 0, deviations, 1)
     variances, axes = np.linalg.eigh(
-        symmetric(covariance, "a covariance") / np.outer(scales, scales)
+        symmetric(covariance, "a covariance") / scales / scales[:, None]
     )
     if variances[0] < -1e-9:
         raise InputError("a covariance must not have a negative eigenvalue")
-    variances += (np.diag(covariance) == 0) @ axes**2
-    return (axes / np.sqrt(np.maximum(variances, _FLOOR))).T / scales
+    variances[variances < 1e-15 * len(variances)] = 0
+    return np.sqrt(variances)[:, None] * axes.T * deviations
