@@ -43,30 +43,27 @@ class Analysis:
         sizes: np.ndarray,
         options: Options,
         uses: int = 1,
-        order: np.ndarray | None = None,
     ) -> None:
         """`sizes` are the variables' dimensions; `uses` is how many factorisations to expect."""
         self.sizes, self._graph = sizes, graph
-        self._adopt(
-            ordering.minimum_degree(*graph) if order is None else order, _SLACK * (order is None)
-        )
+        self._adopt(ordering.minimum_degree(*graph))
         wanted = options.shards or min(
             options.workers or cores(), 1 + int(self.work.sum() // _THREAD)
         )
         self._cut(wanted)
-        if order is None and self.bytes < 200 * options.memory_limit:
+        if self.bytes < 200 * options.memory_limit:
             serial = self.work[self.level > 0].sum() * (1 - 1 / wanted)
             lopsided = options.shards and serial > self.work.sum() / 4
             if lopsided or uses * (self.work.sum() / 3 + serial / 2) > _DISSECTION * len(sizes):
                 before, time = dict(vars(self)), self._time()
-                self._adopt(ordering.dissection(*graph, options.seed), _SLACK)
+                self._adopt(ordering.dissection(*graph, options.seed))
                 self._cut(wanted)
                 if self._time() > time and not lopsided:
                     vars(self).update(before)
         del self._graph
 
-    def _adopt(self, order: np.ndarray, slack: float) -> None:
-        tree = trees.clique_tree(self._graph, order, widest=_WIDEST, slack=slack)
+    def _adopt(self, order: np.ndarray) -> None:
+        tree = trees.clique_tree(self._graph, order, widest=_WIDEST, slack=_SLACK)
         if tree is None:
             raise MemoryLimitError(8.0 * _WIDEST**2, Options.memory_limit, at_least=True)
         self.tree: CliqueTree = tree

@@ -31,7 +31,6 @@ def analyse(
     system: System,
     options: Options,
     pairs: np.ndarray | None = None,
-    order: np.ndarray | None = None,
     uses: int = 1,
 ) -> Analysis:
     """A tree in which `pairs` of variables share a clique too."""
@@ -54,7 +53,7 @@ def analyse(
             starts = np.append(starts, len(members) + 2 * np.arange(1, len(pairs) + 1))
             members = np.append(members, pairs)
         graph = trees.moralise(count, starts, members)
-    analysis = Analysis(graph, system.sizes, options, uses, order)
+    analysis = Analysis(graph, system.sizes, options, uses)
     if analysis.bytes > options.memory_limit * (options.shards or 1):
         raise MemoryLimitError(analysis.bytes, options.memory_limit * (options.shards or 1))
     return analysis
@@ -66,7 +65,7 @@ class Factorisation:
 
     system: System
     tree: TreeTeam
-    rooted: bool
+    rooted: bool = False
     outcome: Outcome = dataclasses.field(init=False)
 
     def solve(self) -> None:
@@ -92,10 +91,7 @@ class Factorisation:
 
 
 @contextlib.contextmanager
-def factorised(
-    system: System, analysis: Analysis, options: Options, keep: bool = False
-) -> Iterator[Factorisation]:
-    """With `keep`, the shards hold on to their messages too."""
+def factorised(system: System, analysis: Analysis, options: Options) -> Iterator[Factorisation]:
     sizes = system.sizes[analysis.tree.order]
     given, sides = system.rows, system.information.shape[1]
     if given is None:
@@ -125,12 +121,12 @@ def factorised(
             local = localise(upper.indices[span].astype(np.int64), unknowns, high - low)
             starts = upper.indptr[low : high + 1].astype(np.int64) - span.start
             entries = Entries(starts, local, upper.data[span], information[low:high])
-        return piece, sizes[ranks], rows, entries, sides, keep
+        return piece, sizes[ranks], rows, entries, sides
 
     with TreeTeam(analysis, options, LinearShard, contents, factor_start, size) as tree:
-        found = Factorisation(system, tree, rooted=keep)
+        found = Factorisation(system, tree)
         found.solve()
-        if given is not None and not keep and found.outcome.condition > _ACCURATE:
+        if given is not None and found.outcome.condition > _ACCURATE:
             found.rooted = True
             found.solve()
         if sound := found.outcome.condition < (SINGULAR if found.rooted else HOPELESS):

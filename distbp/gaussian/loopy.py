@@ -10,6 +10,7 @@ import numpy as np
 import partitioner
 from distbp.errors import DivergenceError, MemoryLimitError, NotPositiveDefiniteError
 from distbp.gaussian import exact
+from distbp.gaussian.balance import Balance
 from distbp.gaussian.course import Course
 from distbp.gaussian.exact import System
 from distbp.gaussian.loopy_shard import DIVERGED, KrylovShard, PlainShard
@@ -25,12 +26,14 @@ _HALVINGS = range(4, 32, 2)  # clusters of 16 rows, or larger until the coarse p
 _COARSE_WORK = 3000  # multiply-adds that it may take for each entry of the matrix
 _TANGLED = 20  # entries in a row: such a graph is nothing like a tree
 _LOCAL_CUT = 0.02  # runs of rows that cut a smaller share of the entries need no METIS
+_STEP_WEIGHT = 0.01  # the last step may move the means by 100 times the tolerance
 _INDEFINITE = "the precision matrix is not positive definite, or is singular to working precision"
 
 
 def residual(system: System, means: np.ndarray) -> float:
-    errors = np.linalg.norm(system.information - system.precision @ means, axis=0)
-    return float((errors / np.maximum(np.linalg.norm(system.information, axis=0), 1e-300)).max())
+    scale = np.maximum(np.abs(system.information).max(axis=0, initial=0), 1e-300)
+    errors = np.linalg.norm((system.information - system.precision @ means) / scale, axis=0)
+    return float((errors / np.maximum(np.linalg.norm(system.information / scale, axis=0), 1)).max())
 
 
 def solve(
@@ -38,7 +41,8 @@ def solve(
 ) -> tuple[np.ndarray, Report]:
     with clock.phase("partition"):
         matrix, order, bounds = _divide(system.precision, options)
-    course = Course(system, options, order, bounds)
+        balance = Balance(system.precision)
+        course = Course(system, options, order, bounds, balance, accelerate)
     with clock.phase("start"):
         team = launch.start(
             len(bounds) - 1, 50 * matrix.nnz + 150 * matrix.shape[0], *options.placement
@@ -136,8 +140,8 @@ def _plain(team: Team, options: Options, course: Course) -> None:
             left = math.sqrt(sum(team.round("check")))
         if not left < 1e8 * max(best := min(best, left), 1e-8):
             raise DivergenceError(DIVERGED)
-        if reason := course.review(team, left):
-            return course.end(team, left, reason)
+        if reason := course.review(team, left, 1.0):
+            return course.end(team, reason)
 
 
 @contextlib.contextmanager
@@ -193,7 +197,8 @@ def _gradients(team: Team, correct: Callable[[Any], list[np.ndarray]], course: C
         step, before = 1.0, math.inf
         while True:
             squares, products, sides = zip(*team.tell("smooth", step), strict=True)
-            if course.review(team, math.sqrt(sum(squares))):
+            step *= _STEP_WEIGHT * (sum(products) > 0)
+            if course.review(team, math.sqrt(sum(squares)), step):
                 break
             keep, before = sum(products) / before, sum(products)
             course.iterations += 1
@@ -204,6 +209,6 @@ def _gradients(team: Team, correct: Callable[[Any], list[np.ndarray]], course: C
             step = sum(slopes) / sum(curvatures)
         team.call("share_means")
         left = math.sqrt(sum(team.round("check")))  # the recurrence drifts from the true residual
-        if reason := course.review(team, left) or ("stalled" if left > best / 2 else None):
-            return course.end(team, left, reason)
+        if reason := course.review(team, left, step) or ("stalled" if left > best / 2 else None):
+            return course.end(team, reason)
         best = left

@@ -21,7 +21,6 @@ class RowShard:
     def __init__(self, number: int, given: tuple[np.ndarray, ...]) -> None:
         starts, columns, values, bounds = given
         self.rows, first = len(starts) - 1, int(bounds[number])
-        self._number, self._unknowns = number, int(bounds[-1])
         self.a, cut = (
             _empty(self.rows, starts[-1] - starts[0]),
             np.empty((starts[-1] - starts[0], 2), np.int64),
@@ -52,10 +51,7 @@ class RowShard:
     def start(self, b: np.ndarray, guess: np.ndarray | None = None) -> None:
         """Share the first means; `begin` follows in a round."""
         self.b = np.array(b)
-        self.shared[0, : self.rows] = self._first_guess() if guess is None else guess
-
-    def _first_guess(self) -> Any:
-        return 0.0
+        self.shared[0, : self.rows] = 0.0 if guess is None else guess
 
     def check(self) -> float:
         """With the means shared: keeps the residual, and returns its square."""
@@ -86,6 +82,10 @@ class PlainShard(RowShard):
     def begin(self) -> None:
         self.check()
         self._side = self.r
+
+    def movement(self) -> tuple[float, float]:
+        """The largest change that the residual asks of a mean, and the largest mean."""
+        return _largest(self.r / self.a.diagonal), _largest(self.shared[0, : self.rows])
 
     def allow(self, sweeps: int, damping: float) -> None:
         self._allowed, self._damping = sweeps, damping
@@ -173,16 +173,6 @@ class KrylovShard(RowShard):
             self._first + np.arange(own), foreign
         )
 
-    def _first_guess(self) -> np.ndarray:
-        """Noise, so that the residual has a part along every eigenvector, whatever b is.
-
-        Steps of positive curvature cannot shrink a part whose eigenvalue is negative: a run that
-        converges has shown the matrix to be positive definite.
-        """
-        noise, diagonal = np.random.default_rng(self._number).random(self.rows), self.a.diagonal
-        largest = np.sqrt(diagonal.max(initial=0)) * np.sqrt(self._unknowns)
-        return (noise - 0.5) / (np.sqrt(diagonal) * largest)
-
     def begin(self) -> None:
         self.check()
         self._x, self._q = super().means(), np.zeros(self.rows)
@@ -190,6 +180,10 @@ class KrylovShard(RowShard):
 
     def means(self) -> np.ndarray:
         return self._x
+
+    def movement(self) -> tuple[float, float]:
+        """The largest entries of the last direction and of the means."""
+        return _largest(self._p), _largest(self._x)
 
     def coarse_residual(self) -> np.ndarray:
         """Z' r, with nothing smoothed."""
@@ -213,6 +207,10 @@ class KrylovShard(RowShard):
 
     def share_means(self) -> None:
         self.shared[0, : self.rows] = self._x
+
+
+def _largest(values: np.ndarray) -> float:
+    return float(max(values.max(initial=0), -values.min(initial=0)))
 
 
 def _empty(rows: int, entries: int) -> Matrix:

@@ -31,8 +31,8 @@ class TreeShard:
         self._levels = dict(enumerate(np.split(self._schedule, starts[1:-1])))
         self._last = ("", -1)  # the latest pass and level, whose messages the next round carries
 
-    def shape(self, sizes: np.ndarray, sides: int, keep: bool = False) -> None:
-        """Make room for variables of these dimensions. With `keep`, no message is overwritten."""
+    def shape(self, sizes: np.ndarray, sides: int) -> None:
+        """Make room for variables of these dimensions."""
         cliques, piece, offsets = self.cliques, self.piece, flat.starts(sizes)
         passed = flat.starts(sizes[cliques.members])
         size = np.diff(passed[cliques.member_start])
@@ -42,7 +42,7 @@ class TreeShard:
         )
         self._rest = rest = size - pivots
         self._sizes = {"matrix": rest * (rest + sides) + 8, "vector": rest * (sides + 1)}
-        lasting = (piece.peer >= 0) | (piece.level != piece.parent_level) | keep
+        lasting = (piece.peer >= 0) | (piece.level != piece.parent_level)
         slots = np.empty((2, len(size)), np.int64)
         rooms = [
             fronts.place_slots(cliques, self._schedule, lasting, needed, out)
@@ -120,13 +120,6 @@ class TreeShard:
         fronts.invert(self.cliques, self.fronts, self._levels.get(level, _WHOLE), *self._requests)
         return None if level else self._requests[2]
 
-    def kept_messages(self) -> np.ndarray:
-        """(cliques, rows, columns): the messages up, if they were kept and are alike."""
-        rest = self._rest[self._rest > 0]
-        width = rest.max(initial=0) + self.fronts.sides
-        places = self.fronts.slot[self._rest > 0, None] + np.arange(rest.max(initial=0) * width)
-        return np.triu(self.fronts.messages[places].reshape(len(rest), rest.max(initial=0), width))
-
     # What the runtime needs. Shards of a tree work in rounds only.
 
     def step(self) -> bool:
@@ -169,8 +162,8 @@ class TreeShard:
 
 class LinearShard(TreeShard):
     def __init__(
-        self, number: int, given: tuple[TreePiece, np.ndarray, Rows, Entries, int, bool]
+        self, number: int, given: tuple[TreePiece, np.ndarray, Rows, Entries, int]
     ) -> None:
-        piece, sizes, self.rows, self.entries, sides, keep = given
+        piece, sizes, self.rows, self.entries, sides = given
         super().__init__(piece)
-        self.shape(sizes, sides, keep)
+        self.shape(sizes, sides)

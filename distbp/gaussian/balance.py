@@ -1,0 +1,59 @@
+"""What the weights of a matrix's rows say about it."""
+
+from typing import Any
+
+import numpy as np
+
+from partitioner.jit import kernel, uint64
+from partitioner.traversal import breadth_first
+
+_STIFF = 1000  # a row with this many times the coupling of the light ones has a stiff link
+
+
+class Balance:
+    def __init__(self, matrix: Any) -> None:
+        self._matrix, (self._diagonal, self._coupling) = matrix, np.empty((2, matrix.shape[0]))
+        _weigh(matrix.indptr, matrix.indices, matrix.data, self._diagonal, self._coupling)
+
+    def dominant(self) -> bool:
+        """Definite at a glance: no row outweighs its diagonal, and each component has slack."""
+        shares, matrix = self._coupling / self._diagonal, self._matrix
+        if shares.max(initial=0) > 1 + 1e-14:
+            return False
+        if (slack := shares < 1 - 1e-12).all():
+            return True
+        if not matrix.data.all():
+            matrix = matrix.copy()
+            matrix.eliminate_zeros()
+        found = breadth_first(matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32))
+        return bool(len(np.unique(found.component[slack[found.order]])) > found.component[-1])
+
+    def light_share(self, side: np.ndarray) -> float:
+        """The share of a right side's norm that is left once heavy rows count as light ones.
+
+        Across a stiff link, a residual that is small beside the whole norm can hide a large error.
+        """
+        sample = self._coupling[:: 1 + len(side) // 9973]
+        limit = _STIFF * np.quantile(sample[sample > 0], 0.1) if sample.any() else np.inf
+        if self._coupling.max() <= limit:
+            return 1.0
+        side = side / np.abs(side).max()
+        light = side * np.minimum(limit / 100 / self._diagonal, 1)
+        return max(float(np.linalg.norm(light) / np.linalg.norm(side)), 1e-100)
+
+
+@kernel
+def _weigh(
+    starts: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+    diagonal: np.ndarray,
+    coupling: np.ndarray,
+) -> None:
+    """Each row's diagonal entry, and the summed sizes of its others."""
+    for row in range(len(diagonal)):
+        own = others = 0.0
+        for entry in range(starts[row], starts[row + 1]):
+            value, on = values[uint64(entry)], columns[uint64(entry)] == row
+            own, others = own + value * on, others + abs(value) * (not on)
+        diagonal[row], coupling[row] = own, others
