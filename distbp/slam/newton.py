@@ -86,6 +86,10 @@ class Newton:
         self._own = self._free[analysis.tree.order]
         self._stiffness = float(np.einsum("kab,kab->", f.root, f.root))
 
+    @property
+    def late(self) -> bool:
+        return time.monotonic() > self._deadline
+
     def __enter__(self) -> Self:
         return self
 
@@ -149,7 +153,7 @@ class Newton:
                 reason = "converged"
             elif strikes and not patience:
                 reason = "stalled"
-            elif time.monotonic() > self._deadline:
+            elif self.late:
                 reason = "time limit"
             else:
                 if strikes > patience or not math.isfinite(cost):
@@ -169,6 +173,21 @@ class Newton:
         blocks = np.zeros((len(states), self.problem.tangent, self.problem.tangent))
         blocks[self._free, : found.shape[1], : found.shape[1]] = found
         return blocks
+
+    @_recovering
+    def joint_covariances(
+        self, states: np.ndarray, loss: Loss, active: np.ndarray, factors: np.ndarray
+    ) -> np.ndarray:
+        """(factors, 2 tangent, 2 tangent), of the two poses of each of these factors."""
+        self._start(states, loss, active, None)
+        self._solve(_ACCURATE, damp=True)
+        ends, size = self.problem.factors.ends[factors], self.problem.tangent
+        pairs = ends[:, [[0, 0], [0, 1], [1, 0], [1, 1]]]
+        moving = ~self.problem.fixed[pairs].any(axis=2)
+        blocks = np.zeros((len(ends), 4, size, size))
+        if moving.any():
+            blocks[moving] = self.tree.covariances(np.searchsorted(self._free, pairs[moving]))
+        return blocks.reshape(-1, 2, 2, size, size).swapaxes(2, 3).reshape(-1, 2 * size, 2 * size)
 
     def _start(
         self, states: np.ndarray, loss: Loss, active: np.ndarray | None, unborn: np.ndarray | None

@@ -14,17 +14,14 @@ from distbp.options import Options
 from distbp.results import Report
 from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
-from distbp.slam import starts
+from distbp.slam import consensus, starts
 from distbp.slam.graph import PoseGraph
-from distbp.slam.newton import SQUARED, Descent, Keep, Loss, Newton, analyse
+from distbp.slam.newton import Newton, analyse
 from distbp.slam.problem import Problem
-from distbp.slam.residuals import LOSSES, POSE
+from distbp.slam.residuals import LOSSES, POSE, SCALES
 from distbp.slam.result import Estimate
 
 MAX_ITERATIONS = 200
-_SCALES = {"squared": 1.0, "huber": 1.345, "cauchy": 2.385}  # 95% efficient on normal noise
-_FALSE = {2: 16.27, 3: 22.46}  # the chi-square of a true edge exceeds this once in a thousand
-_REJECTING = LOSSES.index("rejecting")
 
 
 def optimize(
@@ -42,10 +39,10 @@ def optimize(
     `loss_scale` deviations. `half_angle` weighs 3D rotations as g2o does.
     """
     if (
-        loss not in _SCALES
-        or not 0 < (scale := _SCALES[loss] if loss_scale is None else loss_scale) < math.inf
+        loss not in SCALES
+        or not 0 < (scale := SCALES[loss] if loss_scale is None else loss_scale) < math.inf
     ):
-        raise InputError(f"loss must be one of {', '.join(_SCALES)}, and loss_scale positive")
+        raise InputError(f"loss must be one of {', '.join(SCALES)}, and loss_scale positive")
     options.setdefault("max_iterations", MAX_ITERATIONS)
     settings = Options(**options)
     clock, chosen = Stopwatch(), (LOSSES.index(loss), float(scale))
@@ -60,31 +57,36 @@ def optimize(
         saved = SavedArrays(settings.checkpoint, settings.checkpoint_interval, model)
         candidates = saved.restore(guess)
 
-    def keep(number: int, fetch: Callable[[], np.ndarray]) -> None:
-        if saved.due:
-            saved.save([*candidates[:number], fetch(), *candidates[number + 1 :]])
-
     with clock.phase("order"):
         analysis = analyse(problem, settings, uses=100 if robust or growing else 6)
     with clock.phase("build"):
         newton = Newton(problem, analysis, settings)
+
+    def keep(number: int, fetch: Callable[[], np.ndarray]) -> None:
+        if saved.due and not newton.late:
+            saved.save([*candidates[:number], fetch(), *candidates[number + 1 :]])
+
     with newton:
         with clock.phase("initialise"):
-            if not candidates:
+            if not (whole := bool(candidates)):
                 candidates = [starts.chordal(newton, guess), starts.align(problem, guess.copy())]
                 if robust:
-                    candidates = _doubting_starts(newton, *candidates)
+                    candidates = consensus.doubting_starts(newton, *candidates)
                 elif growing:
                     candidates.append(starts.grown(newton, candidates[1], chosen))
+                whole = not ((robust or growing) and newton.late)
         with clock.phase("solve"):
             if robust:
-                found, active = _best_consensus(newton, candidates, chosen, keep)
+                found, active = consensus.best(newton, candidates, chosen, keep)
             else:
                 costs = [problem.evaluate(states, *chosen)[0] for states in candidates]
                 candidates = [candidates[int(np.nanargmin(costs))]]
                 found = newton.descend(candidates[0], chosen, keep=functools.partial(keep, 0))
                 active = np.ones(len(f.kind), bool)
-        saved.save([found.states])
+        if whole:  # starts that the time limit cut short could lead a later run astray
+            saved.save(candidates if robust and found.reason != "converged" else [found.states])
+        else:
+            found = found._replace(reason="time limit")
         usage = newton.tree.team.final_usage()
     report = dataclasses.replace(
         Report.of_exact(newton.tree.team.workers, clock.read(), analysis.shards),
@@ -99,39 +101,3 @@ def optimize(
     return Estimate(
         graph, problem, analysis, settings, guess, found.states, chosen, active, half_angle, report
     )
-
-
-def _doubting_starts(newton: Newton, chordal: np.ndarray, guess: np.ndarray) -> list[np.ndarray]:
-    """No one start suits all: growth copes with drift, but is strict with noisy true closures."""
-    grown = starts.grown(newton, guess, (_REJECTING, 1.0))
-    gentle = (LOSSES.index("cauchy"), _SCALES["cauchy"])
-    eased = [newton.descend(s, gentle, steps=20, tolerance=1e-3).states for s in (grown, guess)]
-    return [grown, *eased, newton.descend(chordal, steps=5).states]
-
-
-def _best_consensus(
-    newton: Newton, candidates: list[np.ndarray], loss: Loss, keep: Callable[..., None]
-) -> tuple[Descent, np.ndarray]:
-    """Each rejected edge costs as much as the worst one kept. Later candidates must win by one."""
-    price, outcomes = _FALSE[newton.problem.dimensions] / 2, []
-    for number, states in enumerate(candidates):
-        active = np.ones(len(newton.problem.factors.kind), bool)
-        found = _reject(newton, states, loss, active, functools.partial(keep, number))
-        candidates[number] = found.states
-        outcomes.append((found.cost + price * ((~active).sum() + number), found, active))
-    return min(outcomes, key=lambda outcome: outcome[0])[1:]
-
-
-def _reject(
-    newton: Newton, states: np.ndarray, loss: Loss, active: np.ndarray, keep: Keep
-) -> Descent:
-    """Drop the loop closures that disagree, and solve; repeat until the same ones disagree."""
-    problem, limit = newton.problem, _FALSE[newton.problem.dimensions]
-    for turn in range(6):
-        agreeing = ~problem.factors.doubted | (problem.evaluate(states, *SQUARED)[1] <= limit)
-        if turn and (agreeing == active).all():
-            break
-        active[:] = agreeing
-        found = newton.descend(states, loss, active, keep=keep)
-        states = found.states
-    return found

@@ -47,6 +47,14 @@ class Problem:
         )
         return residuals.linearise((0,) * self.dimensions, self.factors, *given), squares
 
+    def linearised(self, states: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """(factors, tangent, 2 tangent + 1): their whitened Jacobians, then their residuals."""
+        count, shape = len(factors), (self.tangent, 2 * self.tangent + 1)
+        chosen, out = Factors(*(c[factors] for c in self.factors)), np.empty((count, *shape))
+        given = (np.ones(count, bool), 0, 1.0, np.zeros(shape), np.empty(count), out.ravel())
+        residuals.linearise((0,) * self.dimensions, chosen, states, *given)
+        return out
+
     def components(self, chosen: np.ndarray) -> np.ndarray:
         """Each node's component under the `chosen` factors, numbered by lowest node."""
         ends = self.factors.ends[chosen]

@@ -15,6 +15,7 @@ from partitioner.jit import inline, kernel, overload
 
 POSE, POINT, GAUGE = range(3)
 LOSSES = ("squared", "huber", "cauchy", "rejecting")
+SCALES = {"squared": 1.0, "huber": 1.345, "cauchy": 2.385}  # 95% efficient on normal noise
 _HUBER, _CAUCHY, _REJECTING = 1, 2, 3
 # The dimensions reach kernels as the length of a tuple, so each case compiles alone.
 Dimensions = tuple[int, ...]

@@ -190,6 +190,27 @@ def test_false_loop_closures_in_a_generated_city():
     assert errors["huber"] < errors["plain"]
 
 
+@pytest.mark.parametrize("false", [0, 5])
+def test_the_only_closure_of_a_drifting_lap_is_kept(false):
+    noise, odometry = np.array([0.05, 0.05, 0.01]), np.stack((range(200), range(1, 201)), axis=1)
+    for seed in range(5):
+        random, graph = np.random.default_rng(seed), slam.PoseGraph(2)
+        steps = [1, 0, np.pi / 100] + noise * random.normal(size=(200, 3))
+        graph.add_edges(odometry % 200, steps, np.diag(noise**-2))
+        plain = slam.optimize(graph)
+        ends = random.integers(80, size=(false, 2)) + np.array([0, 100])
+        graph.add_edges(ends, random.normal(size=(false, 3)), np.diag(noise**-2))
+        result = slam.optimize(graph, robust=True)
+        assert result.rejected_edges.tolist() == list(range(200, 200 + false))
+        assert result.cost == pytest.approx(plain.cost, rel=1e-3)
+
+
+def test_starts_that_a_time_limit_cut_short_are_not_saved(tmp_path):
+    graph = slam.city(300)[0]
+    result = slam.optimize(graph, robust=True, checkpoint=tmp_path, time_limit=1e-9)
+    assert (result.report.reason, list(tmp_path.iterdir())) == ("time limit", [])
+
+
 def test_public_graphs_reach_their_reference_costs(data):
     for row in csv.DictReader((data / "slam" / "reference.csv").read_text().splitlines()):
         if row["name"] in ("victoria_park", "manhattanOlson_false1000"):
