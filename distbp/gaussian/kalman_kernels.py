@@ -95,6 +95,7 @@ def _lay_out(chain: Chain, work: Work, step: int, y: np.ndarray, roots: np.ndarr
             a[j, k] = _dot(sensor, a[j, outputs:])
         for j in range(outputs):
             a[2 * size + j, k] = chain.sensing[j, k]
+            work.floors[k] += _ROUNDING * abs(chain.sensing[j, k]) * chain.exact
         for i in range(size if chain.exact else 0):
             work.floors[k] += _ROUNDING * abs(sensor[i]) * (work.widest[i] + abs(mean[i]) / 100)
 
@@ -120,6 +121,8 @@ def forward(
                 e = errors[k] / a[used, k]
                 for r in range(k + 1, rows):
                     errors[r] += a[used, r] * (e if r >= outputs else -e)
+                for r in range(k + 1, outputs):
+                    work.floors[r] += abs(a[used, r] / a[used, k]) * work.floors[k]
                 used += 1
             elif abs(errors[k]) > 1e6 * work.floors[k]:
                 return step

@@ -1,0 +1,101 @@
+"""Filtering and smoothing, against the textbook recursions and exact arithmetic."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import distbp
+from distbp import gaussian
+
+
+def rational_smoother(f, g, h, v, root, y):
+    """Conditioning in exact arithmetic, on states that are linear in unit noises."""
+    exact = np.vectorize(Fraction, [object])
+    f, g, h, v, root = map(exact, (f, g, h, v, root))
+    steps, size, outputs = len(y), len(f), len(h)
+    noises = exact(np.eye(steps * (size + outputs))).reshape(steps, size + outputs, -1)
+    states = [root @ noises[0, :size]]
+    for noise in noises[1:]:
+        states.append(f @ states[-1] + g @ noise[:size])
+    mean, covariance = 0 * noises[0, 0], exact(np.eye(noises.shape[2]))
+    for state, noise, row in zip(states, noises, y, strict=True):
+        for line, value in zip(h @ state + v @ noise[size:], row, strict=True):
+            if not np.isnan(value) and (variance := line @ (gain := covariance @ line)):
+                mean = mean + gain * (Fraction(value) - line @ mean) / variance
+                covariance = covariance - np.outer(gain, gain) / variance
+    found = [(state @ mean, state @ covariance @ state.T) for state in states]
+    return [np.array(part, float) for part in zip(*found, strict=True)]
+
+
+@pytest.mark.parametrize("seed", [*range(10), 109])
+def test_kalman_with_singular_noises_vague_priors_and_mixed_units(seed):
+    random = np.random.default_rng(seed)
+    units, steps = 2.0 ** random.integers(-25, 25, (3, 1)), 5
+    f, h = (
+        random.integers(-2, 3, (3, 3)) * units / units.T,
+        random.integers(-2, 3, (2, 3)) / units.T,
+    )
+    g, root, v = (random.integers(-2, 3, (n, n)) * (random.random(n) < 0.6) for n in (3, 3, 2))
+    g, root = g * units, root * units * 2.0 ** (20 * (seed % 2))
+    state, y = root @ random.integers(-3, 4, 3), np.empty((steps, 2))
+    for row in y:
+        row[:] = h @ state + v @ random.integers(-3, 4, 2)
+        state = f @ state + g @ random.integers(-3, 4, 3)
+    y[random.random(y.shape) < 0.2] = np.nan
+    found = gaussian.StateSpace(f, g @ g.T, h, v @ v.T, np.zeros(3), root @ root.T).smooth(y)
+    means, covariances = rational_smoother(f, g, h, v * 1.0, root, y)
+    np.testing.assert_allclose(found.means / units.T, means / units.T, rtol=1e-6, atol=1e-5)
+    area = units * units.T
+    np.testing.assert_allclose(found.covariances / area, covariances / area, rtol=1e-6, atol=1e-5)
+
+
+def test_kalman_without_noise_is_a_line_fit_far_from_the_origin():
+    t = np.arange(20_000)
+    y = 5e6 + 0.01 * np.random.default_rng(0).normal(size=len(t)) + t
+    model = [[[1, 1], [0, 1]], np.zeros((2, 2)), [[1, 0]], 1e-4, [0, 0], 1e20 * np.eye(2)]
+    found, design = gaussian.StateSpace(*model).smooth(y), np.stack((t * 0 + 1.0, t), axis=1)
+    np.testing.assert_allclose(
+        found.means[:, 0], np.polyval(np.polyfit(t, y, 1), t), atol=1e-6, rtol=0
+    )
+    expected = 1e-4 * np.linalg.inv(design.T @ design)
+    np.testing.assert_allclose(found.covariances[0], expected, rtol=1e-6)
+    model[3], model[5] = 0.0, np.eye(2)
+    with pytest.raises(distbp.InputError, match="observation 2 has no noise, and contradicts"):
+        gaussian.StateSpace(*model).filter([1, 2, 4])
+
+
+@pytest.mark.parametrize("steps", [1, 2, 40])
+def test_kalman_against_the_textbook_recursions(steps):
+    random = np.random.default_rng(0)
+    f, q = np.array([[1, 0.5], [0, 1]]), np.outer([0.125, 0.5], [0.125, 0.5])  # a singular noise
+    h, r, y = (
+        np.array([[1, 0], [1, 1.0]]),
+        np.array([[1, 0.3], [0.3, 2]]),
+        random.normal(size=(steps, 2)),
+    )
+    y[random.random(y.shape) < 0.3] = np.nan
+    mean, covariance, filtered = np.ones(2), 3 * np.eye(2), []
+    model = gaussian.StateSpace(f, q, h, r, mean, covariance)
+    for row in y:
+        seen = ~np.isnan(row)
+        gain = (
+            covariance
+            @ h[seen].T
+            @ np.linalg.inv(h[seen] @ covariance @ h[seen].T + r[seen][:, seen])
+        )
+        filtered.append(
+            (mean + gain @ (row - h @ mean)[seen], covariance - gain @ h[seen] @ covariance)
+        )
+        mean, covariance = f @ filtered[-1][0], f @ filtered[-1][1] @ f.T + q
+    smoothed = filtered[-1:]
+    for mean, covariance in filtered[-2::-1]:
+        ahead = f @ covariance @ f.T + q
+        gain, later = covariance @ f.T @ np.linalg.inv(ahead), smoothed[0]
+        smoothed.insert(
+            0,
+            (mean + gain @ (later[0] - f @ mean), covariance + gain @ (later[1] - ahead) @ gain.T),
+        )
+    for found, expected in ((model.filter(y), filtered), (model.smooth(y), smoothed)):
+        for ours, theirs in zip(found, zip(*expected, strict=True), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-7)
