@@ -1,9 +1,10 @@
 """The options of a solve, the same in every function and command."""
 
 import dataclasses
+import itertools
 import math
 import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from distbp.errors import InputError
@@ -17,6 +18,15 @@ MAX_SHARDS = 4096
 def choose(name: str, value: Any, choices: Collection[str]) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def settled(history: Sequence[float], tolerance: float) -> bool:
+    """Whether a climb is over. One small step shows little: on a plateau the next ones grow."""
+    gains = [abs(after - before) for before, after in itertools.pairwise(history[-4:])]
+    size = abs(history[-1])
+    if gains and gains[-1] <= min(tolerance, 1e-14) * size:
+        return True
+    return len(gains) == 3 and gains[2] <= gains[1] <= gains[0] <= tolerance * size
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

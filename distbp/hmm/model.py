@@ -16,7 +16,7 @@ from distbp.kernels.layout import padded
 from distbp.kernels.simd import MAX_LANES
 from distbp.model.arrays import real
 from distbp.model.bayesian import distributions
-from distbp.options import Options
+from distbp.options import Options, settled
 from distbp.runtime.team import cores, in_parallel
 
 _SAFE = 1e-60  # with no smaller transition, an underflow cannot matter
@@ -99,7 +99,7 @@ class HMM:
         tolerance: float = 1e-6,
         pseudo_count: float = 0.0,
     ) -> Self:
-        """Baum-Welch from the present parameters, in place, until a step gains less than
+        """Baum-Welch from the present parameters, in place, until steps gain less than
         `tolerance` of the log-likelihood. `log_likelihoods` then has that before each step.
         """
         Options(tolerance=tolerance, max_iterations=max_iterations)
@@ -120,7 +120,7 @@ class HMM:
             self.start = _normalised(starts + pseudo_count, self.start)
             self.transition = _normalised(moves + pseudo_count, self.transition)
             self.emission = _normalised(emitted.T + pseudo_count, self.emission)
-            if len(history) > 1 and abs(history[-1] - history[-2]) <= tolerance * abs(history[-1]):
+            if settled(history, tolerance):
                 break
         return self
 

@@ -21,6 +21,7 @@ from distbp.model.graph import MAX_STATES
 MISSING = ("", "?", "*", "NA", "N/A", "#N/A", "NaN", "null")
 _SEPARATORS = ",;\t| "
 _AFFIRMATIVE = ("yes", "true", "on", "present")
+_SHORT_WORDS = ("y", "n", "no", "t", "f", "m", "on", "ok", "up")  # in others, case may matter
 _TITLE_LINES = 100  # the most before the header
 _NUMBER = re.compile(r"[+-]?(\d{1,15}(\.\d+|,\d\d?|,\d{4,})?|0,\d+)")  # 1,000 is ambiguous
 
@@ -43,6 +44,7 @@ class Records:
     def __init__(self, data: Any, names: Sequence[str], missing: Collection[str]) -> None:
         marks = [missing] if np.isscalar(missing) else missing
         self._names, self._missing = names, {_plain(str(mark)) for mark in marks}
+        self._marks = set(map(str, marks))
         self._plain_names = list(map(_plain, names))
         named, self._indices = isinstance(data, str | os.PathLike), isinstance(data, np.ndarray)
         if self._indices:
@@ -82,6 +84,19 @@ class Records:
             return list(map(str, range(min(max(map(int, texts), default=-1) + 1, MAX_STATES))))
         kept = {_plain(text): text.strip() for text in reversed(texts)}
         keys = [key for key in kept if key not in self._missing]
+        for text in map(str.strip, texts):
+            key, name = _plain(text), self._names[variable]
+            if text == "Na" and text not in self._marks and key in self._missing:
+                raise InputError(
+                    f"{self._source}: 'Na' could be a state of {name} or a missing cell; "
+                    "give its states, or the marks of missing cells"
+                )
+            symbol = key.isalpha() and len(key) <= 2 and key not in _SHORT_WORDS
+            if symbol and key not in self._missing and text.strip('"') != kept[key].strip('"'):
+                raise InputError(
+                    f"{self._source}: {kept[key]!r} and {text!r} could be one state of {name} "
+                    "or two; give its states"
+                )
         numeric = all(map(_NUMBER.fullmatch, keys))
         return sorted(keys, key=float) if numeric else [kept[key] for key in sorted(keys)]
 

@@ -19,6 +19,7 @@ from distbp.learn.result import Fit
 from distbp.model import flat
 from distbp.model.bayesian import BayesianNetwork
 from distbp.model.graph import FactorGraph
+from distbp.options import settled
 
 MAX_PARAMETERS = 2**28
 
@@ -39,7 +40,7 @@ def em(
 
     `network` is a `BayesianNetwork`, whose tables are the start unless `random_start`; or a bare
     structure: parents by name, or a networkx DiGraph. Its states are then `states`, or else the
-    values in the data. It ends when a step gains less than `tolerance` of the objective.
+    values in the data. It ends when steps gain less than `tolerance` of the objective.
     """
     checked = settings(tolerance, max_iterations, options)
     if not 0 <= pseudo_count < math.inf:
@@ -71,7 +72,7 @@ def em(
             value = objective(logs)
             likelihood = float(counts[seen] @ logs[seen] + value.log_z)
             history.append(likelihood + (pseudo_count * logs.sum() if pseudo_count else 0.0))
-            if len(history) > 1 and abs(history[-1] - history[-2]) <= tolerance * -history[-1]:
+            if settled(history, tolerance):
                 reason = "converged" if value.converged else "inference did not converge"
             elif len(history) > max_iterations:
                 reason = "iteration limit"

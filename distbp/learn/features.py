@@ -62,6 +62,15 @@ class Features:
         rows = (np.ones((1, len(rows))) if self.inputs is None else self.inputs.T) @ rows
         out += rows if own or self.features is None else rows @ self.features[0]
 
+    def squared(self) -> "Features":
+        """With squared inputs, and the squares of the features less their mean over the states."""
+        features, inputs = self.features, self.inputs
+        if features is not None:
+            features = (features - features.mean(axis=1, keepdims=True)) ** 2
+        return dataclasses.replace(
+            self, features=features, inputs=None if inputs is None else inputs**2
+        )
+
     def _weights(self, parameters: np.ndarray) -> np.ndarray:
         """A view (j, k)."""
         own = parameters[self.start : self.start + math.prod(self.shape)]

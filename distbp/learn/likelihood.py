@@ -23,13 +23,13 @@ from distbp.model.arrays import integers, rectangular
 from distbp.model.evidence import Observations
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import merge
-from distbp.options import Options
+from distbp.options import Options, settled
 
 Models = LogLinear | Sequence[LogLinear]
 Weights = Mapping[str, ArrayLike]
 
 _COUNTED = 1 << 22  # entries
-_FLAT = 1e-5  # a gradient, per observed state, at which a failed line search is still the optimum
+_FLAT = 1e-8  # the tolerance at which a failed line search is still the optimum
 
 
 def fit(
@@ -45,7 +45,7 @@ def fit(
     """Maximise log p(states) - l2 / 2 * |weights|^2 by L-BFGS, from `weights` or from zeros.
 
     Give one model and `states` (samples, variables), or a list of models and the states of each.
-    A state of -1 is missing. It ends when a step gains less than `tolerance` of the objective.
+    A state of -1 is missing. It ends when steps gain less than `tolerance` of the objective.
     """
     from scipy.optimize import minimize
 
@@ -56,30 +56,51 @@ def fit(
     if not data.space.size:
         raise InputError("the models have no weights to learn; see add_features")
     start = np.zeros(data.space.size) if weights is None else data.space.pack(weights)
-    history: list[float] = []
+    # In these units no weight's own curvature is far from 1, whatever its features' scale.
+    curvature = l2 + data.variances
+    units = np.where(curvature > 0, curvature, 1) ** -0.5
+    tried: list[_Point] = []
     with data.objective(checked) as objective:
 
-        def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:
+            parameters = scaled * units
             value = data.likelihood(objective, parameters)
             total = value.log_z - l2 / 2 * (parameters @ parameters)
+            slope = (value.gradient - l2 * parameters) * units
+            tried[1:] = [_Point(parameters, value, total, float(slope @ slope) / 2)]
             history.extend([] if history else [total])
-            return -total / data.size, (l2 * parameters - value.gradient) / data.size
+            return -total, -slope
 
-        def note(intermediate_result: Any) -> None:
-            history.append(-intermediate_result.fun * data.size)
-            if abs(history[-1] - history[-2]) <= tolerance * abs(history[-1]):
+        def note(_: np.ndarray) -> None:
+            """`tried` has the last step's point, then the latest one that was evaluated."""
+            if tried[-1].total < history[-1]:  # loopy BP has jumped to another fixed point
+                raise StopIteration
+            tried[0] = tried[-1]
+            history.append(tried[0].total)
+            if settled(history, tolerance) and tried[0].is_flat(tolerance):
                 raise StopIteration
 
+        history: list[float] = []
         limits = {"maxiter": max_iterations, "maxfun": 2**31 - 1, "ftol": 0, "gtol": 1e-12}
-        found = minimize(loss, start, jac=True, method="L-BFGS-B", callback=note, options=limits)
-        last = data.likelihood(objective, found.x)
+        minimize(loss, start / units, jac=True, method="L-BFGS-B", callback=note, options=limits)
+    parameters, last, *_ = tried[0]
     if not last.converged:
         reason = "inference did not converge"
-    elif found.status in (0, 99) or np.abs(found.jac).max() <= _FLAT:  # 99: `note` ended it
-        reason = "converged"
+    elif len(history) > max_iterations and not settled(history, tolerance):
+        reason = "iteration limit"
     else:
-        reason = "iteration limit" if found.status == 1 else "stalled"
-    return Fit(data.space.unpack(found.x), last.log_z, history, reason, last.exact)
+        reason = "converged" if tried[0].is_flat(max(tolerance, _FLAT)) else "stalled"
+    return Fit(data.space.unpack(parameters), last.log_z, history, reason, last.exact)
+
+
+class _Point(NamedTuple):
+    parameters: np.ndarray
+    value: Value
+    total: float  # with the prior
+    promise: float  # what a step along the gradient would gain at a curvature of 1
+
+    def is_flat(self, tolerance: float) -> bool:
+        return self.promise <= tolerance * max(abs(self.total), 1)
 
 
 def log_likelihood(
@@ -154,17 +175,19 @@ class _Data:
             raise InputError("expected a LogLinear, or a list of them")
         if len(models) != len(states) or not len(models):
             raise InputError(f"there are {len(models)} models, and states for {len(states)}")
-        self.space, self.size, self._constant = Space(models), 0, 0.0
+        self.space, self._constant = Space(models), 0.0
+        self.variances = np.zeros(self.space.size)  # of the features, under uniform states
         self._counts, self._waiting = np.zeros(self.space.size), 0
-        self._seen: dict[Any, list[tuple[Features, np.ndarray]]] = collections.defaultdict(list)
+        self._seen: dict[Any, list[tuple[Features, np.ndarray, int]]] = collections.defaultdict(
+            list
+        )
         self._examples: dict[int, list[_Example]] = collections.defaultdict(list)  # by weight
         for number, (model, given) in enumerate(zip(models, states, strict=True)):
             graph, terms = model.graph, self.space.terms(model)
             samples = _samples(graph, given, number)
-            self.size += max(1, int(np.count_nonzero(samples >= 0)))
             self._examples[-len(samples)].append(_Example(number, graph, terms, None))
-            whole = (samples >= 0).all(axis=1)
-            self._observe(graph, terms, samples[whole].T, number, np.flatnonzero(whole))
+            whole = samples.min(axis=1) >= 0
+            self._observe(graph, terms, samples[whole].T, number, whole)
             if not whole.all():
                 rows, counts = np.unique(samples[~whole], axis=0, return_counts=True)
                 for row, count in zip(rows, counts.tolist(), strict=True):
@@ -177,12 +200,12 @@ class _Data:
         terms: list[Features],
         columns: np.ndarray,
         number: int,
-        rows: np.ndarray,
+        whole: np.ndarray,
     ) -> None:
-        """`columns` is (variables, samples), of the `rows` in which nothing is missing."""
+        """`columns` is (variables, samples), of the samples that are `whole`."""
         fixed = graph.log_constant + graph.log_unary[graph.offsets[:-1, None] + columns].sum(axis=0)
         fixed += sum(group.log_values(columns).sum(axis=0) for group in graph.groups)
-        for row in rows[fixed == -math.inf][:1]:
+        for row in np.flatnonzero(whole)[fixed == -math.inf][:1]:
             raise InputError(
                 f"model {number}: its fixed factors give sample {row} probability zero"
             )
@@ -191,7 +214,8 @@ class _Data:
             entries = np.arange(len(term.scopes))[:, None]
             for variables, count in zip(term.scopes.T, term.states, strict=True):
                 entries = entries * count + columns[variables]
-            self._seen[term.kind].append((term, np.bincount(entries.ravel(), None, term.entries)))
+            seen = np.bincount(entries.ravel(), None, term.entries)
+            self._seen[term.kind].append((term, seen, len(whole)))
             self._waiting += term.entries
         if self._waiting > _COUNTED:
             self._count()
@@ -199,9 +223,13 @@ class _Data:
     def _count(self) -> None:
         """Many terms at a time, since each call touches all of their weights."""
         while self._seen:
-            terms, seen = zip(*self._seen.popitem()[1], strict=True)
+            terms, seen, samples = zip(*self._seen.popitem()[1], strict=True)
             joined = Features.join(terms, [0] * len(terms))
             joined.add_expectation(np.concatenate(seen, dtype=float), self._counts)
+            uniform = np.repeat(samples, [term.entries for term in terms]) / math.prod(
+                joined.states
+            )
+            joined.squared().add_expectation(uniform, self.variances)
         self._waiting = 0
 
     def objective(self, options: Options) -> Objective:

@@ -38,6 +38,8 @@ class BayesianNetwork(FactorGraph):
         self, name: str, states: Sequence[str], table: ArrayLike, parents: Sequence[Node] = ()
     ) -> int:
         """Add a variable with these states, whose parents exist already. Returns its id."""
+        if np.ndim(states) != 1:
+            raise InputError(f"the states of {name} are a list of labels, not {states!r}")
         ids = self._ids_of(parents)
         _require_distinct(ids, name)
         probabilities = self._checked(name, [*map(self._count_of, ids), len(states)], table)
