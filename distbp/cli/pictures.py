@@ -59,7 +59,7 @@ def run(
     with terminal.progress() as progress:
         pictures = map(images.read_image, inputs)
         result = solve(*pictures, confidence=bool(confidence), progress=progress, **given)
-    images.write_image(result.picture, out)
+    images.write_image(images.fit_for(result.picture, out), out)
     images.write_labels(result.labels, labels)
     if confidence and result.confidence is not None:
         images.write_image((255 * result.confidence).round().astype("uint8"), confidence)

@@ -1,5 +1,6 @@
-"""Pictures, as (height, width, channels) of uint8 or uint16. Two or four channels end in alpha."""
+"""Pictures, as (height, width, channels) or deep grey. Two or four channels end in alpha."""
 
+import logging
 import math
 import struct
 import warnings
@@ -10,6 +11,8 @@ from PIL import Image, ImageOps
 from distbp.errors import InputError
 from distbp.io.files import PathLike, check_output, ending, writing
 
+log = logging.getLogger(__name__)
+
 MAX_PIXELS = 2**26
 ENDINGS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".tif": "TIFF", ".tiff": "TIFF"}
 RAW_ENDINGS = (".npy", ".png", ".tif", ".tiff")
@@ -17,11 +20,13 @@ _READ = ("PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "GIF")
 
 
 def read_image(path: PathLike) -> np.ndarray:
-    """Upright, as a viewer shows it. Deep grey stays 16-bit; 32-bit values are scaled to that."""
+    """Upright, as a viewer shows it. Deep grey keeps its values."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_READ) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+            if file.format == "TIFF" and getattr(file, "is_animated", False):
+                log.warning("%s has several pages; reading the first", path)
             file.getexif()  # keeps the orientation
             file.info.pop("exif", None)  # or turning would write it anew, which odd tags break
             image = ImageOps.exif_transpose(file)
@@ -41,8 +46,13 @@ def read_image(path: PathLike) -> np.ndarray:
 def _deep(values: np.ndarray) -> np.ndarray:
     if not np.isfinite(values).all():
         raise ValueError("some pixels are not finite")
-    if (values.astype(np.uint16) == values).all():
-        return values.astype(np.uint16)
+    return values.astype(np.uint16 if (values.astype(np.uint16) == values).all() else values.dtype)
+
+
+def fit_for(values: np.ndarray, path: PathLike) -> np.ndarray:
+    """32-bit grey is scaled to 16 bits, unless the format can hold it."""
+    if values.itemsize < 4 or ENDINGS[ending(path)] == "TIFF":
+        return values
     low, high = min(float(values.min()), 0), max(float(values.max()), 1)
     return np.rint((values - low) * (65535 / (high - low))).astype(np.uint16)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from distbp.vision.labelling import Labelling
 _OUTLIER = 8.0  # the most that one pixel costs: four deviations
 _EDGE = 6.0  # in deviations: larger steps cost no more
 _LEVELS_PER_DEVIATION = 3
+_LEVELS, _MOST_LEVELS = 256, 2**20  # by default: in one model, and in windows
+_WINDOW = 96  # levels; a quarter of it is 8 deviations, past which pixels hardly pull each other
 
 
 def denoise(
@@ -36,24 +39,59 @@ def denoise(
     colours, alpha = labelling.split_alpha(image)
     values = colours.astype(np.float32)
     low, span = float(values.min()), float(np.ptp(values)) or 1.0
-    deviation = noise or max(_estimate_noise(values), span / 400)
-    levels = levels or int(np.clip(_LEVELS_PER_DEVIATION * span / deviation, 16, 256))
-    if colours.dtype.kind != "f":
-        levels = min(levels, int(span) + 1)
+    whole = colours.dtype.kind != "f"
+    if not (deviation := noise):
+        found = _estimate_noise(values)
+        faint = found < (0.65 if whole else 1e-5 * span)  # no more than rounding
+        deviation = max(found, min(span / 400, 0.65 if whole else np.inf)) if faint else found
+    wanted = min(int(_LEVELS_PER_DEVIATION * span / deviation), _MOST_LEVELS)
+    deep = levels is None and min(wanted, span if whole else np.inf) > 2 * _LEVELS
+    levels = levels or (wanted if deep else int(np.clip(wanted, 16, _LEVELS)))
+    levels = min(levels, int(span) + 1) if whole else levels
     shades, step = np.linspace(low, low + span, levels), span / max(levels - 1, 1) / deviation
-    prior = TruncatedLinear(smoothness * step, max(_EDGE / step, 1))
-    palette = (shades if colours.dtype.kind == "f" else np.rint(shades)).astype(colours.dtype)
+    weight, cap = smoothness * step, max(_EDGE / step, 1)
+    palette = (np.rint(shades) if whole else shades).astype(colours.dtype)
 
-    def channel(number: int) -> Labelling:
+    def cost(errors: np.ndarray) -> np.ndarray:
+        return np.minimum((errors / deviation) ** 2 / 2, max(_OUTLIER, step**2))
+
+    def solve(seen: np.ndarray, count: int, prior: Callable[..., TruncatedLinear]) -> Labelling:
         def costs(rows: slice) -> np.ndarray:
-            errors = (values[rows, :, number, None] - shades) / deviation
-            return np.minimum(errors**2 / 2, max(_OUTLIER, step**2))
+            return cost(seen[rows, :, None] - shades[:count])
 
-        graph = labelling.grid_model(values.shape, levels, costs, lambda _: prior)
+        graph = labelling.grid_model(values.shape, count, costs, prior)
         reach = int(1 / step) if confidence else None
         return labelling.solve(graph, values.shape, palette.take, reach, options)
 
-    result = functools.reduce(_stack, map(channel, range(values.shape[2])))
+    def in_windows(seen: np.ndarray) -> Labelling:
+        """Each pixel chooses among the levels of its window, and is joined to others in it.
+
+        Of two such tilings of the range, each pixel follows the one in which it is more central.
+        """
+        places, parts, labels = (seen - low) / (step * deviation), [], []
+        for shift in (0, _WINDOW // 2):
+            first = (places + shift) // _WINDOW * _WINDOW - shift
+
+            def prior(edges: np.ndarray, first: np.ndarray = first) -> TruncatedLinear:
+                return TruncatedLinear(weight * np.equal(*first.ravel()[edges.T]), cap)
+
+            parts.append(solve(seen - first * step * deviation, _WINDOW, prior))
+            labels.append(first + parts[-1].labels)
+        central = np.abs(places % _WINDOW - _WINDOW / 2) <= _WINDOW / 4
+        chosen = np.where(central, *labels).clip(0, levels - 1).astype(np.int32)
+        steps = sum(np.minimum(np.abs(np.diff(chosen, axis=a)), cap).sum() for a in (0, 1))
+        energy = float(cost(seen - shades[chosen]).sum() + weight * steps)
+        sure = np.where(central, *(np.array(p.confidence) for p in parts)) if confidence else None
+        return Labelling(chosen, palette[chosen], energy, None, sure, _stack(*parts).report)
+
+    def channel(seen: np.ndarray) -> Labelling:
+        return (
+            in_windows(seen)
+            if deep
+            else solve(seen, levels, lambda _: TruncatedLinear(weight, cap))
+        )
+
+    result = functools.reduce(_stack, map(channel, values.transpose(2, 0, 1)))
     picture = np.dstack((result.picture, alpha)).reshape(np.shape(image))
     return dataclasses.replace(result, picture=picture)
 

@@ -17,6 +17,7 @@ from distbp.results import Report
 
 MAX_COSTS = 2**30  # pixels times labels
 TOLERANCE = 1e-4  # the default here: the last digits of the energy do not show in a picture
+_STRAY = 1e-3  # the share of pixels at each end of the range that may be dead or hot
 _SLAB = 1 << 20  # costs made at a time
 
 Costs = Callable[[slice], np.ndarray]  # for some rows of the picture: (rows, width, labels)
@@ -67,9 +68,19 @@ def grey_levels(*images: ArrayLike) -> list[np.ndarray]:
         colours = [(c @ weights).astype(c.dtype) if c.shape[2] == 3 else c for c in colours]
     if all(image.dtype == np.uint8 for image in colours):
         return [image.astype(np.float32) for image in colours]
-    colours = [image * 257.0 if image.dtype == np.uint8 else image * 1.0 for image in colours]
-    low, high = min(c.min() for c in colours), max(c.max() for c in colours)
-    return [((image - low) * (255 / (high - low or 1))).astype(np.float32) for image in colours]
+    deep = next(image for image in colours if image.dtype != np.uint8)
+    colours = [  # an 8-bit picture takes the brightness of the other
+        image * (deep.mean() / (image.mean() or 1) if image.dtype == np.uint8 else 1.0)
+        for image in colours
+    ]
+    joint = np.concatenate(colours, axis=None)
+    low, high = np.quantile(joint, [_STRAY, 1 - _STRAY])
+    if low == high:
+        low, high = joint.min(), joint.max()
+    return [
+        np.clip((image - low) * (255 / (high - low or 1)), 0, 255).astype(np.float32)
+        for image in colours
+    ]
 
 
 def contrasts(image: np.ndarray, edges: np.ndarray) -> np.ndarray:

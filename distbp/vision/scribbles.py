@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
-from distbp.vision.labelling import split_alpha
+from distbp.vision.labelling import grey_levels, split_alpha
 
 MAX_CLASSES = 64
 _SAME = 40  # grey levels by which compression may move a channel of a stroke
@@ -14,13 +14,14 @@ _CLASS_COLOURS = np.array(
 )
 
 
-def find(scribbles: ArrayLike, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def find(scribbles: ArrayLike, picture: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Each pixel's class or -1, and the classes' colours (classes, 3), in rising order of value.
 
-    Unmarked pixels are those that are transparent, else those that repeat `image`, if the strokes
-    were drawn on a copy of it, else those of the most common colour.
+    Unmarked pixels are those that repeat the picture, if the strokes were drawn on a copy of it,
+    else the transparent ones, else those of the most common colour.
     """
     given, alpha = split_alpha(scribbles)
+    original, (image,) = split_alpha(picture)[0], grey_levels(picture)
     if given.shape[:2] != image.shape[:2]:
         sizes = [f"{pixels.shape[1]} x {pixels.shape[0]}" for pixels in (given, image)]
         raise InputError(f"the scribbles are {sizes[0]} pixels, the picture {sizes[1]}")
@@ -31,14 +32,23 @@ def find(scribbles: ArrayLike, image: np.ndarray) -> tuple[np.ndarray, np.ndarra
     codes = colours @ [1 << 40, 1 << 20, 1]
     values, counts = np.unique(codes, return_counts=True)
     plain = colours.reshape(-1, 3)[np.argmax(codes == values[counts.argmax()])]
-    from_image, from_plain = (
-        np.abs(colours - image).max(axis=2),
+    from_plain, layer = (
         np.abs(colours - plain).max(axis=2),
+        alpha.size and alpha.min() < alpha.max() / 2,
     )
-    if alpha.size and alpha.min() < alpha.max() / 2:
-        marked = alpha[..., 0] >= alpha.max() / 2
-    elif (from_image <= 12).mean() > max((from_plain <= 12).mean(), 0.5):
-        marked = from_image > (0 if (from_image == 0).mean() > 0.5 else _SAME)
+    shown = alpha[..., 0] >= alpha.max() / 2 if layer else np.ones(codes.shape, bool)
+    shades, same = _eight_bit(given), (given == original).all(axis=2)
+    from_image = max(
+        (np.abs(shades - copy).max(axis=2) for copy in (_eight_bit(original), image)),
+        key=lambda distances: (distances <= 12).sum(),
+    )
+    copied = shown.mean() > 0.5  # or else what shows is a layer of strokes
+    if copied and same[shown].mean() > max((from_plain == 0)[shown].mean(), 0.5):
+        marked = shown & ~same
+    elif copied and (from_image <= 12)[shown].mean() > max((from_plain <= 12)[shown].mean(), 0.5):
+        marked = shown & (from_image > (1 if (from_image <= 1)[shown].mean() > 0.5 else _SAME))
+    elif layer:
+        marked = shown
     else:
         marked = from_plain > 0
         if len(values) > MAX_CLASSES or _has_ramps(colours, marked):
@@ -56,6 +66,13 @@ def find(scribbles: ArrayLike, image: np.ndarray) -> tuple[np.ndarray, np.ndarra
     classes[marked] = found
     grey = (palette == palette[:, :1]).all()
     return classes, np.resize(_CLASS_COLOURS, palette.shape) if grey else palette
+
+
+def _eight_bit(colours: np.ndarray) -> np.ndarray:
+    top = colours.max()
+    return colours * (
+        1 / 257 if top > 255 else 255.0 if top <= 1 and colours.dtype.kind == "f" else 1.0
+    )
 
 
 def _has_ramps(colours: np.ndarray, marked: np.ndarray) -> bool:

@@ -27,7 +27,7 @@ def segment(
 
     labelling.positive(smoothness=smoothness)
     (pixels,) = labelling.grey_levels(image)
-    classes, colours = strokes.find(scribbles, pixels)
+    classes, colours = strokes.find(scribbles, image)
     shape = (_BINS,) * pixels.shape[2]
     bins = np.ravel_multi_index(tuple(np.moveaxis(pixels * (_BINS / 256), 2, 0).astype(int)), shape)
     surprises = np.empty((_BINS ** pixels.shape[2], len(colours)))
