@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.jit import kernel, prefetch, uint64
+from partitioner.jit import inline, int64, kernel, prefetch, uint64
 
 
 class Traversal(NamedTuple):
@@ -61,6 +61,21 @@ def _search(
                 tail += 1 - seen[other]
                 seen[other] = 1
         components += 1
+
+
+@inline
+def _root(parent: np.ndarray, node: int) -> int:
+    while parent[uint64(node)] != node:
+        parent[uint64(node)] = parent[uint64(parent[uint64(node)])]
+        node = int64(parent[uint64(node)])
+    return node
+
+
+@inline
+def unite(parent: np.ndarray, a: int, b: int) -> None:
+    """Join two sets of a forest in which each node points to itself or to a later one."""
+    a, b = _root(parent, a), _root(parent, b)
+    parent[uint64(min(a, b))] = max(a, b)
 
 
 def sort_by(keys: np.ndarray, *columns: np.ndarray) -> list[np.ndarray]:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from partitioner.jit import kernel, uint64
-from partitioner.traversal import breadth_first
+from partitioner.jit import int64, kernel, uint64
+from partitioner.traversal import unite
 
 _STIFF = 1000  # a row with this many times the coupling of the light ones has a stiff link
 
@@ -20,13 +20,9 @@ class Balance:
         shares, matrix = self._coupling / self._diagonal, self._matrix
         if shares.max(initial=0) > 1 + 1e-14:
             return False
-        if (slack := shares < 1 - 1e-12).all():
-            return True
-        if not matrix.data.all():
-            matrix = matrix.copy()
-            matrix.eliminate_zeros()
-        found = breadth_first(matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32))
-        return bool(len(np.unique(found.component[slack[found.order]])) > found.component[-1])
+        slack, parent = shares < 1 - 1e-12, np.arange(len(shares) + 1, dtype=np.uint32)
+        rows = (matrix.indptr, matrix.indices, matrix.data)
+        return bool(slack.all() or _all_reach(*rows, slack, parent))
 
     def light_share(self, side: np.ndarray) -> float:
         """The share of a right side's norm that is left once heavy rows count as light ones.
@@ -57,3 +53,24 @@ def _weigh(
             value, on = values[uint64(entry)], columns[uint64(entry)] == row
             own, others = own + value * on, others + abs(value) * (not on)
         diagonal[row], coupling[row] = own, others
+
+
+@kernel
+def _all_reach(
+    starts: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+    marked: np.ndarray,
+    parent: np.ndarray,
+) -> bool:
+    """Whether non-zero entries lead from each row to a marked one, which joins the last node."""
+    for row in range(len(marked)):
+        if marked[row]:
+            unite(parent, row, len(marked))
+        for entry in range(starts[row], starts[row + 1]):
+            if columns[uint64(entry)] < row and values[uint64(entry)] != 0:
+                unite(parent, row, int64(columns[uint64(entry)]))
+    roots = 0
+    for row in range(len(marked)):
+        roots += parent[row] == row
+    return roots == 0

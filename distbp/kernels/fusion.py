@@ -14,20 +14,13 @@ from distbp.kernels.factors import log_row
 from distbp.kernels.layout import Layout
 from distbp.kernels.trws import LATER, TrwsState
 from partitioner.jit import inline, int64, kernel, uint64
+from partitioner.traversal import unite
 
 
 @inline
 def _count(gain: tuple[float, float], term: float, sign: float) -> tuple[float, float]:
     """A gain is (zeros avoided, the finite log value won), compared in that order."""
     return (gain[0], gain[1] + sign * term) if term > -math.inf else (gain[0] - sign, gain[1])
-
-
-@inline
-def _root(parent: np.ndarray, node: int) -> int:
-    while parent[uint64(node)] != node:
-        parent[uint64(node)] = parent[uint64(parent[uint64(node)])]
-        node = int64(parent[uint64(node)])
-    return node
 
 
 @kernel
@@ -65,8 +58,7 @@ def weigh(
                 there = state.others[slot]
                 differs = new[there] != best[there]
                 if differs and known and (there < here or there >= abroad):
-                    a, b = _root(parent, int64(here)), _root(parent, min(int64(there), abroad))
-                    parent[uint64(min(a, b))] = max(a, b)
+                    unite(parent, int64(here), min(int64(there), abroad))
                 if differs and state.roles[slot] & LATER:
                     continue  # the other end counts this edge
                 row = log_row(algebra, state, slot, new[there], states, new[here])
