@@ -14,6 +14,7 @@ from distbp.loopy.trws_shard import TrwsShard
 from distbp.runtime.worker import Progress
 
 _WINDOW = 10  # the fewest iterations over which a stall is judged
+_CLOSING = 0.03  # a gap is still closing if the bound took this share off it in the second half
 _ROUNDING = 1e-3  # the share of the energy that float32 may add to the bound
 _HARD = 1e9  # finite costs this many times the small ones would swamp them, and are capped
 
@@ -121,10 +122,12 @@ def _residual(history: list[tuple[int, float, float]], margin: float) -> float:
     """The gap, or what an iteration has lately taken off it, as a share of the energy."""
     done, bound, best = history[-1]
     energy = max(abs(bound), margin, 1e-300)
-    residual = max(bound - best, 0) / energy
+    gap = max(bound - best, 0)
     earlier = bisect.bisect_right(history, done - max(_WINDOW, done // 2), key=lambda h: h[0]) - 1
-    if earlier >= 0:
-        then, old_bound, old_best = history[earlier]
-        gained = old_bound - bound + (best - old_best if best > old_best else 0)
-        residual = min(residual, gained / (done - then) / energy)
-    return residual
+    if earlier < 0:
+        return gap / energy
+    then, old_bound, old_best = history[earlier]
+    gained = old_bound - bound + (best - old_best if best > old_best else 0)
+    # A large region flips only when the bound is nearly there, so a wide gap earns more patience.
+    patience = gap / 100 if old_bound - bound > _CLOSING * gap else 0
+    return min(gap, max(gained / (done - then), patience)) / energy

@@ -84,6 +84,11 @@ def test_merged_decodings_beat_each_one_and_their_value_is_tracked(shards, scatt
     assert second.log_value >= first.log_value
 
 
+def test_a_wide_gap_that_is_still_closing_has_not_converged():
+    graph = distbp.generate.grid((300, 300), coupling=0.6, field=0.2)  # a region of 36 flips late
+    assert distbp.map_assignment(graph, workers=1, tolerance=3e-5).gap < 25
+
+
 def test_shards_in_lockstep_do_not_drift_away_from_the_optimum():
     graph = distbp.generate.grid((300, 300), states=3, coupling=1.0, field=0.15)
     with distbp.Solver(graph, method="trws", workers=2) as solver:
