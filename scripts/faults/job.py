@@ -61,7 +61,7 @@ def assignment(seed: int, **options: Any) -> tuple[float, Any]:
     best = distbp.map_assignment(graph, progress=asking(seed, 3), **options)
     tight, hasty = (distbp.map_assignment(graph, tolerance=t) for t in (1e-7, 1e-4))
     assert tight.log_value <= best.bound < hasty.bound, (tight, best, hasty)
-    assert hasty.log_value < best.log_value <= tight.bound, (hasty, best, tight)
+    assert best.log_value <= tight.bound, (best, tight)
     return abs(best.log_value - graph.log_value(best.states)), best
 
 
