@@ -17,6 +17,7 @@ _WINDOW = 10  # the fewest iterations over which a stall is judged
 _CLOSING = 0.03  # a gap is still closing if the bound took this share off it in the second half
 _ROUNDING = 1e-3  # the share of the energy that float32 may add to the bound
 _HARD = 1e9  # finite costs this many times the small ones would swamp them, and are capped
+History = list[tuple[int, float, float, float]]  # by check: iterations, bound, best, latest
 
 
 @dataclasses.dataclass
@@ -25,7 +26,8 @@ class _Run:
 
     deadline: float
     done: int = 0  # iterations
-    bound: float = math.inf
+    bound: float = math.inf  # the lowest so far
+    latest: float = math.inf  # the last iteration's bound, which on shards may rise
     # Of the best assignment: minus its zeros, and its finite log value. Empty if there is none.
     worth: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0))
 
@@ -80,7 +82,8 @@ class TrwsEngine(ShardedEngine):
 
     def _check(self, run: _Run) -> None:
         """An iteration that bounds and decodes."""
-        run.bound, run.done = min(run.bound, sum(self._team.round("iterate", True))), run.done + 1
+        run.latest, run.done = sum(self._team.round("iterate", True)), run.done + 1
+        run.bound = min(run.bound, run.latest)
         self._fuse(run)
 
     def _fuse(self, run: _Run) -> None:
@@ -93,10 +96,10 @@ class TrwsEngine(ShardedEngine):
         options, team = self._options, self._team
         # Threads lose nothing by working in lockstep, and then give the same answer every time.
         work = team.run_in_rounds if options.deterministic or not options.shards else team.run_free
-        history: list[tuple[int, float, float]] = []
+        history: History = []
         first = run.done - 1
         while True:
-            history.append((done := run.done - first, run.bound, run.best))
+            history.append((done := run.done - first, run.bound, run.best, run.latest))
             residual = _residual(history, margin)
             ending = {
                 "converged": residual <= options.tolerance,
@@ -118,16 +121,18 @@ class TrwsEngine(ShardedEngine):
             self._check(run)
 
 
-def _residual(history: list[tuple[int, float, float]], margin: float) -> float:
+def _residual(history: History, margin: float) -> float:
     """The gap, or what an iteration has lately taken off it, as a share of the energy."""
-    done, bound, best = history[-1]
+    done, bound, best, _ = history[-1]
     energy = max(abs(bound), margin, 1e-300)
     gap = max(bound - best, 0)
     earlier = bisect.bisect_right(history, done - max(_WINDOW, done // 2), key=lambda h: h[0]) - 1
     if earlier < 0:
         return gap / energy
-    then, old_bound, old_best = history[earlier]
-    gained = old_bound - bound + (best - old_best if best > old_best else 0)
+    then, old_bound, old_best, _ = history[earlier]
+    # One lucky low bound must not hide that the others are still on their way down.
+    highest = max(latest for *_, latest in history[earlier:])
+    gained = highest - bound + (best - old_best if best > old_best else 0)
     # A large region flips only when the bound is nearly there, so a wide gap earns more patience.
     patience = gap / 100 if old_bound - bound > _CLOSING * gap else 0
     return min(gap, max(gained / (done - then), patience)) / energy

@@ -78,7 +78,7 @@ def test_merged_decodings_beat_each_one_and_their_value_is_tracked(shards, scatt
     with distbp.Solver(graph, method="trws", max_iterations=40) as solver:
         first, second = solver.map_assignment(), solver.map_assignment()
     for result, (history, margin) in ((first, histories[0]), (second, histories[-1])):
-        _, bounds, values = np.transpose(history)
+        _, bounds, values, _ = np.transpose(history)
         assert (np.diff(values) >= 0).all()
         assert bounds[-1] + margin - values[-1] == pytest.approx(result.gap, abs=1e-4)
     assert second.log_value >= first.log_value
@@ -87,6 +87,13 @@ def test_merged_decodings_beat_each_one_and_their_value_is_tracked(shards, scatt
 def test_a_wide_gap_that_is_still_closing_has_not_converged():
     graph = distbp.generate.grid((300, 300), coupling=0.6, field=0.2)  # a region of 36 flips late
     assert distbp.map_assignment(graph, workers=1, tolerance=3e-5).gap < 25
+
+
+def test_one_lucky_bound_is_not_a_stall():
+    bounds = -1000 + 0.9 ** np.arange(40.0)
+    bounds[15] = bounds[-1] - 1e-3
+    history = [(n + 1, bounds[: n + 1].min(), -1000.0, bounds[n]) for n in range(40)]
+    assert trws._residual(history, 0) == pytest.approx((bounds[19] - bounds[15]) / 20 / 1000, 1e-3)
 
 
 def test_shards_in_lockstep_do_not_drift_away_from_the_optimum():
