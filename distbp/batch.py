@@ -131,18 +131,16 @@ def _compute(paths: tuple[str, ...], output: Path, task: str, robust: bool, **op
         from distbp import vision
         from distbp.io.images import write_labels
 
-        result = vision.stereo(
-            vision.read_image(paths[0]), vision.read_image(paths[1]), workers=1, **options
-        )
+        result = vision.stereo(vision.read_image(paths[0]), vision.read_image(paths[1]), **options)
         write_labels(result.labels, output.with_suffix(".npy"))
         vision.write_image(result.picture, output)
     elif ending(paths[0]) in _POSE_GRAPHS:
         from distbp import slam
 
-        result = slam.optimize(slam.read(paths[0]), robust=robust, workers=1, **options)
+        result = slam.optimize(slam.read(paths[0]), robust=robust, **options)
         slam.write(result, output)
     else:
         solve = inference.map_assignment if task == "map" else inference.marginals
-        result = solve(inference.read(paths[0]), workers=1, **options)
+        result = solve(inference.read(paths[0]), **options)
         answers.write_result(result, output)
     return result

@@ -200,8 +200,7 @@ class Solver:
         graph, before, self._groups = self.graph, self._groups, list(self.graph.groups)
         size = (graph.num_variables, len(graph.groups))
         altered = any(map(operator.is_not, before, graph.groups))
-        checks = self._solved is not graph or (altered and has_checks(graph))
-        if self._size != size or (altered and checks):
+        if self._size != size or (altered and (self._solved is not graph or has_checks(graph))):
             self.close()
             self._solved, self._size, self._layout = expand(graph), size, None
         elif altered and not self._renewed():

@@ -30,14 +30,13 @@ class Course:
         options: Options,
         order: Any,
         bounds: np.ndarray,
-        balance: Balance,
         probing: bool,
     ) -> None:
         """Shard s has the rows order[bounds[s] : bounds[s + 1]]."""
         self._sides, self._options = list(system.information.T), options
         self._order, self._cuts, self._given = order, bounds[1:-1], len(self._sides)
-        self._balance = balance
-        if doubtful := probing and not balance.dominant():
+        self._balance = Balance(system.precision)
+        if doubtful := probing and not self._balance.dominant():
             self._sides.append(np.random.default_rng(0).standard_normal(bounds[-1]))
         self._deadline = time.monotonic() + (options.time_limit or math.inf)
         matrix, zeros = system.precision, np.zeros((bounds[-1], len(self._sides)))

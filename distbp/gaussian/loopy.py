@@ -10,7 +10,6 @@ import numpy as np
 import partitioner
 from distbp.errors import DivergenceError, MemoryLimitError, NotPositiveDefiniteError
 from distbp.gaussian import exact
-from distbp.gaussian.balance import Balance
 from distbp.gaussian.course import Course
 from distbp.gaussian.exact import System
 from distbp.gaussian.loopy_shard import DIVERGED, KrylovShard, PlainShard
@@ -41,8 +40,7 @@ def solve(
 ) -> tuple[np.ndarray, Report]:
     with clock.phase("partition"):
         matrix, order, bounds = _divide(system.precision, options)
-        balance = Balance(system.precision)
-        course = Course(system, options, order, bounds, balance, accelerate)
+        course = Course(system, options, order, bounds, accelerate)
     with clock.phase("start"):
         team = launch.start(
             len(bounds) - 1, 50 * matrix.nnz + 150 * matrix.shape[0], *options.placement

@@ -29,7 +29,7 @@ def graph_of(batches: list[pa.RecordBatch]) -> tuple[np.ndarray, FactorGraph]:
     for batch in batches:
         ids.append(tables.numbers(batch, "variable", np.uint32))
         states.append(_states(batch))
-        unary.append(log_unary(batch))
+        unary.append(_log_unary(batch, states[-1]))
     joined, counts = np.concatenate(ids), np.concatenate(states)
     order, graph = np.argsort(joined, kind="stable"), FactorGraph()
     if any(set(TITLES) & set(batch.schema.names) for batch in batches):
@@ -43,10 +43,10 @@ def graph_of(batches: list[pa.RecordBatch]) -> tuple[np.ndarray, FactorGraph]:
     return joined[order], graph
 
 
-def log_unary(batch: pa.RecordBatch) -> np.ndarray:
+def _log_unary(batch: pa.RecordBatch, states: np.ndarray) -> np.ndarray:
     if "log_unary" not in batch.schema.names:
-        return np.zeros(_states(batch).sum())
-    return LogTable(tables.numbers(batch, "log_unary", np.float64, _states(batch))).parameters
+        return np.zeros(states.sum())
+    return LogTable(tables.numbers(batch, "log_unary", np.float64, states)).parameters
 
 
 def _states(batch: pa.RecordBatch) -> np.ndarray:
@@ -60,7 +60,10 @@ def _states(batch: pa.RecordBatch) -> np.ndarray:
 
 def check(batch: pa.RecordBatch) -> None:
     """What can be seen in these rows alone."""
-    graph_of([batch]) if set(TITLES) & set(batch.schema.names) else log_unary(batch)
+    if set(TITLES) & set(batch.schema.names):
+        graph_of([batch])
+    else:
+        _log_unary(batch, _states(batch))
 
 
 def census(
