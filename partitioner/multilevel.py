@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from partitioner import metis
 from partitioner.contraction import coarsen, contract
 from partitioner.graph import Graph, adjacency, from_adjacency
 from partitioner.refinement import cut_weight, refine
@@ -96,20 +97,10 @@ def _metis(graph: Graph, count: int, seed: int) -> np.ndarray:
         return np.zeros(graph.vertices, np.int32)
     if graph.vertices < 2 * count:
         return _deal(graph.vertex_weights, count)
-    import pymetis
-
     simple = contract(graph, np.arange(graph.vertices, dtype=np.uint32), graph.vertex_weights)
     if not len(simple.neighbours):
         return _deal(graph.vertex_weights, count)
-    starts, neighbours, edges, vertices = (a.astype(pymetis.zero_copy_dtype()) for a in simple)
-    found = pymetis.part_graph(
-        count,
-        pymetis.CSRAdjacency(starts, neighbours),
-        vweights=vertices,
-        eweights=edges,
-        options=pymetis.Options(seed=seed),
-    )
-    return np.asarray(found.vertex_part, np.int32)
+    return np.asarray(metis.part_graph(simple, count, seed), np.int32)
 
 
 def _deal(weights: np.ndarray, count: int) -> np.ndarray:

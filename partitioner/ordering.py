@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from partitioner import metis
 from partitioner.contraction import contract
 from partitioner.graph import Graph
 from partitioner.jit import inline, int64, kernel
@@ -19,15 +20,10 @@ def simplify(starts: np.ndarray, neighbours: np.ndarray) -> tuple[np.ndarray, np
 
 def dissection(starts: np.ndarray, neighbours: np.ndarray, seed: int = 0) -> np.ndarray:
     """METIS's nested dissection. It dies on an empty graph and hangs on self-loops."""
-    import pymetis
-
-    rows = [array.astype(pymetis.zero_copy_dtype()) for array in simplify(starts, neighbours)]
-    if not len(rows[1]):
+    starts, neighbours = simplify(starts, neighbours)
+    if not len(neighbours):
         return np.arange(len(starts) - 1)
-    order, _ = pymetis.nested_dissection(
-        pymetis.CSRAdjacency(*rows), options=pymetis.Options(seed=seed)
-    )
-    return np.asarray(order, np.int64)
+    return np.array(metis.nested_dissection(starts, neighbours, seed), np.int64)
 
 
 class _Quotient(NamedTuple):

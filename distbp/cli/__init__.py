@@ -46,7 +46,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with terminal.notices():
             distbp(arguments, prog_name="distbp")
-    except DistbpError as error:
+    except (DistbpError, ChildProcessError) as error:
         terminal.say(f"error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
     except MemoryError as error:
