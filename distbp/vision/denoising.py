@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,15 @@ from distbp.model.potentials import TruncatedLinear
 from distbp.vision import labelling
 from distbp.vision.labelling import Labelling
 
-_OUTLIER = 8.0  # the most that one pixel costs: four deviations
+# The most that one pixel costs: less than three edges if it stands alone, else more than four.
+_LONE, _OUTLIER = 8.0, 14.0
+_APART = 5  # spreads of its neighbours
 _EDGE = 6.0  # in deviations: larger steps cost no more
 _LEVELS_PER_DEVIATION = 3
 _LEVELS, _MOST_LEVELS = 256, 2**20  # by default: in one model, and in windows
 _WINDOW = 96  # levels; a quarter of it is 8 deviations, past which pixels hardly pull each other
+_BLANK, _MARGIN = 2, 21  # sides of a square without detail, and of what is skipped around it
+_GRAINY = 0.02  # the least share of a picture that tells its noise; less may be a drawing's lines
 
 
 def denoise(
@@ -48,58 +51,92 @@ def denoise(
     deep = levels is None and min(wanted, span if whole else np.inf) > 2 * _LEVELS
     levels = levels or (wanted if deep else int(np.clip(wanted, 16, _LEVELS)))
     levels = min(levels, int(span) + 1) if whole else levels
-    shades, step = np.linspace(low, low + span, levels), span / max(levels - 1, 1) / deviation
-    weight, cap = smoothness * step, max(_EDGE / step, 1)
+    shades = np.linspace(low, low + span, levels)
     palette = (np.rint(shades) if whole else shades).astype(colours.dtype)
-
-    def cost(errors: np.ndarray) -> np.ndarray:
-        return np.minimum((errors / deviation) ** 2 / 2, max(_OUTLIER, step**2))
-
-    def solve(seen: np.ndarray, count: int, prior: Callable[..., TruncatedLinear]) -> Labelling:
-        def costs(rows: slice) -> np.ndarray:
-            return cost(seen[rows, :, None] - shades[:count])
-
-        graph = labelling.grid_model(values.shape, count, costs, prior)
-        reach = int(1 / step) if confidence else None
-        return labelling.solve(graph, values.shape, palette.take, reach, options)
-
-    def in_windows(seen: np.ndarray) -> Labelling:
-        """Each pixel chooses among the levels of its window, and is joined to others in it.
-
-        Of two such tilings of the range, each pixel follows the one in which it is more central.
-        """
-        places, parts, labels = (seen - low) / (step * deviation), [], []
-        for shift in (0, _WINDOW // 2):
-            first = (places + shift) // _WINDOW * _WINDOW - shift
-
-            def prior(edges: np.ndarray, first: np.ndarray = first) -> TruncatedLinear:
-                return TruncatedLinear(weight * np.equal(*first.ravel()[edges.T]), cap)
-
-            parts.append(solve(seen - first * step * deviation, _WINDOW, prior))
-            labels.append(first + parts[-1].labels)
-        central = np.abs(places % _WINDOW - _WINDOW / 2) <= _WINDOW / 4
-        chosen = np.where(central, *labels).clip(0, levels - 1).astype(np.int32)
-        steps = sum(np.minimum(np.abs(np.diff(chosen, axis=a)), cap).sum() for a in (0, 1))
-        energy = float(cost(seen - shades[chosen]).sum() + weight * steps)
-        sure = np.where(central, *(np.array(p.confidence) for p in parts)) if confidence else None
-        return Labelling(chosen, palette[chosen], energy, None, sure, _stack(*parts).report)
-
-    def channel(seen: np.ndarray) -> Labelling:
-        return (
-            in_windows(seen)
-            if deep
-            else solve(seen, levels, lambda _: TruncatedLinear(weight, cap))
-        )
-
-    result = functools.reduce(_stack, map(channel, values.transpose(2, 0, 1)))
+    step = span / max(levels - 1, 1) / deviation
+    model = _Model(shades, palette, deviation, step, smoothness * step, confidence, options)
+    channels = map(model.in_windows if deep else model.solve, values.transpose(2, 0, 1))
+    result = functools.reduce(_stack, channels)
     picture = np.dstack((result.picture, alpha)).reshape(np.shape(image))
     return dataclasses.replace(result, picture=picture)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Model:
+    """What the channels share. Each is (height, width)."""
+
+    shades: np.ndarray
+    palette: np.ndarray  # the shades in the picture's type
+    deviation: float
+    step: float  # between shades, in deviations
+    weight: float
+    confidence: bool
+    options: dict[str, Any]
+
+    @property
+    def cap(self) -> float:
+        return max(_EDGE / self.step, 1)
+
+    def solve(self, seen: np.ndarray, first: np.ndarray | None = None) -> Labelling:
+        """With each pixel's `first` level: among those of its window, joined to others in it."""
+        most = self._most(seen)[..., None]
+        count = len(self.shades) if first is None else _WINDOW
+        shifted = seen if first is None else seen - first * self.step * self.deviation
+
+        def costs(rows: slice) -> np.ndarray:
+            return self._cost(shifted[rows, :, None] - self.shades[:count], most[rows])
+
+        def prior(edges: np.ndarray) -> TruncatedLinear:
+            joined = 1 if first is None else np.equal(*first.ravel()[edges.T])
+            return TruncatedLinear(self.weight * joined, self.cap)
+
+        graph = labelling.grid_model(seen.shape, count, costs, prior)
+        reach = int(1 / self.step) if self.confidence else None
+        return labelling.solve(graph, seen.shape, self.palette.take, reach, self.options)
+
+    def in_windows(self, seen: np.ndarray) -> Labelling:
+        """Of two tilings of the range, each pixel follows the one in which it is more central."""
+        places = (seen - self.shades[0]) / (self.step * self.deviation)
+        firsts = [(places + shift) // _WINDOW * _WINDOW - shift for shift in (0, _WINDOW // 2)]
+        parts = [self.solve(seen, first) for first in firsts]
+        central = np.abs(places % _WINDOW - _WINDOW / 2) <= _WINDOW / 4
+        chosen = np.where(central, firsts[0] + parts[0].labels, firsts[1] + parts[1].labels)
+        chosen = chosen.clip(0, len(self.shades) - 1).astype(np.int32)
+        steps = sum(np.minimum(np.abs(np.diff(chosen, axis=a)), self.cap).sum() for a in (0, 1))
+        misfit = self._cost(seen - self.shades[chosen], self._most(seen)).sum()
+        sure = (
+            np.where(central, *(np.array(p.confidence) for p in parts)) if self.confidence else None
+        )
+        energy = float(misfit + self.weight * steps)
+        return Labelling(chosen, self.palette[chosen], energy, None, sure, _stack(*parts).report)
+
+    def _cost(self, errors: np.ndarray, most: np.ndarray) -> np.ndarray:
+        return np.minimum((errors / self.deviation) ** 2 / 2, most)
+
+    def _most(self, seen: np.ndarray) -> np.ndarray:
+        """A pixel stands alone if it is far from its neighbours, for how much they differ.
+
+        One neighbour may be like it. In a thin line two are, so the line stays.
+        """
+        from scipy.ndimage import rank_filter
+
+        low, high = (rank_filter(seen, rank, 3, mode="mirror") for rank in (2, -3))
+        stuck = np.isin(seen, (seen.min(), seen.max()))  # salt and pepper need less proof
+        lone = np.maximum(seen - high, low - seen) > np.where(stuck, 0, _APART) * (high - low)
+        return np.maximum(np.where(lone, _LONE, _OUTLIER), self.step**2)
+
+
 def _estimate_noise(values: np.ndarray) -> float:
-    """From the median diagonal detail, which edges hardly move."""
-    detail = np.abs(np.diff(np.diff(values, axis=0), axis=1)) / 2
-    return float(np.median(detail)) / 0.6745 if detail.size else 0.0
+    """From the median diagonal detail, which edges hardly move, away from blank areas."""
+    from scipy.ndimage import maximum_filter
+
+    detail = values
+    for axis in np.flatnonzero(np.greater(values.shape[:2], 1)):
+        detail = np.diff(detail, axis=axis) / np.float32(2**0.5)
+    detail = np.abs(detail)
+    blank = maximum_filter(detail, _BLANK, axes=(0, 1)) == 0
+    grainy = detail[~maximum_filter(blank, _MARGIN, axes=(0, 1))]
+    return float(np.median(grainy if grainy.size > _GRAINY * detail.size else detail)) / 0.6745
 
 
 def _stack(first: Labelling, second: Labelling) -> Labelling:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 
 from distbp import vision
 from distbp.vision.scenes import scene
@@ -21,6 +22,32 @@ def test_a_wide_range_does_not_coarsen_denoising(base):
     assert rms((result.picture - clean)[1:]) < 4
     assert rms((result.picture - noisy)[0]) < 4
     assert 0.5 < result.confidence.mean() <= 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "part"),
+    [((120, 160), np.s_[:, :50]), ((120, 160), np.s_[30:90, 50:110]), ((1, 900), np.s_[:])],
+)
+def test_noise_is_found_beside_blank_areas_and_in_one_row(shape, part):
+    clean, noisy = np.full((2, *shape), 255.0)
+    clean[part] = 100
+    noisy[part] = np.random.default_rng(0).normal(100, 10, clean[part].shape)
+    for turn in (np.asarray, np.transpose):
+        picture = turn(vision.denoise(turn(noisy).astype(np.uint8)).picture)
+        assert rms((picture - clean)[part]) < 7
+
+
+@pytest.mark.parametrize("noise", [0, 8])
+def test_thin_strokes_stay_and_specks_go(noise):
+    page, random = Image.new("L", (160, 120), 230), np.random.default_rng(0)
+    ImageDraw.Draw(page).text((4, 4), "Sum and product, or max\n" * 6, fill=30, spacing=1)
+    clean, specks = np.array(page, float), np.s_[90::7, 3::11]
+    noisy = np.rint(clean + noise * random.normal(size=clean.shape)).clip(0, 255)
+    noisy[specks] = random.integers(100, size=noisy[specks].shape)
+    errors = vision.denoise(noisy.astype(np.uint8)).picture - clean
+    assert (np.abs(errors) > max(4 * noise, 1)).mean() < 0.001  # commas' tips pass for specks
+    assert not noise or rms(errors) < 0.7 * noise
+    assert np.abs(errors[specks]).max() <= 2 * noise
 
 
 def test_a_float_tiff_keeps_its_units(command, tmp_path):
