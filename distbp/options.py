@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import numbers
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -68,6 +69,14 @@ class Options:
     def placement(self) -> tuple[bool, int | None, str | None, float]:
         """The last arguments of `launch.start`."""
         return self.shards is not None, self.workers, self.address, self.placement_timeout
+
+    def ending(self, residual: float, iterations: float, deadline: float) -> str | None:
+        """Why a run ends here, if it does. The deadline is on the monotonic clock."""
+        if residual <= self.tolerance:
+            return "converged"
+        if iterations >= self.max_iterations:
+            return "iteration limit"
+        return "time limit" if time.monotonic() > deadline else None
 
     def _check(self, name: str, kind: type, valid: Callable[[Any], bool], rule: str) -> None:
         value = getattr(self, name)

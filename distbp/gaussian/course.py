@@ -81,12 +81,7 @@ class Course:
         self._residual = residual
         if options.progress:
             options.progress(Progress(residual, self.iterations, 1))
-        endings = {
-            "converged": residual <= options.tolerance,
-            "iteration limit": self.iterations >= options.max_iterations,
-            "time limit": time.monotonic() > self._deadline,
-        }
-        return next((reason for reason, holds in endings.items() if holds), None)
+        return options.ending(residual, self.iterations, self._deadline)
 
     def end(self, team: Team, reason: str) -> None:
         self._note(team, last=reason != "converged")

@@ -101,12 +101,7 @@ class TrwsEngine(ShardedEngine):
         while True:
             history.append((done := run.done - first, run.bound, run.best, run.latest))
             residual = _residual(history, margin)
-            ending = {
-                "converged": residual <= options.tolerance,
-                "iteration limit": run.done >= options.max_iterations,
-                "time limit": time.monotonic() > run.deadline,
-            }
-            reason = next((reason for reason, holds in ending.items() if holds), None)
+            reason = options.ending(residual, run.done, run.deadline)
             progress = Progress(residual, run.done * self.source.slots, self.source.slots)
             self._watch(progress)
             if reason != "converged":

@@ -32,28 +32,28 @@ class Problem:
         active: np.ndarray | None = None,
     ) -> tuple[float, np.ndarray]:
         """The cost, and each factor's r' W r."""
-        squares, raw = (
-            np.empty(len(self.factors.kind)),
-            np.zeros((self.tangent, 2 * self.tangent + 1)),
-        )
-        given = (
-            states,
-            np.ones(len(squares), bool) if active is None else active,
-            loss,
-            scale,
-            raw,
-            squares,
-            np.empty(0),
-        )
-        return residuals.linearise((0,) * self.dimensions, self.factors, *given), squares
+        return self._linearise(self.factors, states, active, loss, scale, np.empty(0))
 
     def linearised(self, states: np.ndarray, factors: np.ndarray) -> np.ndarray:
         """(factors, tangent, 2 tangent + 1): their whitened Jacobians, then their residuals."""
-        count, shape = len(factors), (self.tangent, 2 * self.tangent + 1)
-        chosen, out = Factors(*(c[factors] for c in self.factors)), np.empty((count, *shape))
-        given = (np.ones(count, bool), 0, 1.0, np.zeros(shape), np.empty(count), out.ravel())
-        residuals.linearise((0,) * self.dimensions, chosen, states, *given)
+        out = np.empty((len(factors), self.tangent, 2 * self.tangent + 1))
+        chosen = Factors(*(column[factors] for column in self.factors))
+        self._linearise(chosen, states, None, 0, 1.0, out.ravel())
         return out
+
+    def _linearise(
+        self,
+        factors: Factors,
+        states: np.ndarray,
+        active: np.ndarray | None,
+        loss: int,
+        scale: float,
+        out: np.ndarray,
+    ) -> tuple[float, np.ndarray]:
+        squares, raw = np.empty(len(factors.kind)), np.zeros((self.tangent, 2 * self.tangent + 1))
+        active = np.ones(len(squares), bool) if active is None else active
+        given = (states, active, loss, scale, raw, squares, out)
+        return residuals.linearise((0,) * self.dimensions, factors, *given), squares
 
     def components(self, chosen: np.ndarray) -> np.ndarray:
         """Each node's component under the `chosen` factors, numbered by lowest node."""
