@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distbp.errors import InputError
+from distbp.errors import InputError, MemoryLimitError
 from distbp.exact import elimination
 from distbp.exact.junction import JunctionTree
 from distbp.exact.layout import Layout
@@ -190,7 +190,11 @@ class Solver:
             raise InputError("trws finds MAP assignments; for marginals use auto, exact or loopy")
         observed, clock = self._observe(evidence), Stopwatch()
         if tree := self._exact(observed, clock):
-            return tree.marginals(factor_beliefs=factor_beliefs)
+            try:
+                return tree.marginals(factor_beliefs=factor_beliefs)
+            except MemoryLimitError:  # factor beliefs may need more than the tree does
+                if self.options.method == "exact":
+                    raise
         with self._sharded(LoopyEngine, clock) as engine:
             engine.source.ask(observed, factor_beliefs, last)
             return engine.marginals(warm)

@@ -36,14 +36,23 @@ def command(
     """Simulate a code's error rates at LEVELS: Eb/N0 in dB, or for bsc flip probabilities."""
     if plot:
         check_output(plot, (".png", ".svg", ".pdf"))
-    with terminal.status("simulating") as show:
+    points: list[simulation.Point] = []
+    try:
+        with terminal.status("simulating") as show:
 
-        def progress(done: int, total: int) -> None:
-            show(f"{done} of {total} levels")
+            def progress(point: simulation.Point) -> None:
+                points.append(point)
+                show(f"{len(points)} of {len(levels)} levels")
 
-        points = ldpc.simulate(ldpc.read(file), levels, progress=progress, **options)
+            ldpc.simulate(ldpc.read(file), levels, progress=progress, **options)
+    finally:  # an interrupt or a failure keeps the finished levels
+        if points:
+            _print(points, as_json)
     if plot:
         simulation.plot(points, options["channel"], plot)
+
+
+def _print(points: list[simulation.Point], as_json: bool) -> None:
     rows = list(map(dataclasses.asdict, points))
     if as_json:
         return terminal.summary({"points": rows}, True)

@@ -1,5 +1,6 @@
 """The junction tree: compiled once, then queried with changing evidence."""
 
+import functools
 import math
 import threading
 from typing import Any, Self
@@ -13,7 +14,7 @@ from distbp.exact.layout import Layout
 from distbp.exact.propagator import Propagator
 from distbp.model.evidence import Evidence, Observations
 from distbp.model.graph import FactorGraph
-from distbp.model.parity import expand
+from distbp.model.parity import MOST_TABULATED, Expanded, expand
 from distbp.options import Options
 from distbp.results import Assignment, Beliefs, Marginals, Report
 from distbp.runtime.stopwatch import Stopwatch
@@ -90,6 +91,10 @@ class JunctionTree:
             return self._engine.collect(self._unary(evidence))
 
     def marginals(self, evidence: Evidence = None, *, factor_beliefs: bool = False) -> Marginals:
+        solved = self._layout.graph
+        if factor_beliefs and isinstance(solved, Expanded) and solved.rebuilt_entries:
+            self._allowed(solved.rebuilt_entries)
+            return self._with_whole_checks.marginals(evidence, factor_beliefs=True)
         with self._lock:
             with self._clock.phase("solve"):
                 extra = int(self._engine.factor_sizes.sum()) if factor_beliefs else 0
@@ -98,7 +103,6 @@ class JunctionTree:
                     values, joints = self._engine.distribute_to_factors(self._task)
                 else:
                     values = self._engine.distribute(self._task)
-            solved = self._layout.graph
             beliefs, groups = Beliefs(solved, values), None
             if factor_beliefs:
                 found = iter(joints)
@@ -162,6 +166,15 @@ class JunctionTree:
             self._engine.collect(unary, extra=int(self._engine.plan.states[ranks].prod()))
             self._engine.distribute(self._task)
             return elimination.with_fixed(self._layout, ids, self._engine.table(clique, ranks))
+
+    @functools.cached_property
+    def _with_whole_checks(self) -> "JunctionTree":
+        """A tree in which each parity check that gets factor beliefs lies within one clique."""
+        with self._clock.phase("order"):
+            graph, own = Expanded(self.graph, MOST_TABULATED), len(self.graph.log_unary)
+            layout = Layout(graph, np.append(self._layout.unary[:own], graph.log_unary[own:]))
+            layout.triangulate(self._options.memory_limit, seed=self._options.seed)
+        return JunctionTree.of(layout, self._options, self._clock)
 
     def _unary(self, evidence: Evidence) -> np.ndarray:
         if evidence is None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import numbers
 from typing import Any, Self
 
 import numpy as np
@@ -30,7 +31,7 @@ _MOST_FRAMES = 2**23  # in one call of the kernel, which counts them in float32
 class Decoded:
     bits: np.ndarray  # (frames, n) uint8
     posterior: np.ndarray  # (frames, n) log-likelihood ratios
-    success: np.ndarray  # (frames,) whether every check holds
+    success: np.ndarray  # (frames,) whether every check holds, with none of its bits undecided
     iterations: np.ndarray
 
     def __repr__(self) -> str:
@@ -63,14 +64,16 @@ class Code:
         """Entries shift an identity right; -1 is zeros. `punctured` lists block columns."""
         from scipy import sparse
 
-        shifts, lifting = integers(base, "shifts"), int(integers(lifting, "the lifting size"))
+        if not isinstance(lifting, numbers.Integral):
+            raise InputError(f"the lifting size must be an integer; got {lifting!r}")
+        shifts, lifting = integers(base, "shifts"), int(lifting)
         if (
             shifts.ndim != 2
             or shifts.min(initial=0) < -1
-            or not 0 < lifting * shifts.size <= MAX_EDGES
+            or not 0 < lifting * max(int((shifts >= 0).sum()), *shifts.shape) <= MAX_EDGES
         ):
             raise InputError(
-                f"need a matrix of shifts from -1 up, and 1 to {MAX_EDGES:,} lifted entries"
+                f"need a matrix of shifts from -1 up, lifted to at most {MAX_EDGES:,} ones and bits"
             )
         (rows, columns), steps = np.nonzero(shifts >= 0), np.arange(lifting)
         turned = (shifts[rows, columns, None] % lifting + steps) % lifting
@@ -93,7 +96,7 @@ class Code:
 
     @property
     def information(self) -> np.ndarray:
-        """Where a codeword carries its message: the first k bits, if the checks allow that."""
+        """Where a codeword carries its message: as a rule, in the first k bits."""
         return self._encoder.positions
 
     @property
@@ -137,9 +140,19 @@ class Code:
                 a.repeat(len(b), axis=0) if len(a) == 1 else a
                 for a, b in ((ratios, wanted), (wanted, ratios))
             )
-        count = len(ratios)
-        algebra, *how = _settings(rule, schedule, normalisation, max_iterations, workers, count > 4)
-        results = (np.empty_like(ratios), np.empty(count, bool), np.empty(count, np.int64))
+        how = (rule, schedule, normalisation, max_iterations, workers)
+        results = self._run(ratios, wanted, *how)
+        if np.count_nonzero(results[1]) < len(ratios):
+            self._retry_saturated(ratios, wanted, results, how)
+        found = ((results[0] < 0).view(np.uint8), *results)
+        single = np.ndim(llr) == 1 and (syndrome is None or np.ndim(syndrome) == 1)
+        return Decoded(*[array[0] if single else array for array in found])
+
+    def _run(self, ratios: np.ndarray, wanted: np.ndarray, *how: Any) -> list[np.ndarray]:
+        """Posteriors, successes and iterations. `how` starts the arguments of `_settings`."""
+        count, workers = len(ratios), how[-1]
+        algebra, *settings = _settings(*how, count > 4)
+        results = [np.empty_like(ratios), np.empty(count, bool), np.empty(count, np.int64)]
         worthwhile = min(count // 16, count * len(self._edges[1]) // _THREAD_WORK)
         threads = min(workers or cores(), worthwhile) if worthwhile else 1
         parts = threads + count // _MOST_FRAMES
@@ -147,12 +160,35 @@ class Code:
         def run(part: int) -> None:
             own = slice(count * part // parts, count * (part + 1) // parts)
             share = decoder.Frames(*[array[own] for array in (ratios, wanted, *results)])
-            decoder.decode(algebra, *self._edges, share, self._lanes(algebra.lanes), *how)
+            decoder.decode(algebra, *self._edges, share, self._lanes(algebra.lanes), *settings)
 
         in_parallel(run, range(parts), threads)
-        found = ((results[0] < 0).view(np.uint8), *results)
-        single = np.ndim(llr) == 1 and (syndrome is None or np.ndim(syndrome) == 1)
-        return Decoded(*[array[0] if single else array for array in found])
+        return results
+
+    def _retry_saturated(
+        self,
+        ratios: np.ndarray,
+        wanted: np.ndarray,
+        results: list[np.ndarray],
+        how: tuple[Any, ...],
+    ) -> None:
+        """Saturated messages cannot overturn large ratios, so scale such failed frames down.
+
+        Min-sum is the same at any scale, and on large ratios sum-product nearly is.
+        """
+        usual = (decoder.MIN_SUM_LIMIT if how[0] == "min-sum" else decoder.LIMIT) / 4
+        failed = np.flatnonzero(~results[1])
+        sizes = np.abs(ratios[failed])
+        sizes[sizes == np.inf] = 0
+        large = 2 * (sizes > usual).sum(axis=1) > (sizes > 0).sum(axis=1)
+        if not len(failed := failed[large]):
+            return
+        factors = np.array([[usual / np.median(row[row > 0])] for row in sizes[large]], np.float32)
+        again = self._run(ratios[failed] * factors, wanted[failed], *how)
+        with np.errstate(over="ignore"):
+            again[0] /= factors
+        for kept, new in zip(results, again, strict=True):
+            kept[failed[again[1]]] = new[again[1]]
 
     def _ratios(self, llr: ArrayLike) -> np.ndarray:
         given = np.array(rectangular(llr, "llr"), copy=None, ndmin=2)

@@ -13,6 +13,8 @@ from distbp.kernels.parity import exclusive_or
 from distbp.kernels.simd import Vector
 from partitioner.jit import inline, int64, kernel, uint64
 
+LIMIT, MIN_SUM_LIMIT = 40.0, 1e4  # of a message
+
 
 class Frames(NamedTuple):
     llr: np.ndarray  # (frames, bits)
@@ -38,7 +40,7 @@ class Lanes(NamedTuple):
 @inline
 def _clip(algebra: Algebra, llr: Vector) -> Vector:
     """So that in float32 the rule neither overflows nor loses small ratios."""
-    limit = 1e4 if algebra.maximising else 40.0
+    limit = MIN_SUM_LIMIT if algebra.maximising else LIMIT
     return simd.minimum(simd.maximum(llr, -limit), limit)
 
 

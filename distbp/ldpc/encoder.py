@@ -1,48 +1,97 @@
 """Systematic encoding for any parity-check matrix (after Richardson and Urbanke, 2001).
 
-A check with one unknown bit solves it; when there is none, the lowest unknown bit is set free.
-Checks that are left over tie some of the free bits, by dense elimination.
+Most checks each solve one bit from earlier ones. The *spare* checks that are left over tie some of
+the remaining *free* bits, by dense elimination.
 """
 
-import functools
-import operator
-from typing import Any
+import heapq
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from distbp.errors import InputError
 from distbp.model import flat
-from partitioner.jit import kernel
+from partitioner.jit import kernel, uint64
+
+# Spare checks times free bits: up to which the message stays in the first bits, and at most.
+_IN_ORDER, _MOST_DENSE = 2**26, 2**31
+
+
+class _Order(NamedTuple):
+    steps: list[tuple[int, int]]  # a bit and the check that solves it
+    spare: list[int]
 
 
 class Encoder:
     def __init__(self, matrix: Any) -> None:
-        rows = [row.tolist() for row in np.split(matrix.indices, matrix.indptr[1:-1])]
-        free, steps, spare = _peel(rows, matrix.tocsc())
-        tied = _tie(free, steps, spare)
         self.length = matrix.shape[1]
-        self.positions = np.setdiff1d(free, [target for target, _ in tied]).astype(np.int64)
-        targets, sources = [t for t, _ in (*tied, *steps)], [s for _, s in (*tied, *steps)]
-        joined = np.concatenate([np.empty(0), *sources]).astype(np.uint32)
-        self._steps = (np.array(targets, np.uint32), flat.starts([*map(len, sources)]), joined)
+        rows, columns = _lists(matrix), _lists(matrix.tocsc())
+        order = _forwards(rows, columns)
+        if self._dense(order) > _IN_ORDER:
+            order = min(order, _backwards(rows, columns), key=self._dense)
+        if self._dense(order) > _MOST_DENSE:
+            raise InputError(
+                f"too large to encode: {len(order.spare):,} checks on "
+                f"{self.length - len(order.steps):,} bits need dense elimination, "
+                "and their product may be up to 2^31"
+            )
+        targets, checks = np.array(order.steps, np.uint32).reshape(-1, 2).T.copy()
+        solving = matrix[checks]
+        self._steps = (targets, flat.starts(np.diff(solving.indptr)), solving.indices.astype("u4"))
+        self._free = np.delete(np.arange(self.length), targets)
+        self._ties, self._tied = self._tie(matrix[order.spare])
+        self._carrying = np.delete(np.arange(len(self._free)), self._tied)
+        self.positions = self._free[self._carrying]
+        self.positions.flags.writeable = False
 
     def encode(self, messages: np.ndarray) -> np.ndarray:
         """(frames, k) bits to (frames, n)."""
+        if len(self._tied):
+            free = np.zeros((len(messages), 64 * self._ties.shape[1]), np.uint8)
+            free[:, self._carrying] = messages
+            packed = np.packbits(free, axis=1, bitorder="little")
+            _settle(self._ties, self._tied, packed.view(np.uint64))
+            messages = np.unpackbits(packed, axis=1, count=len(self._free), bitorder="little")
         packed = np.packbits(messages, axis=0)
         words = np.zeros((self.length, -(-len(packed) // 8) * 8), np.uint8)
-        words[self.positions, : len(packed)] = packed.T
+        words[self._free, : len(packed)] = packed.T
         _solve(*self._steps, words.view(np.uint64))
         return np.unpackbits(np.ascontiguousarray(words.T), axis=0, count=len(messages))
 
+    def _dense(self, order: _Order) -> int:
+        return len(order.spare) * (self.length - len(order.steps))
 
-def _peel(rows: list[list[int]], columns: Any) -> tuple[list[int], list[Any], list[list[int]]]:
-    """The free bits; (bit, the bits whose sum it is) in order; the checks that solved nothing."""
-    checks_of = [part.tolist() for part in np.split(columns.indices, columns.indptr[1:-1])]
-    unknown, known, used = list(map(len, rows)), [False] * columns.shape[1], set()
-    free, steps, ready = [], [], [check for check, count in enumerate(unknown) if count == 1]
+    def _tie(self, spare: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Independent sums of free bits that must be zero, packed; and their last bits, rising."""
+        ties = np.zeros((spare.shape[0], -(-len(self._free) // 64)), np.uint64)
+        if not ties.size:
+            return ties, np.empty(0, np.int64)
+        for first in range(0, len(ties), 64):
+            block, uses = spare[first : first + 64].tocoo(), np.zeros(self.length, np.uint64)
+            np.bitwise_or.at(uses, block.col, np.uint64(1) << block.row.astype(np.uint64))
+            _substitute(*self._steps, uses)
+            uses = uses[self._free]
+            for lane, tie in enumerate(ties[first : first + 64].view(np.uint8)):
+                packed = np.packbits(uses & np.uint64(1 << lane) != 0, bitorder="little")
+                tie[: len(packed)] = packed
+        pivots = np.empty(len(ties), np.int64)
+        _eliminate(ties, pivots)
+        kept = np.argsort(pivots)[np.count_nonzero(pivots < 0) :]
+        return ties[kept], pivots[kept]
+
+
+def _lists(matrix: Any) -> list[list[int]]:
+    return [part.tolist() for part in np.split(matrix.indices, matrix.indptr[1:-1])]
+
+
+def _forwards(rows: list[list[int]], columns: list[list[int]]) -> _Order:
+    """A check with one unknown bit solves it. If there is none, the lowest unknown bit is free."""
+    unknown, known, steps = list(map(len, rows)), [False] * len(columns), []
+    ready = [check for check, count in enumerate(unknown) if count == 1]
 
     def settle(bit: int) -> None:
         known[bit] = True
-        for check in checks_of[bit]:
+        for check in columns[bit]:
             unknown[check] -= 1
             if unknown[check] == 1:
                 ready.append(check)
@@ -50,43 +99,87 @@ def _peel(rows: list[list[int]], columns: Any) -> tuple[list[int], list[Any], li
     for lowest in range(len(known)):
         while ready:
             if unknown[check := ready.pop()] == 1:
-                bit = next(bit for bit in rows[check] if not known[bit])
-                steps.append((bit, [other for other in rows[check] if other != bit]))
-                used.add(check)
-                settle(bit)
+                steps.append((next(bit for bit in rows[check] if not known[bit]), check))
+                settle(steps[-1][0])
         if not known[lowest]:
-            free.append(lowest)
             settle(lowest)
-    return free, steps, [row for check, row in enumerate(rows) if check not in used]
+    used = {check for _, check in steps}
+    return _Order(steps, [check for check, row in enumerate(rows) if row and check not in used])
 
 
-def _tie(free: list[int], steps: list[Any], spare: list[list[int]]) -> list[Any]:
-    """Steps for the free bits that the spare checks determine. Sets of free bits are integers."""
-    if not spare:
-        return []
-    sums = {bit: 1 << number for number, bit in enumerate(free)}
-    for bit, sources in steps:
-        sums[bit] = functools.reduce(operator.xor, map(sums.__getitem__, sources), 0)
-    pivots: dict[int, int] = {}
-    for row in spare:
-        equation = functools.reduce(operator.xor, map(sums.__getitem__, row), 0)
-        while equation.bit_length() in pivots:
-            equation ^= pivots[equation.bit_length()]
-        if equation:  # otherwise the check depends on the others
-            pivots[equation.bit_length()] = equation
-    tied, bits = [], np.array(free)
-    for length in sorted(pivots):
-        data = np.frombuffer(pivots[length].to_bytes(length // 8 + 1, "little"), np.uint8)
-        members = bits[np.flatnonzero(np.unpackbits(data, bitorder="little"))]
-        tied.append((members[-1], members[:-1]))
-    return tied
+def _backwards(rows: list[list[int]], columns: list[list[int]]) -> _Order:
+    """The bit in the fewest open checks is solved last, by one of them. The others are spare."""
+    degree, is_open, order = list(map(len, columns)), [True] * len(rows), _Order([], [])
+    waiting = [(count, -bit) for bit, count in enumerate(degree)]
+    heapq.heapify(waiting)
+    while waiting:
+        bit = -heapq.heappop(waiting)[1]
+        if not degree[bit]:
+            continue
+        own = [check for check in columns[bit] if is_open[check]]
+        order.steps.append((bit, own[0]))
+        order.spare.extend(own[1:])
+        for check in own:
+            is_open[check] = False
+            for other in rows[check]:
+                degree[other] -= 1
+                if degree[other]:
+                    heapq.heappush(waiting, (degree[other], -other))
+    order.steps.reverse()
+    return order
 
 
 @kernel
-def _solve(targets: np.ndarray, starts: np.ndarray, sources: np.ndarray, words: np.ndarray) -> None:
+def _solve(targets: np.ndarray, starts: np.ndarray, bits: np.ndarray, words: np.ndarray) -> None:
+    """Each target is zero at first, so it becomes the sum of its whole check."""
     for step in range(len(targets)):
         for column in range(words.shape[1]):
-            word = np.uint64(0)
-            for source in sources[starts[step] : starts[step + 1]]:
-                word ^= words[source, column]
+            word = uint64(0)
+            for bit in bits[starts[step] : starts[step + 1]]:
+                word ^= words[bit, column]
             words[targets[step], column] = word
+
+
+@kernel
+def _substitute(
+    targets: np.ndarray, starts: np.ndarray, bits: np.ndarray, uses: np.ndarray
+) -> None:
+    """In 64 sums at once, replace each solved bit by the others of its check."""
+    for step in range(len(targets) - 1, -1, -1):
+        word = uses[targets[step]]
+        for bit in bits[starts[step] : starts[step + 1]]:
+            uses[bit] ^= word
+
+
+@kernel
+def _eliminate(ties: np.ndarray, pivots: np.ndarray) -> None:
+    """To echelon form. A pivot is its row's highest bit, or -1 if the row depends on others."""
+    for first in range(0, len(ties), 16):  # rows that stay in the cache together
+        last = min(first + 16, len(ties))
+        for other in range(last):
+            source = ties[other]
+            if other >= first:
+                pivot = 64 * len(source) - 1
+                while pivot >= 0 and not source[pivot >> 6] >> uint64(pivot & 63):
+                    pivot -= 1 if source[pivot >> 6] else 64
+                pivots[other] = pivot
+            pivot = pivots[other]
+            for number in range(max(first, other + 1), last if pivot >= 0 else 0):
+                row = ties[number]
+                if row[pivot >> 6] >> uint64(pivot & 63) & uint64(1):
+                    for word in range((pivot >> 6) + 1):
+                        row[uint64(word)] ^= source[uint64(word)]
+
+
+@kernel
+def _settle(ties: np.ndarray, pivots: np.ndarray, frames: np.ndarray) -> None:
+    """Set each frame's pivot bits, zero at first, so that its ties hold."""
+    for number in range(len(ties)):
+        tie, pivot = ties[number], pivots[number]
+        for row in range(len(frames)):
+            frame, odd = frames[row], uint64(0)
+            for word in range((pivot >> 6) + 1):
+                odd ^= tie[uint64(word)] & frame[uint64(word)]
+            for level in range(6):
+                odd ^= odd >> uint64(1 << level)
+            frame[pivot >> 6] |= (odd & uint64(1)) << uint64(pivot & 63)

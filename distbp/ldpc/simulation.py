@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,22 +47,26 @@ def simulate(
     shards: int | None = None,
     workers: int | None = None,
     address: str | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Callable[[Point], None] | None = None,
     **decoding: Any,
 ) -> list[Point]:
     """For each level, send frames until `errors` have failed. `decoding` goes to `Code.decode`.
 
-    With `shards`, that many batches at a time run as Ray tasks.
+    With `shards`, that many batches at a time run as Ray tasks. `progress` gets each new point.
     """
     Options(seed=seed, shards=shards, workers=workers, address=address)
     choose("channel", channel, CHANNELS)
     listed, (low, high) = finite(levels, "the levels").ravel().tolist(), _RANGES[channel]
     if not all(low <= level <= high for level in listed):
         raise InputError(f"for {channel} a level is the {CHANNELS[channel]}, from {low} to {high}")
-    if not (errors >= 1 and 1 <= max_frames < 2**62):
+    counted = isinstance(errors, numbers.Real) and isinstance(max_frames, numbers.Real)
+    if not (counted and errors >= 1 and 1 <= max_frames < 2**62):
         raise InputError(f"errors and max_frames must be positive; got {errors} and {max_frames}")
     if not code.k:
-        raise InputError("this code carries no information: its checks determine every bit")
+        raise InputError(
+            f"this code carries no information: its {code.checks:,} checks determine all "
+            f"{code.n:,} bits. Is the matrix transposed?"
+        )
     code.decode(np.ones(code.n), **decoding)  # refuses bad arguments before Ray starts
     size, width, most = (
         max(64, _BATCH_BITS // code.n),
@@ -83,7 +88,7 @@ def simulate(
                 counts += found * (counts[1] < errors)  # batches past the goal do not count
         points.append(_point(level, code.k, *counts.tolist()))
         if progress:
-            progress(len(points), len(listed))
+            progress(points[-1])
     return points
 
 

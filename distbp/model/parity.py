@@ -36,13 +36,19 @@ def split(checks: FactorGroup, first: int) -> tuple[list[FactorGroup], np.ndarra
 
 
 class Expanded(FactorGraph):
-    """A graph with its checks split. Hidden bits and inner checks come after all that it had."""
+    """A graph with its checks split. Hidden bits and inner checks come after all that it had.
 
-    def __init__(self, graph: FactorGraph) -> None:
+    Checks up to the degree `whole` become tables instead.
+    """
+
+    def __init__(self, graph: FactorGraph, whole: int = 3) -> None:
         vars(self).update(vars(graph.snapshot()))
-        self._original, origins = graph, [np.arange(graph.num_variables)]
+        self._original, self._whole, origins = graph, whole, [np.arange(graph.num_variables)]
         for number, group in enumerate(graph.groups):
-            if group.kind is Parity:
+            if group.kind is Parity and group.arity <= whole:
+                logs = tables(group.parameters, group.arity)
+                self.groups[number] = FactorGroup(group.scopes, LogTable, logs)
+            elif group.kind is Parity:
                 (sums, self.groups[number]), origin = split(group, self.num_variables)
                 self.add_variables(len(origin), 2)
                 self.groups.append(sums)
@@ -52,6 +58,15 @@ class Expanded(FactorGraph):
     @property
     def original(self) -> FactorGraph:
         return self._original
+
+    @property
+    def rebuilt_entries(self) -> int:
+        """How many entries of factor beliefs would be pieced together from split checks."""
+        return sum(
+            len(group) << group.arity
+            for group in self._original.groups
+            if group.kind is Parity and self._whole < group.arity <= MOST_TABULATED
+        )
 
     def refresh(self) -> None:
         """Take over the original's unaries."""
@@ -66,7 +81,9 @@ class Expanded(FactorGraph):
         groups = self._original.groups
         inner = iter(joints[len(groups) :])
         return [
-            _joined(group, next(inner), joint) if group.kind is Parity else joint
+            _joined(group, next(inner), joint)
+            if group.kind is Parity and group.arity > self._whole
+            else joint
             for group, joint in zip(groups, joints, strict=False)
         ]
 
@@ -81,9 +98,10 @@ def expand(graph: FactorGraph) -> FactorGraph:
 
 
 def _joined(checks: FactorGroup, sums: np.ndarray, roots: np.ndarray) -> np.ndarray | None:
-    """b(x) = b(root) times each inner check's b(a, b | a + b)."""
-    if checks.arity <= 3:
-        return roots
+    """b(x) = b(root) times each inner check's b(a, b | a + b).
+
+    This holds for loopy beliefs, but not for exact marginals if the bits are linked elsewhere too.
+    """
     if checks.arity > MOST_TABULATED:
         return None
     sums = sums.reshape(len(checks), checks.arity - 3, 2, 2, 2)

@@ -3,9 +3,11 @@ import json
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import distbp
 from distbp import ldpc
+from distbp.ldpc import encoder, simulation
 
 HAMMING = np.array([[1, 1, 0, 1, 1, 0, 0], [1, 0, 1, 1, 0, 1, 0], [0, 1, 1, 1, 0, 0, 1]])
 WORDS = np.indices([2] * 7).reshape(7, -1).T
@@ -34,8 +36,10 @@ def test_one_check_gives_the_exact_posteriors(rule, schedule):
     np.testing.assert_allclose(found.posterior, np.transpose(expected), atol=2e-5)
 
 
+@pytest.mark.parametrize("in_order", [2**26, -1])
 @pytest.mark.parametrize("seed", range(6))
-def test_encoding_spans_the_code_of_any_matrix(seed):
+def test_encoding_spans_the_code_of_any_matrix(seed, in_order, monkeypatch):
+    monkeypatch.setattr(encoder, "_IN_ORDER", in_order)
     matrix = (np.random.default_rng(seed).random((4, 7)) < 0.5).astype(int)
     matrix = np.vstack((matrix, matrix[0] ^ matrix[1], np.zeros(7, int)))  # rank-deficient
     code = ldpc.Code(matrix)
@@ -60,6 +64,78 @@ def test_erasures_and_infinite_ratios(rule):
         2000,
         False,
     )
+
+
+def regular(bits, random):
+    """Three ones in a column and six in a row, less those that coincide."""
+    places = (random.permutation(3 * bits) // 6, np.arange(3 * bits) // 3)
+    return sparse.csr_array((np.ones(3 * bits, bool), places))
+
+
+def pivot_columns(matrix):
+    """By plain elimination, from the last column to the first."""
+    rest, pivots = matrix.astype(bool), []
+    for column in reversed(range(matrix.shape[1])):
+        if len(rows := np.flatnonzero(rest[:, column])):
+            rest[rows] ^= rest[rows[0]].copy()
+            pivots.append(column)
+    return pivots
+
+
+@pytest.mark.parametrize("in_order", [2**26, -1])
+@pytest.mark.parametrize("seed", range(8))
+def test_encoding_with_many_spare_checks(seed, in_order, monkeypatch):
+    monkeypatch.setattr(encoder, "_IN_ORDER", in_order)
+    random = np.random.default_rng(seed)
+    matrix = (
+        regular(900, random).toarray() if seed % 2 else random.random((150, 100 + 46 * seed)) < 0.1
+    )
+    matrix = np.vstack((matrix[:40] ^ matrix[40:80], matrix, matrix[:3]))
+    code, pivots = ldpc.Code(matrix), pivot_columns(matrix)
+    assert code.k == code.n - len(pivots)
+    if in_order > 0:
+        assert code.information.tolist() == np.delete(np.arange(code.n), pivots).tolist()
+    messages = random.integers(2, size=(70, code.k))
+    words = code.encode(messages)
+    assert not (words @ matrix.T.astype(int) % 2).any()
+    assert (words[:, code.information] == messages).all()
+
+
+def test_long_codes_encode_wherever_their_parity_bits_stand():
+    random, checks = np.random.default_rng(0), 20_000
+    stairs = sparse.eye_array(checks) + sparse.eye_array(checks, k=-1)
+    matrix = sparse.hstack((stairs, regular(2 * checks, random)), "csr")
+    code = ldpc.Code(sparse.vstack((matrix, matrix[[5]])))
+    assert code.k == 2 * checks
+    assert not code.syndrome(code.encode(random.integers(2, size=(3, code.k)))).any()
+    assert ldpc.Code.quasi_cyclic(np.eye(1000, 2000, dtype=int) - 1, 128).n == 256_000
+    with pytest.raises(distbp.InputError, match="too large to encode"):
+        ldpc.Code.quasi_cyclic([[0, 1], [0, 1]], 50_000).encode([0])
+
+
+@pytest.mark.parametrize("rule", ["sum-product", "min-sum"])
+@pytest.mark.parametrize("size", [np.int8(127), np.int16(32767), 1e30])
+def test_large_ratios_are_still_corrected(rule, size):
+    random = np.random.default_rng(0)
+    code = ldpc.Code(regular(900, random))
+    words = code.encode(random.integers(2, size=(30, code.k)))
+    llr = np.where(words ^ (random.random(words.shape) < 0.005), -size, size)
+    found = code.decode(llr, rule)
+    assert found.success.all()
+    assert (found.bits == words).all()
+    assert ldpc.Code([[1, 1]]).decode([np.inf, -size], rule).bits.tolist() == [0, 0]
+
+
+def test_an_interrupt_keeps_the_finished_levels(command, tmp_path, monkeypatch):
+    def batch(code, channel, level, *_):
+        if level > 1:
+            raise KeyboardInterrupt
+        return np.array([1000, 100, 100])
+
+    monkeypatch.setattr(simulation, "_batch", batch)
+    (tmp_path / "a.alist").write_text(ALIST)
+    status, printed, _ = command("ldpc", tmp_path / "a.alist", 0, 1, 2, "--json")
+    assert (status, [point["level"] for point in json.loads(printed)["points"]]) == (1, [0, 1])
 
 
 def test_files_and_the_command(command, tmp_path):

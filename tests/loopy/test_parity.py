@@ -56,6 +56,35 @@ def test_exact_queries_see_no_hidden_bits(tmp_path):
         np.testing.assert_allclose(distbp.marginals(copy).beliefs, oracles.marginals(joint))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_exact_beliefs_of_checks_whose_bits_are_linked_elsewhere(seed):
+    random = np.random.default_rng(seed)
+    scopes = [tuple(random.permutation(18)[:d]) for d in (4, 5, 7, 3, 17, 9, 4)]
+    model, graph = checks(random, scopes, 18)
+    model.unaries[2][0] = model.unaries[5][1] = -np.inf
+    joint, tree = model.joint(), distbp.JunctionTree(graph, {2: 1})
+    for result in (
+        distbp.marginals(graph, {2: 1, 5: 0}, factor_beliefs=True),
+        tree.marginals({5: 0}, factor_beliefs=True),
+    ):
+        assert result.report.exact
+        assert result.log_z == pytest.approx(logsumexp(joint))
+        for scope, belief in zip(scopes, result.factor_beliefs, strict=True):
+            if len(scope) > 16:
+                assert belief is None
+            else:
+                np.testing.assert_allclose(belief[0], oracles.marginal(joint, scope), atol=1e-12)
+
+
+def test_auto_turns_loopy_if_whole_checks_do_not_fit():
+    model, graph = checks(np.random.default_rng(0), [tuple(range(14))], 14)
+    asked = {"factor_beliefs": True, "memory_limit": 50_000}
+    belief = distbp.marginals(graph, **asked).factor_beliefs[0][0]
+    np.testing.assert_allclose(belief, oracles.marginal(model.joint(), range(14)), atol=1e-7)
+    with pytest.raises(distbp.MemoryLimitError):
+        distbp.marginals(graph, method="exact", **asked)
+
+
 def test_loopy_checks_reach_the_decoder_s_fixed_point():
     random = np.random.default_rng(1)
     scopes = np.array([random.permutation(60)[:6] for _ in range(20)])
