@@ -64,7 +64,7 @@ def _search(
 
 
 @inline
-def _root(parent: np.ndarray, node: int) -> int:
+def root_of(parent: np.ndarray, node: int) -> int:
     while parent[uint64(node)] != node:
         parent[uint64(node)] = parent[uint64(parent[uint64(node)])]
         node = int64(parent[uint64(node)])
@@ -74,7 +74,7 @@ def _root(parent: np.ndarray, node: int) -> int:
 @inline
 def unite(parent: np.ndarray, a: int, b: int) -> None:
     """Join two sets of a forest in which each node points to itself or to a later one."""
-    a, b = _root(parent, a), _root(parent, b)
+    a, b = root_of(parent, a), root_of(parent, b)
     parent[uint64(min(a, b))] = max(a, b)
 
 

@@ -1,11 +1,13 @@
 """What the weights of a matrix's rows say about it."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from partitioner.jit import int64, kernel, uint64
-from partitioner.traversal import unite
+from partitioner.traversal import root_of, sort_by, unite
 
 _STIFF = 1000  # a row with this many times the coupling of the light ones has a stiff link
 
@@ -13,7 +15,8 @@ _STIFF = 1000  # a row with this many times the coupling of the light ones has a
 class Balance:
     def __init__(self, matrix: Any) -> None:
         self._matrix, (self._diagonal, self._coupling) = matrix, np.empty((2, matrix.shape[0]))
-        _weigh(matrix.indptr, matrix.indices, matrix.data, self._diagonal, self._coupling)
+        rows = (matrix.indptr, matrix.indices, matrix.data)
+        self._weakest = _weigh(*rows, self._diagonal, self._coupling)
 
     def dominant(self) -> bool:
         """Definite at a glance: no row outweighs its diagonal, and each component has slack."""
@@ -29,13 +32,27 @@ class Balance:
 
         Across a stiff link, a residual that is small beside the whole norm can hide a large error.
         """
-        sample = self._coupling[:: 1 + len(side) // 9973]
-        limit = _STIFF * np.quantile(sample[sample > 0], 0.1) if sample.any() else np.inf
-        if self._coupling.max() <= limit:
+        if self._coupling.max() <= (limit := _STIFF * self._light):
             return 1.0
         side = side / np.abs(side).max()
         light = side * np.minimum(limit / 100 / self._diagonal, 1)
         return max(float(np.linalg.norm(light) / np.linalg.norm(side)), 1e-100)
+
+    @functools.cached_property
+    def _light(self) -> float:
+        """The coupling of the light rows or, if less, the weakest hold on a stiff cluster."""
+        if self._coupling.max() <= _STIFF * self._weakest:
+            return math.inf
+        sample = self._coupling[:: 1 + len(self._coupling) // 9973]
+        light = np.quantile(sample[sample > 0], 0.1) if sample.any() else math.inf
+        links = self._matrix.tocoo()
+        upper = (links.row < links.col) & (links.data != 0)
+        weights = np.abs(links.data[upper])
+        falling = (1024 - np.frexp(weights)[1]).astype(np.uint32)
+        edges = sort_by(falling, links.row[upper], links.col[upper], weights)
+        slack = np.maximum(self._diagonal - self._coupling, 0)
+        parent = np.arange(len(slack), dtype=np.uint32)
+        return float(min(light, _weakest_hold(*edges, self._diagonal.copy(), slack, parent)))
 
 
 @kernel
@@ -45,14 +62,40 @@ def _weigh(
     values: np.ndarray,
     diagonal: np.ndarray,
     coupling: np.ndarray,
-) -> None:
-    """Each row's diagonal entry, and the summed sizes of its others."""
+) -> float:
+    """Each row's diagonal entry, and the summed sizes of its others. Returns the weakest link."""
+    weakest = math.inf
     for row in range(len(diagonal)):
         own = others = 0.0
         for entry in range(starts[row], starts[row + 1]):
             value, on = values[uint64(entry)], columns[uint64(entry)] == row
             own, others = own + value * on, others + abs(value) * (not on)
+            weakest = min(weakest, math.inf if on or value == 0 else abs(value))
         diagonal[row], coupling[row] = own, others
+    return weakest
+
+
+@kernel
+def _weakest_hold(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    heaviest: np.ndarray,
+    slack: np.ndarray,
+    parent: np.ndarray,
+) -> float:
+    """Merge clusters along falling weights. Two are held together by the link and their slack."""
+    weakest = math.inf
+    for link in range(len(weights)):
+        a, b = root_of(parent, int64(rows[link])), root_of(parent, int64(columns[link]))
+        if a == b:
+            continue
+        hold = weights[link] + min(slack[a], slack[b])
+        if _STIFF * hold < min(heaviest[a], heaviest[b]):
+            weakest = min(weakest, hold)
+        unite(parent, a, b)
+        heaviest[max(a, b)], slack[max(a, b)] = max(heaviest[a], heaviest[b]), slack[a] + slack[b]
+    return weakest
 
 
 @kernel

@@ -11,6 +11,8 @@ from distbp.gaussian import kalman_kernels as kernels
 from distbp.gaussian.graph import symmetric
 from distbp.model.arrays import finite, real
 
+_NARROWING = 1e10  # of a deviation, from which rounding may show in the answer
+
 
 class Estimates(NamedTuple):
     means: np.ndarray  # (steps, size)
@@ -22,7 +24,7 @@ class StateSpace:
     """x(t + 1) = transition x(t) + noise and y(t) = observation x(t) + noise.
 
     `mean` and `covariance` are the prior of the first state. Observations are (steps, outputs),
-    with NaN where one is missing.
+    with NaN or a mask where one is missing.
     """
 
     transition: ArrayLike
@@ -42,6 +44,8 @@ class StateSpace:
 
     def _estimate(self, observations: ArrayLike, smoothing: bool) -> Estimates:
         mean, y = finite(self.mean, "the mean").ravel(), real(observations, "the observations")
+        if isinstance(observations, np.ma.MaskedArray):
+            y[np.ma.getmaskarray(observations)] = np.nan
         sensor = np.atleast_2d(finite(self.observation, "the observation matrix"))
         size, outputs = len(mean), len(sensor)
         y = y[:, None] if y.ndim == 1 else y
@@ -58,23 +62,74 @@ class StateSpace:
         exact = not sensing.any(axis=1).all()
         step = self._square("transition", size).copy()
         chain = kernels.Chain(step, sensor.copy(), np.array(roots), sensing.copy(), exact)
-        side = 2 * size + outputs
-        work = kernels.Work(np.empty((side, side)), *map(np.zeros, (side, side, outputs, size)))
-        means, found = np.tile(mean, (len(y), 1)), np.empty((len(y), size, size))
-        links = np.empty((len(y) * smoothing, 2 * size + 1, size))
-        if (failed := kernels.forward(chain, work, y, means, found, links)) >= 0:
-            raise InputError(f"observation {failed} has no noise, and contradicts what is certain")
-        if smoothing:
-            kernels.backward(work, means, found, links, np.eye(size + 1, size))
-        del links
-        with np.errstate(all="ignore"):
-            covariances = found.swapaxes(1, 2) @ found
-        if not (np.isfinite(means).all() and np.isfinite(covariances).all()):
-            raise InputError("the states or their covariances grow past the range of a float")
-        return Estimates(means, covariances)
+        found, narrowing, used_all = _pass(chain, y, mean, smoothing)
+        if narrowing > _NARROWING:
+            # Beside such variances a nudge to the prior changes nothing but the rounding.
+            nudged = chain._replace(roots=chain.roots * [[[1 + 1e-9 / 3]], [[1]]])
+            if not (used_all and _agree(found, _pass(nudged, y, mean, smoothing)[0])):
+                raise InputError(
+                    "a state's variance gets too wide, beside what is observed, for the precision "
+                    "of a float; narrow the prior"
+                )
+        return found
 
     def _square(self, name: str, size: int) -> np.ndarray:
         return finite(np.atleast_2d(getattr(self, name)), name, (1, size, size))[0]
+
+
+def _pass(
+    chain: kernels.Chain, y: np.ndarray, mean: np.ndarray, smoothing: bool
+) -> tuple[Estimates, float, bool]:
+    """Also the largest ratio of a state's deviation to an observation's, in the latter's units,
+    and whether no observation was skipped as known already.
+    """
+    size, outputs = len(mean), y.shape[1]
+    side = 2 * size + outputs
+    vectors = map(np.zeros, (side, side, outputs, outputs, size, size))
+    work, informative = kernels.Work(np.empty((side, side)), *vectors), np.zeros(y.shape, bool)
+    means, roots = np.empty((len(y), size)), np.empty((len(y), size, size))
+    links = np.empty((len(y) * smoothing, 2 * size + 1, size))
+
+    def forward(chain: kernels.Chain, y: np.ndarray, mean: np.ndarray, links: np.ndarray) -> int:
+        means[0] = mean
+        return int(kernels.forward(chain, work, y, informative, means, roots, links))
+
+    failed = forward(chain, y, mean, links)
+    if chain.exact and not (informative | np.isnan(y)).all():
+        for narrower in _narrower(chain):
+            forward(narrower, 0 * y, 0 * mean, links[:0])
+        failed = forward(chain, y, mean, links)
+    if failed >= 0:
+        raise InputError(
+            f"observation {failed} has no noise, and contradicts what is certain "
+            "to working precision"
+        )
+    if smoothing:
+        kernels.backward(work, means, roots, links, np.eye(size + 1, size))
+    del links
+    with np.errstate(all="ignore"):
+        covariances = roots.swapaxes(1, 2) @ roots
+        narrowing = float((np.abs(chain.observation) @ work.widest / work.narrowest).max())
+    if not (np.isfinite(means).all() and np.isfinite(covariances).all()):
+        raise InputError("the states or their covariances grow past the range of a float")
+    return Estimates(means, covariances), narrowing, bool((informative | np.isnan(y)).all())
+
+
+def _agree(a: Estimates, b: Estimates) -> bool:
+    """To a thousandth of a deviation."""
+    deviations = [np.sqrt(np.einsum("tii->ti", found.covariances)) for found in (a, b)]
+    allowed = 1e-3 * deviations[0] + 1e-7 * np.abs(a.means).max(axis=0)
+    return bool((np.abs(a.means - b.means) + np.abs(np.subtract(*deviations)) <= allowed).all())
+
+
+def _narrower(chain: kernels.Chain) -> list[kernels.Chain]:
+    """With only the sensors' noise; with one step's too; with all but the prior.
+
+    What has spread in one of these has it in the chain, where a wide variance may hide it.
+    """
+    known = chain._replace(roots=chain.roots * [[[0.0]], [[1.0]]])
+    forgetful = known._replace(transition=0 * chain.transition)
+    return [forgetful._replace(roots=0 * chain.roots), forgetful, known]
 
 
 def _root(covariance: np.ndarray) -> np.ndarray:

@@ -33,7 +33,9 @@ class Work(NamedTuple):
     dots: np.ndarray
     errors: np.ndarray  # by row: what is left of y - H F m; then the new mean; then E e
     floors: np.ndarray  # (outputs,)
+    narrowest: np.ndarray  # (outputs,) the least spread that each observation has had
     widest: np.ndarray  # (size,) the largest deviation that each component has had
+    largest: np.ndarray  # (size,) and the largest mean
 
 
 @inline
@@ -102,29 +104,47 @@ def _lay_out(chain: Chain, work: Work, step: int, y: np.ndarray, roots: np.ndarr
 
 @kernel
 def forward(
-    chain: Chain, work: Work, y: np.ndarray, means: np.ndarray, roots: np.ndarray, links: np.ndarray
+    chain: Chain,
+    work: Work,
+    y: np.ndarray,
+    informative: np.ndarray,
+    means: np.ndarray,
+    roots: np.ndarray,
+    links: np.ndarray,
 ) -> int:
     """From the prior in means[0], fill in m and L'. Returns a step that is impossible, or -1.
 
+    `informative` flags the observations that are known to have spread, and gains those found to.
     `links`, unless empty, gets the rows A', B' and E e of each step.
     """
     a, errors, size, outputs = work.array, work.errors, means.shape[1], y.shape[1]
     columns, rows = len(a), len(a) if len(links) else outputs + size
+    work.widest[:], work.largest[:], boldest = 0.0, 0.0, 0.0
+    work.narrowest[:] = math.inf
     for step in range(len(y)):
         for i in range(size):
             predicted = _dot(chain.transition[i], means[step - 1]) if step else means[0, i]
             errors[outputs + i], errors[outputs + size + i] = predicted, 0.0
+            work.largest[i] = max(work.largest[i], abs(predicted))
         _lay_out(chain, work, step, y[step], roots)
         used = 0
         for k in range(outputs):
-            if _reflect(work, k, used, rows, columns) > work.floors[k]:
-                e = errors[k] / a[used, k]
+            spread = _reflect(work, k, used, rows, columns)
+            if spread > (0.0 if informative[step, k] else work.floors[k]):
+                e, informative[step, k] = errors[k] / a[used, k], True
+                work.narrowest[k] = min(work.narrowest[k], spread)
+                boldest = min(max(boldest, abs(e)), 1.0)
                 for r in range(k + 1, rows):
                     errors[r] += a[used, r] * (e if r >= outputs else -e)
                 for r in range(k + 1, outputs):
                     work.floors[r] += abs(a[used, r] / a[used, k]) * work.floors[k]
                 used += 1
-            elif abs(errors[k]) > 1e6 * work.floors[k]:
+                continue
+            # Rounding in the roots reaches the means only through e.
+            allowed = 1e6 * work.floors[k] * boldest
+            for i in range(size):
+                allowed += 1e4 * _ROUNDING * abs(chain.observation[k, i]) * work.largest[i]
+            if abs(errors[k]) > allowed:
                 return step
         for r in range(outputs, rows):
             _reflect(work, r, used + r - outputs, rows, columns)

@@ -196,12 +196,17 @@ def _gradients(team: Team, correct: Callable[[Any], list[np.ndarray]], course: C
         while True:
             squares, products, sides = zip(*team.tell("smooth", step), strict=True)
             step *= _STEP_WEIGHT * (sum(products) > 0)
-            if course.review(team, math.sqrt(sum(squares)), step):
+            # The coarse step alone says nothing of how far the means still have to move.
+            if (before < math.inf or not step) and course.review(
+                team, math.sqrt(sum(squares)), step
+            ):
                 break
             keep, before = sum(products) / before, sum(products)
             course.iterations += 1
             given = [(found, keep) for found in correct(sides)]
             slopes, curvatures = zip(*team.round_each("direct", given), strict=True)
+            if sum(curvatures) == 0 == sum(slopes):  # the coarse problem was the whole problem
+                break
             if not sum(curvatures) > 0:
                 raise NotPositiveDefiniteError(_INDEFINITE)
             step = sum(slopes) / sum(curvatures)

@@ -1,5 +1,6 @@
 """Filtering and smoothing, against the textbook recursions and exact arithmetic."""
 
+import contextlib
 from fractions import Fraction
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 
 import distbp
 from distbp import gaussian
+
+EYE = np.eye(2)
 
 
 def rational_smoother(f, g, h, v, root, y):
@@ -99,3 +102,46 @@ def test_kalman_against_the_textbook_recursions(steps):
     for found, expected in ((model.filter(y), filtered), (model.smooth(y), smoothed)):
         for ours, theirs in zip(found, zip(*expected, strict=True), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-7)
+
+
+def test_a_wide_variance_hides_no_later_observation():
+    y = np.array([1.0, 2, 3, 4])
+    np.testing.assert_allclose(gaussian.StateSpace(1, 1, 1, 0, [0], 1e30).smooth(y).means[:, 0], y)
+    growing = gaussian.StateSpace(1.1, 1, 1, 0, [0], 1).filter(np.append([np.nan] * 320, y))
+    np.testing.assert_allclose(growing.means[-4:, 0], y)
+    trend = gaussian.StateSpace([[1, 1], [0, 1]], np.diag([0, 1]), [[1, 0]], 0, [0, 0], 1e30 * EYE)
+    np.testing.assert_allclose(trend.smooth(y**2).means[:3], [[1, 3], [4, 5], [9, 7]])
+    beside = gaussian.StateSpace(EYE, EYE, EYE, np.diag([1, 0]), [0, 0], 1e30 * EYE)
+    found = beside.filter(np.column_stack((y, y * np.nan)))
+    np.testing.assert_allclose(found.means[:, 0], [1, 5 / 3, 5 / 2, 24 / 7])
+    with pytest.raises(distbp.InputError, match="contradicts"):
+        gaussian.StateSpace(1, 0, 1, 0, [0], 1e16).smooth([1, 2])
+
+
+def test_a_prior_too_vague_for_a_float_is_refused_or_right():
+    assert sum(map(is_answered, range(40))) >= 25
+
+
+def is_answered(seed):
+    random = np.random.default_rng(seed)
+    f, h = random.integers(-2, 3, (2, 2, 2)) / 2
+    g, v = random.integers(-2, 3, (2, 2, 2)) * (random.random((2, 1, 2)) < 0.6) * 1.0
+    state, y, root = random.integers(-3, 4, 2), np.empty((4, 2)), 2.0**50 * EYE
+    for row in y:
+        row[:] = h @ state + v @ random.integers(-3, 4, 2)
+        state = f @ state + g @ random.integers(-3, 4, 2)
+    y[random.random(y.shape) < 0.2] = np.nan
+    means, covariances = rational_smoother(f, g, h, v, root, y)
+    with contextlib.suppress(distbp.InputError):
+        found = gaussian.StateSpace(f, g @ g.T, h, v @ v.T, [0, 0], root @ root).smooth(y)
+        deviations = np.sqrt(np.einsum("tii->ti", covariances))
+        assert (np.abs(found.means - means) <= 2e-3 * deviations + 1e-6).all()
+        return True
+    return False
+
+
+def test_masked_observations_are_missing():
+    y = np.ma.array([1, -999.0, 1], mask=[0, 1, 0])
+    found = gaussian.StateSpace(1, 1, 1, 1, [0], 1).filter(y)
+    np.testing.assert_allclose(found.means[:, 0], [1 / 2, 1 / 2, 6 / 7])
+    assert y.data[1] == -999

@@ -170,6 +170,43 @@ def test_stiff_links_do_not_pass_for_convergence(variance, monkeypatch):
     np.testing.assert_allclose(gaussian.solve(graph).means, heights, atol=1e-5, rtol=0)
 
 
+def laplacian(side, weights):
+    edges = distbp.grid_edges(np.arange(side * side).reshape(side, side))
+    links = sparse.coo_array((weights(len(edges)), tuple(edges.T)), (side * side,) * 2)
+    return sparse.csgraph.laplacian(links + links.T)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.5, 0.7, 0.9])
+def test_a_majority_of_stiff_links_does_not_pass_for_convergence(share):
+    random = np.random.default_rng(0)
+    matrix = laplacian(50, lambda count: np.where(random.random(count) < share, 1e7, 1.0))
+    matrix, means = matrix + 0.01 * sparse.eye_array(2500), 5 + random.normal(size=2500)
+    found = gaussian.solve(matrix, matrix @ means, method="loopy")
+    np.testing.assert_allclose(found.means, means, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("iterations", [1, 3, 8])
+def test_resuming_beside_precise_measurements_does_not_pass_for_convergence(iterations, tmp_path):
+    random = np.random.default_rng(0)
+    pins = 1e12 * (np.arange(2500) % 601 == 7)
+    matrix, means = laplacian(50, np.ones) + sparse.diags_array(pins + 1e-4), random.random(2500)
+    given = {"information": matrix @ means, "method": "loopy", "checkpoint": tmp_path}
+    assert not gaussian.solve(matrix, max_iterations=iterations, **given).report.converged
+    found = gaussian.solve(matrix, **given)
+    assert found.report.converged
+    np.testing.assert_allclose(found.means, means, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 40])
+def test_loopy_when_the_coarse_step_leaves_nothing(size):
+    path = sparse.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(size, size))
+    for matrix in (path, sparse.eye_array(size), sparse.diags_array(np.arange(size) + 0.7)):
+        for means in (np.ones(size), np.arange(size) + 0.1):
+            found = gaussian.solve(matrix, matrix @ means, method="loopy")
+            assert found.report.converged
+            np.testing.assert_allclose(found.means, means, rtol=1e-6)
+
+
 @pytest.mark.parametrize("coupling", [1.0, 1.00001])
 def test_loopy_does_not_accept_a_singular_part_without_information(coupling):
     matrix = sparse.block_diag((grid(30, 0.1)[0], [[1, coupling], [coupling, 1]]), "csr")
