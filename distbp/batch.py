@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from distbp import inference
-from distbp.errors import DistbpError, InputError
+from distbp.errors import DistbpError, InputError, legible
 from distbp.io import answers, places
 from distbp.io.files import PathLike, ending, writing
 from distbp.io.places import Place
@@ -60,13 +60,13 @@ def run(
         places.require_seen(folder, tasks.on_every_node(probe.exists))
     settings = {"task": task, "robust": robust, **options}
     work = (
-        (paths, Path(folder.path, name), settings)
-        for paths, name in zip(jobs, _names(jobs), strict=True)
+        (paths, [Path(folder.path, name) for name in names], settings)
+        for paths, names in zip(jobs, _names(jobs), strict=True)
     )
-    rows: list[dict[str, Any]] = [{"input": " + ".join(paths), "skipped": False} for paths in jobs]
+    rows: list[dict[str, Any]] = [{"input": _title(paths), "skipped": False} for paths in jobs]
     for done, (number, outcome) in enumerate(tasks.outcomes(_solve, work), 1):
         rows[number] |= (
-            {"status": "failed", "error": str(outcome)}
+            {"status": "failed", "error": legible(str(outcome))}
             if isinstance(outcome, DistbpError)
             else outcome
         )
@@ -78,22 +78,33 @@ def run(
     return table
 
 
-def _names(jobs: list[tuple[str, ...]]) -> list[str]:
-    """The first file's name, with a digest of the paths where that is not enough."""
-    plain = [Path(paths[0]).name if paths else "" for paths in jobs]
+def _title(paths: tuple[str, ...]) -> str:
+    return legible(" + ".join(paths))
+
+
+def _names(jobs: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """To choose from: the first file's name if unique, and that with a digest of the paths."""
+    plain = [legible(Path(paths[0]).name) if paths else "" for paths in jobs]
     counts = collections.Counter(name.casefold() for name in plain)
     digests = (hashlib.sha256(repr(paths).encode()).hexdigest()[:8] for paths in jobs)
     return [
-        name if counts[name.casefold()] == 1 else f"{name}-{digest}"
+        (name, f"{name}-{digest}") if counts[name.casefold()] == 1 else (f"{name}-{digest}",)
         for name, digest in zip(plain, digests, strict=True)
     ]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    walk = os.walk(folder, followlinks=True)  # as the reader does
+    return sorted(
+        filter(Path.is_file, (Path(top, name) for top, _, names in walk for name in names))
+    )
 
 
 def _digest(paths: Iterable[PathLike]) -> str:
     """Of the content of files, and of all the files in folders."""
     digest = hashlib.sha256()
     for path in map(Path, paths):
-        for member in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+        for member in _files_in(path) if path.is_dir() else [path]:
             try:
                 with open(member, "rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -104,24 +115,32 @@ def _digest(paths: Iterable[PathLike]) -> str:
 
 
 @on_one_core()
-def _solve(paths: tuple[str, ...], stem: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def _solve(paths: tuple[str, ...], stems: list[Path], settings: dict[str, Any]) -> dict[str, Any]:
     start = time.perf_counter()
     if len(paths) not in (1, 2):
         raise InputError("an input is one file, or a pair of pictures")
     if Path(paths[0], manifest.MANIFEST).exists() or ending(paths[0]) == ".mtx":
         raise InputError(f"{paths[0]}: a batch takes no stores or matrices; use distbp solve")
     job = [_digest(paths), importlib.metadata.version("distbp"), repr(sorted(settings.items()))]
-    outputs = [Path(f"{stem}{end}") for end in ((".png", ".npy") if paths[1:] else (".parquet",))]
-    record = Place.of(stem.parent / ".finished" / f"{stem.name}.json")
-    with contextlib.suppress(InputError, KeyError, TypeError):  # a damaged record is no record
-        known = record.read_json("distbp-batch")
-        if known["job"] == job and known["outputs"] == _digest(outputs):
-            return known["row"] | {"output": str(outputs[0]), "skipped": True}
+    ends = (".png", ".npy") if paths[1:] else (".parquet",)
+    for stem in stems:
+        outputs = [Path(f"{stem}{end}") for end in ends]
+        record = Place.of(stem.parent / ".finished" / f"{stem.name}.json")
+        with contextlib.suppress(InputError, KeyError, TypeError):  # a damaged record is no record
+            known = record.read_json("distbp-batch")
+            if known["job"] == job and known["outputs"] == _digest(outputs):
+                return known["row"] | {"output": str(outputs[0]), "skipped": True}
+            if known["input"] != _title(paths):
+                continue  # an earlier batch gave this name to another input
+        break
     facts = _compute(paths, outputs[0], **settings).summary()
     row = {name: facts.get(name) for name in ("method", *_FIGURES)}
     row["status"] = "converged" if facts["converged"] else "not converged"
     row |= {"output": str(outputs[0]), "seconds": time.perf_counter() - start}
-    record.write_json("distbp-batch", {"job": job, "outputs": _digest(outputs), "row": row})
+    record.write_json(
+        "distbp-batch",
+        {"input": _title(paths), "job": job, "outputs": _digest(outputs), "row": row},
+    )
     return row
 
 

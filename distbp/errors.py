@@ -71,3 +71,8 @@ class ActorLostError(ClusterError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def legible(text: str) -> str:
+    """Valid Unicode, with the stray bytes of file names spelled out."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -30,7 +30,7 @@ from distbp.runtime.stopwatch import Stopwatch
 from distbp.store import manifest
 from distbp.store.manifest import Store
 from distbp.store.model import Model
-from distbp.store.source import MOST_COLLECTED, StoreSource, clear_for_result
+from distbp.store.source import MOST_COLLECTED, StoreSource, clear_for_result, is_resumed
 
 HUGE = 250_000  # unobserved variables from which auto tries only graphs with few loops
 _FEW_LOOPS = 64
@@ -85,7 +85,8 @@ def _solve_store(
     if out is not None:
         if settings.checkpoint is not None and Place.of(out).holds(Place.of(settings.checkpoint)):
             raise InputError("the checkpoints need a folder outside that of the result")
-        clear_for_result(Place.of(out))
+        if not is_resumed(Place.of(out), settings.checkpoint):
+            clear_for_result(Place.of(out))
     kind = TrwsEngine if maximising and pairwise and settings.method != "loopy" else LoopyEngine
     engine, healthy = kind(source, settings, clock), False
     try:

@@ -70,6 +70,11 @@ class Options:
         """The last arguments of `launch.start`."""
         return self.shards is not None, self.workers, self.address, self.placement_timeout
 
+    @property
+    def clique_threads(self) -> int | None:
+        """How a large clique is divided among threads shows in the last bits."""
+        return 1 if self.deterministic else self.workers
+
     def ending(self, residual: float, iterations: float, deadline: float) -> str | None:
         """Why a run ends here, if it does. The deadline is on the monotonic clock."""
         if residual <= self.tolerance:

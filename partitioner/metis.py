@@ -37,12 +37,13 @@ def _call(graph: Sequence[Any], parts: int | None, seed: int) -> Sequence[int]:
         [sys.executable, "-P", __file__],
         input=pickle.dumps(([pickle.PickleBuffer(a) for a in arrays], parts, seed), protocol=5),
         capture_output=True,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
     )
     if child.returncode:
         said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ChildProcessError(f"METIS ended with status {child.returncode}. {said}".strip())
-    return memoryview(child.stdout).cast("q")
+    size = 8 * (len(arrays[0]) - 1)  # start-up scripts may have printed before it
+    return memoryview(child.stdout[-size:]).cast("q")
 
 
 def _run(buffers: Sequence[Any], parts: int | None, seed: int) -> Sequence[int]:

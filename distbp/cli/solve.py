@@ -61,6 +61,8 @@ def command(
     if stored:
         if out and ending(out) in (".csv", ".mar", ".pr", ".map"):
             raise distbp.InputError("a store's result is a folder of Parquet files; name a folder")
+        if out and report and Place.of(out).holds(Place.of(report)):
+            raise distbp.InputError("the report needs a place outside the folder of the result")
         options["out"] = out
     else:
         distbp.Options(**options)

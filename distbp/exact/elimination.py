@@ -34,7 +34,7 @@ def query_ids(
 def joint(graph: FactorGraph, unary: np.ndarray, ids: np.ndarray, options: Options) -> np.ndarray:
     layout = _pruned(graph, unary, ids, connected=True)
     layout.triangulate(options.memory_limit, seed=options.seed, late=ids, together=True)
-    engine = Propagator(layout, layout.require(options.memory_limit), options.workers)
+    engine = Propagator(layout, layout.require(options.memory_limit), options.clique_threads)
     ranks = engine.rank[ids][engine.rank[ids] >= 0]
     engine.collect(layout.unary, extra=int(engine.plan.states[ranks].prod()))
     table = engine.table(engine.tree.owners()[ranks.min()], ranks) if len(ranks) else np.ones(())
@@ -56,7 +56,7 @@ def marginal_map(
     """The best states of `ids` with all else summed out, and the log of that sum."""
     layout = _pruned(graph, unary, ids, connected=False)
     layout.triangulate(options.memory_limit, seed=options.seed, late=ids)
-    engine = Propagator(layout, layout.require(options.memory_limit), options.workers)
+    engine = Propagator(layout, layout.require(options.memory_limit), options.clique_threads)
     maximising = np.isin(engine.variables[engine.tree.residual_start[:-1]], ids)
     value = engine.collect(layout.unary, maximising, engine.largest_residual)
     return engine.descend()[0, ids], value

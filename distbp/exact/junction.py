@@ -62,7 +62,7 @@ class JunctionTree:
         self._layout, self._options, self._clock = layout, options, clock
         self._lock = threading.Lock()  # queries share the pool
         with clock.phase("build"):
-            self._engine = Propagator(layout, self._tree, options.workers)
+            self._engine = Propagator(layout, self._tree, options.clique_threads)
 
     def __repr__(self) -> str:
         return f"JunctionTree({len(self._tree.parent):,} cliques, width {self.width})"

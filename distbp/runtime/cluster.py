@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from distbp.errors import ClusterError
-from distbp.runtime.embedded import EmbeddedRay
+from distbp.runtime.embedded import EmbeddedRay, init
 from distbp.runtime.team import MOST_LOSSES, cores
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Cluster:
             return
         if self._ours:
             try:
-                ray.init(address=address, logging_level=logging.ERROR)
+                init(address)
             except Exception as error:
                 raise ClusterError(f"could not connect to Ray at {address}: {error}") from error
         self._session = _session()

@@ -12,13 +12,14 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants, worker
+from ray._private import node, ray_constants, utils, worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from distbp.errors import ClusterError
+from distbp.errors import ClusterError, legible
 
 _LONGEST_FOLDER = 35  # Ray's sockets lie deep inside it, and their paths have a length limit
 
@@ -45,6 +46,13 @@ def private_settings() -> Iterator[None]:
     ):
         AuthenticationTokenLoader.instance().reset_cache()
         yield
+
+
+def init(address: str | None, **settings: Any) -> None:
+    """Ray names the job after the command line, and fails if a file's name there is not UTF-8."""
+    name = legible(utils.get_entrypoint_name())
+    with mock.patch.object(utils, "get_entrypoint_name", lambda: name):
+        ray.init(address=address, logging_level=logging.ERROR, **settings)
 
 
 class EmbeddedRay:
@@ -95,13 +103,12 @@ class EmbeddedRay:
                 mock.patch.object(node.Node, "start_monitor", lambda _: None),
                 mock.patch.object(node.Node, "start_log_monitor", lambda _: None),
             ):
-                ray.init(
-                    address="local",
+                init(
+                    "local",
                     num_cpus=cpus,
                     num_gpus=0,
                     include_dashboard=False,
                     log_to_driver=False,
-                    logging_level=logging.ERROR,
                     _temp_dir=self._folder,
                 )
             self._started.set_result(worker._global_node)

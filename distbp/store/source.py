@@ -153,10 +153,24 @@ class StoreSource:
         self, team: Team, out: Place, maximising: bool, finish: Finish, **values: float | None
     ) -> StoredResult:
         with self._clock.phase("write"):
+            if is_resumed(out, self._options.checkpoint):
+                (out / SUMMARY).remove()
+                clear_for_result(out)
             team.tell("result", maximising, out, {})
-        result = StoredResult(out, finish(), **values)
-        (out / SUMMARY).write_json("distbp-result", result.summary())
+        result, saved = StoredResult(out, finish(), **values), self._options.checkpoint
+        facts = result.summary() | {"checkpoint": saved and str(Place.of(saved))}
+        (out / SUMMARY).write_json("distbp-result", facts)
         return result
+
+
+def is_resumed(out: Place, checkpoint: Any) -> bool:
+    """Whether `out` has the unconverged result of the run that these checkpoints continue."""
+    if checkpoint is None or not (
+        (saved := Place.of(checkpoint)).names() and SUMMARY in out.names()
+    ):
+        return False
+    facts = (out / SUMMARY).read_json("distbp-result")
+    return facts.get("checkpoint") == str(saved) and not facts.get("converged")
 
 
 def clear_for_result(out: Place) -> None:

@@ -191,3 +191,12 @@ def test_d_separation_and_bad_networks():
     network.set_table("e", np.eye(2), ["f"])
     with pytest.raises(distbp.InputError, match="own ancestor"):
         network.set_table("f", np.eye(2), ["e"])
+
+
+def test_deterministic_marginals_do_not_depend_on_the_cores():
+    graph = distbp.generate.grid((15, 15), coupling=0.6, field=0.2)
+    one, two = (
+        distbp.marginals(graph, method="exact", deterministic=True, workers=count)
+        for count in (1, 2)
+    )
+    np.testing.assert_array_equal(one.beliefs[:], two.beliefs[:])

@@ -52,6 +52,14 @@ def test_a_seed_gives_the_same_parts_and_order_beside_ray(tmp_path, draws):
     assert (partition(matrix, 8, seed=4).parts != parts).any()
 
 
+def test_the_child_copes_with_odd_paths_and_talkative_start_up(tmp_path, monkeypatch):
+    expected = partition(np.ones((9, 9)), 2).parts
+    (tmp_path / "sitecustomize.py").write_text("print('hello', flush=True)")
+    monkeypatch.setattr(metis, "_BRIEF", 0)
+    monkeypatch.setattr(sys, "path", [tmp_path, *sys.path])
+    assert partition(np.ones((9, 9)), 2).parts.tolist() == expected.tolist()
+
+
 def test_a_failed_child_is_an_error_and_not_an_answer(monkeypatch):
     monkeypatch.setattr(metis, "_BRIEF", 0)
     monkeypatch.setattr(sys, "executable", "false")

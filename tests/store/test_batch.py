@@ -1,5 +1,8 @@
 import csv
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -53,3 +56,42 @@ def test_a_model_folder_is_an_input(tmp_path):
     for skipped in (False, True):
         (row,) = distbp.batch.run([tmp_path / "model"], tmp_path / "out").to_pylist()
         assert (row["log_z"], row["skipped"]) == (pytest.approx(np.log(9)), skipped)
+
+
+def first_probability(path):
+    return pq.read_table(path)["probabilities"][0][0].as_py()
+
+
+def test_a_later_batch_keeps_the_output_of_a_namesake(tmp_path):
+    outputs = {}
+    for day, table in (("mon", "1 3"), ("tue", "1 1"), ("mon", "1 4")):
+        (tmp_path / day).mkdir(exist_ok=True)
+        (path := tmp_path / day / "m.uai").write_text(f"MARKOV 1 2 1 1 0 2 {table}")
+        output = distbp.batch.run([path], tmp_path / "out")["output"][0].as_py()
+        assert outputs.setdefault(day, output) == output
+    assert list(map(first_probability, outputs.values())) == pytest.approx([0.2, 0.5])
+
+
+def test_a_change_behind_a_linked_folder_is_seen(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    for weight in (1, 3):
+        graph = distbp.FactorGraph()
+        graph.add_unary(graph.add_variables(1), distbp.Table([weight, 1]))
+        with distbp.store.ModelWriter(tmp_path / str(weight)) as writer:
+            writer.add_graph(graph)
+        for name in ("model.json", "variables"):
+            (model / name).unlink(missing_ok=True)
+            (model / name).symlink_to(tmp_path / str(weight if name == "variables" else 1) / name)
+        output = distbp.batch.run([model], tmp_path / "out")["output"][0].as_py()
+        assert first_probability(output) == pytest.approx(weight / (weight + 1))
+
+
+def test_a_name_that_is_not_utf_8(tmp_path):
+    paths = [tmp_path / os.fsdecode(name) for name in (b"caf\xe9.uai", b"missing\xe9.uai")]
+    paths[0].write_text("MARKOV 1 2 1 1 0 2 1 3")
+    main = "from distbp.cli import main; main()"
+    words = [sys.executable, "-c", main, "batch", *paths, "--out", tmp_path / "out", "--json"]
+    ended = subprocess.run(words, capture_output=True)
+    assert (ended.returncode, b"Traceback" in ended.stderr) == (2, False)
+    assert first_probability(tmp_path / "out" / "caf\\xe9.uai.parquet") == pytest.approx(0.25)
+    assert "missing\\xe9" in (tmp_path / "out" / "summary.csv").read_text()

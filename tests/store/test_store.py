@@ -197,3 +197,23 @@ def test_a_path_that_only_the_driver_sees_is_refused(tmp_path):
         with pytest.raises(distbp.InputError, match="some node cannot see"):
             work()
     os.close(descriptor)
+
+
+def test_the_same_command_resumes_a_solve_that_a_limit_ended(command, tmp_path):
+    graph = distbp.generate.grid((30, 30), coupling=0.6, field=0.2)
+    with store.ModelWriter(tmp_path / "model") as writer:
+        writer.add_graph(graph)
+    store.partition(tmp_path / "model", 2, tmp_path / "store")
+    words = ("solve", tmp_path / "store", "--out", out := tmp_path / "out")
+    saved = ("--checkpoint", tmp_path / "saved")
+    assert "outside" in command(*words, "--report", out / "run.html")[2]
+    assert command(*words, *saved, "--max-iterations", 2)[0] == 3
+    before = pq.read_table(out)
+    assert "not empty" in command(*words, "--checkpoint", tmp_path / "other")[2]
+    assert "another model" in command(*words, *saved, "--observe", "0=1")[2]
+    assert pq.read_table(out) == before
+    assert command(*words, *saved)[0] == 0
+    found = pq.read_table(out).sort_by("variable")["probabilities"].to_pylist()
+    expected = distbp.marginals(graph, method="loopy").beliefs[:]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert "not empty" in command(*words, *saved)[2]
