@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -157,12 +158,15 @@ class Code:
         threads = min(workers or cores(), worthwhile) if worthwhile else 1
         parts = threads + count // _MOST_FRAMES
 
-        def run(part: int) -> None:
-            own = slice(count * part // parts, count * (part + 1) // parts)
-            share = decoder.Frames(*[array[own] for array in (ratios, wanted, *results)])
-            decoder.decode(algebra, *self._edges, share, self._lanes(algebra.lanes), *settings)
+        def run(share: Sequence[np.ndarray]) -> None:
+            lanes = self._lanes(algebra.lanes)
+            decoder.decode(algebra, *self._edges, decoder.Frames(*share), lanes, *settings)
 
-        in_parallel(run, range(parts), threads)
+        if parts == 1:  # a short frame would feel the splitting
+            run((ratios, wanted, *results))
+        else:
+            pieces = [np.array_split(array, parts) for array in (ratios, wanted, *results)]
+            in_parallel(run, list(zip(*pieces, strict=True)), threads)
         return results
 
     def _retry_saturated(
@@ -177,8 +181,9 @@ class Code:
         Min-sum is the same at any scale, and on large ratios sum-product nearly is.
         """
         usual = (decoder.MIN_SUM_LIMIT if how[0] == "min-sum" else decoder.LIMIT) / 4
-        failed = np.flatnonzero(~results[1])
-        sizes = np.abs(ratios[failed])
+        (failed,) = (~results[1]).nonzero()
+        if (sizes := np.abs(ratios.take(failed, axis=0))).max() <= usual:
+            return
         sizes[sizes == np.inf] = 0
         large = 2 * (sizes > usual).sum(axis=1) > (sizes > 0).sum(axis=1)
         if not len(failed := failed[large]):
@@ -209,9 +214,11 @@ class Code:
         return whole
 
     def _lanes(self, width: int) -> decoder.Lanes:
-        pool, spans = padded(self._bounds[-1] * width, np.float32), itertools.pairwise(self._bounds)
+        zeros = padded if width > 4 else np.zeros  # which aligns four lanes already, and sooner
+        pool, spans = zeros(self._bounds[-1] * width, np.float32), itertools.pairwise(self._bounds)
         lanes = decoder.Lanes(*[pool[start * width : stop * width] for start, stop in spans])
-        lanes.frame[:], lanes.signs[:] = -1, 1
+        lanes.frame.fill(-1)
+        lanes.signs.fill(1)
         return lanes
 
 
