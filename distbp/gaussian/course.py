@@ -65,16 +65,21 @@ class Course:
         self.iterations = self._noted
         return True
 
-    def review(self, team: Team, residual: float, weight: float) -> str | None:
-        """Why to end, if it is time to. `weight` scales the shards' `movement`."""
-        options = self._options
+    def review(
+        self, team: Team, residual: float, weight: float, lowest: bool = False
+    ) -> str | None:
+        """Why to end, if it is time to. `weight` scales the shards' `movement`.
+
+        At the `lowest` residual that rounding allows, stiff links cannot ask for a lower one.
+        """
+        options, share = self._options, 1.0 if lowest else self._share
         # Whether an actor was lost must not show in the bits of a deterministic run.
         exposed = options.shards is not None and not options.deterministic
         if self._saved.due or (exposed and self.iterations >= self._noted + _NOTE_EVERY):
             self._note(team)
         if len(self.endings) == self._given:  # the probe, whose own tolerance is _ESCAPE / norm
             residual *= self._scale / _ESCAPE * options.tolerance
-        elif (residual := residual / self._share) <= options.tolerance:
+        elif (residual := residual / share) <= options.tolerance:
             # A few heavy diagonal entries can make that so while the means still move.
             moved, largest = np.max(team.call("movement"), axis=0)
             residual = max(residual, float(abs(weight) * moved / (largest or 1)))

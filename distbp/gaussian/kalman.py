@@ -1,6 +1,7 @@
 """Kalman filtering and smoothing: square-root messages along a chain."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,12 @@ from distbp.gaussian import kalman_kernels as kernels
 from distbp.gaussian.graph import symmetric
 from distbp.model.arrays import finite, real
 
-_NARROWING = 1e10  # of a deviation, from which rounding may show in the answer
+# Ratios of deviations: from which rounding may show, and from which it may pass for knowledge.
+_NARROWING, _MOST_NARROWING = 1e10, 1e12
+_TOO_WIDE = (
+    "a state's variance gets too wide, beside what is observed, for the precision of a float; "
+    "narrow the prior"
+)
 
 
 class Estimates(NamedTuple):
@@ -62,15 +68,12 @@ class StateSpace:
         exact = not sensing.any(axis=1).all()
         step = self._square("transition", size).copy()
         chain = kernels.Chain(step, sensor.copy(), np.array(roots), sensing.copy(), exact)
-        found, narrowing, used_all = _pass(chain, y, mean, smoothing)
+        found, narrowing = _pass(chain, y, mean, smoothing)
         if narrowing > _NARROWING:
             # Beside such variances a nudge to the prior changes nothing but the rounding.
             nudged = chain._replace(roots=chain.roots * [[[1 + 1e-9 / 3]], [[1]]])
-            if not (used_all and _agree(found, _pass(nudged, y, mean, smoothing)[0])):
-                raise InputError(
-                    "a state's variance gets too wide, beside what is observed, for the precision "
-                    "of a float; narrow the prior"
-                )
+            if not _agree(found, _pass(nudged, y, mean, smoothing)[0]):
+                raise InputError(_TOO_WIDE)
         return found
 
     def _square(self, name: str, size: int) -> np.ndarray:
@@ -79,10 +82,8 @@ class StateSpace:
 
 def _pass(
     chain: kernels.Chain, y: np.ndarray, mean: np.ndarray, smoothing: bool
-) -> tuple[Estimates, float, bool]:
-    """Also the largest ratio of a state's deviation to an observation's, in the latter's units,
-    and whether no observation was skipped as known already.
-    """
+) -> tuple[Estimates, float]:
+    """Also the largest ratio of a state's deviation to an observation's, in the latter's units."""
     size, outputs = len(mean), y.shape[1]
     side = 2 * size + outputs
     vectors = map(np.zeros, (side, side, outputs, outputs, size, size))
@@ -94,11 +95,19 @@ def _pass(
         means[0] = mean
         return int(kernels.forward(chain, work, y, informative, means, roots, links))
 
-    failed = forward(chain, y, mean, links)
+    def narrowing(widest: np.ndarray) -> float:
+        with np.errstate(all="ignore"):
+            return float((np.abs(chain.observation) @ widest / work.narrowest).max())
+
+    work.narrowest[:] = np.inf
+    failed, widest = forward(chain, y, mean, links), work.widest.copy()
     if chain.exact and not (informative | np.isnan(y)).all():
-        for narrower in _narrower(chain):
+        informative[:] = False  # flags hold only from a narrower chain to a wider one
+        for narrower in _narrower(chain, lambda: max(narrowing(widest), 1)):
             forward(narrower, 0 * y, 0 * mean, links[:0])
         failed = forward(chain, y, mean, links)
+        if narrowing(widest) > _MOST_NARROWING and not (informative | np.isnan(y)).all():
+            raise InputError(_TOO_WIDE)
     if failed >= 0:
         raise InputError(
             f"observation {failed} has no noise, and contradicts what is certain "
@@ -109,10 +118,9 @@ def _pass(
     del links
     with np.errstate(all="ignore"):
         covariances = roots.swapaxes(1, 2) @ roots
-        narrowing = float((np.abs(chain.observation) @ work.widest / work.narrowest).max())
     if not (np.isfinite(means).all() and np.isfinite(covariances).all()):
         raise InputError("the states or their covariances grow past the range of a float")
-    return Estimates(means, covariances), narrowing, bool((informative | np.isnan(y)).all())
+    return Estimates(means, covariances), narrowing(work.widest)
 
 
 def _agree(a: Estimates, b: Estimates) -> bool:
@@ -122,14 +130,15 @@ def _agree(a: Estimates, b: Estimates) -> bool:
     return bool((np.abs(a.means - b.means) + np.abs(np.subtract(*deviations)) <= allowed).all())
 
 
-def _narrower(chain: kernels.Chain) -> list[kernels.Chain]:
-    """With only the sensors' noise; with one step's too; with all but the prior.
+def _narrower(chain: kernels.Chain, factor: Callable[[], float]) -> Iterator[kernels.Chain]:
+    """With only the sensors' noise; with one step's too; with all, but no prior or less of it.
 
     What has spread in one of these has it in the chain, where a wide variance may hide it.
     """
     known = chain._replace(roots=chain.roots * [[[0.0]], [[1.0]]])
     forgetful = known._replace(transition=0 * chain.transition)
-    return [forgetful._replace(roots=0 * chain.roots), forgetful, known]
+    yield from (forgetful._replace(roots=0 * chain.roots), forgetful, known)
+    yield chain._replace(roots=chain.roots / [[[factor()]], [[1.0]]])  # those have measured it
 
 
 def _root(covariance: np.ndarray) -> np.ndarray:

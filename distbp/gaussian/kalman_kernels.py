@@ -18,6 +18,7 @@ import numpy as np
 from partitioner.jit import inline, kernel
 
 _ROUNDING = 1e-13  # an exact observation with less spread, over what it has had, is known already
+_AGREEMENT = 1e-5  # of such an observation with what is known: data come rounded
 
 
 class Chain(NamedTuple):
@@ -33,7 +34,7 @@ class Work(NamedTuple):
     dots: np.ndarray
     errors: np.ndarray  # by row: what is left of y - H F m; then the new mean; then E e
     floors: np.ndarray  # (outputs,)
-    narrowest: np.ndarray  # (outputs,) the least spread that each observation has had
+    narrowest: np.ndarray  # (outputs,) the least spread that each observation has had, in any pass
     widest: np.ndarray  # (size,) the largest deviation that each component has had
     largest: np.ndarray  # (size,) and the largest mean
 
@@ -120,7 +121,6 @@ def forward(
     a, errors, size, outputs = work.array, work.errors, means.shape[1], y.shape[1]
     columns, rows = len(a), len(a) if len(links) else outputs + size
     work.widest[:], work.largest[:], boldest = 0.0, 0.0, 0.0
-    work.narrowest[:] = math.inf
     for step in range(len(y)):
         for i in range(size):
             predicted = _dot(chain.transition[i], means[step - 1]) if step else means[0, i]
@@ -141,9 +141,10 @@ def forward(
                 used += 1
                 continue
             # Rounding in the roots reaches the means only through e.
-            allowed = 1e6 * work.floors[k] * boldest
+            allowed = 100 * work.floors[k] * boldest
             for i in range(size):
-                allowed += 1e4 * _ROUNDING * abs(chain.observation[k, i]) * work.largest[i]
+                mean = max(work.largest[i], abs(errors[outputs + i]))
+                allowed += _AGREEMENT * abs(chain.observation[k, i]) * mean
             if abs(errors[k]) > allowed:
                 return step
         for r in range(outputs, rows):

@@ -212,6 +212,7 @@ def _gradients(team: Team, correct: Callable[[Any], list[np.ndarray]], course: C
             step = sum(slopes) / sum(curvatures)
         team.call("share_means")
         left = math.sqrt(sum(team.round("check")))  # the recurrence drifts from the true residual
-        if reason := course.review(team, left, step) or ("stalled" if left > best / 2 else None):
+        lowest = left > best / 2
+        if reason := course.review(team, left, step, lowest) or ("stalled" if lowest else None):
             return course.end(team, reason)
         best = left

@@ -31,7 +31,7 @@ def rational_smoother(f, g, h, v, root, y):
     return [np.array(part, float) for part in zip(*found, strict=True)]
 
 
-@pytest.mark.parametrize("seed", [*range(10), 109])
+@pytest.mark.parametrize("seed", [*range(30), 109])
 def test_kalman_with_singular_noises_vague_priors_and_mixed_units(seed):
     random = np.random.default_rng(seed)
     units, steps = 2.0 ** random.integers(-25, 25, (3, 1)), 5
@@ -145,3 +145,14 @@ def test_masked_observations_are_missing():
     found = gaussian.StateSpace(1, 1, 1, 1, [0], 1).filter(y)
     np.testing.assert_allclose(found.means[:, 0], [1 / 2, 1 / 2, 6 / 7])
     assert y.data[1] == -999
+
+
+@pytest.mark.parametrize("prior", [1e6, 1e14, 1e20])
+def test_redundant_exact_sensors_must_agree_to_five_digits(prior):
+    metres = 1 + np.random.default_rng(0).normal(scale=0.1, size=30).cumsum()
+    model = gaussian.StateSpace(1, 0.01, [[1], [1 / 0.3048]], 0 * EYE, [0], prior)
+    y = np.column_stack((metres, metres / 0.3048)).round(6)
+    np.testing.assert_allclose(model.smooth(y).means[:, 0], metres, atol=1e-6, rtol=0)
+    y[20, 1] += 1
+    with pytest.raises(distbp.InputError, match="observation 20 "):
+        model.smooth(y)

@@ -182,7 +182,17 @@ def test_a_majority_of_stiff_links_does_not_pass_for_convergence(share):
     matrix = laplacian(50, lambda count: np.where(random.random(count) < share, 1e7, 1.0))
     matrix, means = matrix + 0.01 * sparse.eye_array(2500), 5 + random.normal(size=2500)
     found = gaussian.solve(matrix, matrix @ means, method="loopy")
+    assert found.report.converged
     np.testing.assert_allclose(found.means, means, atol=1e-4, rtol=0)
+
+
+def test_edge_aware_smoothing_converges_at_the_rounding_floor():
+    picture = np.random.default_rng(0).random((6, 6)).repeat(10, axis=0).repeat(10, axis=1).ravel()
+    steps = np.diff(picture[distbp.grid_edges(np.arange(3600).reshape(60, 60))]).ravel()
+    matrix = laplacian(60, lambda _: 100 / (np.abs(steps) ** 1.2 + 1e-4)) + sparse.eye_array(3600)
+    found = gaussian.solve(matrix, picture, method="loopy")
+    assert found.report.converged
+    np.testing.assert_allclose(found.means, sparse.linalg.spsolve(matrix.tocsc(), picture), 1e-8)
 
 
 @pytest.mark.parametrize("iterations", [1, 3, 8])
