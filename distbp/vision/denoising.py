@@ -15,6 +15,7 @@ from distbp.vision.labelling import Labelling
 # The most that one pixel costs: less than three edges if it stands alone, else more than four.
 _LONE, _OUTLIER = 8.0, 14.0
 _APART = 5  # spreads of its neighbours
+_SPECKLED = 0.003  # the share of isolated pixels; photographs and text have about a third of it
 _EDGE = 6.0  # in deviations: larger steps cost no more
 _LEVELS_PER_DEVIATION = 3
 _LEVELS, _MOST_LEVELS = 256, 2**20  # by default: in one model, and in windows
@@ -114,15 +115,19 @@ class _Model:
         return np.minimum((errors / self.deviation) ** 2 / 2, most)
 
     def _most(self, seen: np.ndarray) -> np.ndarray:
-        """A pixel stands alone if it is far from its neighbours, for how much they differ.
+        """A speck is far from its neighbours, for how much they differ; a thin line is not.
 
-        One neighbour may be like it. In a thin line two are, so the line stays.
+        Where specks abound they also touch and lie in texture, so any pixel may be one.
         """
         from scipy.ndimage import rank_filter
 
-        low, high = (rank_filter(seen, rank, 3, mode="mirror") for rank in (2, -3))
-        stuck = np.isin(seen, (seen.min(), seen.max()))  # salt and pepper need less proof
-        lone = np.maximum(seen - high, low - seen) > np.where(stuck, 0, _APART) * (high - low)
+        def apart(rank: int, spreads: float) -> np.ndarray:
+            """From all but `rank` - 1 of the eight neighbours."""
+            low, high = (rank_filter(seen, r, 3, mode="mirror") for r in (rank, -1 - rank))
+            least = np.maximum(spreads * (high - low), 4 * self.deviation)
+            return np.asarray(np.maximum(seen - high, low - seen) > least)
+
+        lone = apart(2, _APART) | (apart(1, 1).mean() > _SPECKLED)
         return np.maximum(np.where(lone, _LONE, _OUTLIER), self.step**2)
 
 

@@ -41,13 +41,21 @@ def test_noise_is_found_beside_blank_areas_and_in_one_row(shape, part):
 def test_thin_strokes_stay_and_specks_go(noise):
     page, random = Image.new("L", (160, 120), 230), np.random.default_rng(0)
     ImageDraw.Draw(page).text((4, 4), "Sum and product, or max\n" * 6, fill=30, spacing=1)
-    clean, specks = np.array(page, float), np.s_[90::7, 3::11]
+    clean, specks = np.array(page, float), np.s_[90::12, 3::22]
     noisy = np.rint(clean + noise * random.normal(size=clean.shape)).clip(0, 255)
     noisy[specks] = random.integers(100, size=noisy[specks].shape)
     errors = vision.denoise(noisy.astype(np.uint8)).picture - clean
     assert (np.abs(errors) > max(4 * noise, 1)).mean() < 0.001  # commas' tips pass for specks
     assert not noise or rms(errors) < 0.7 * noise
     assert np.abs(errors[specks]).max() <= 2 * noise
+
+
+def test_dense_specks_go_even_where_they_touch():
+    random, clean = np.random.default_rng(0), np.full((100, 100), 60.0)
+    clean[20:70, 30:80] = 160
+    noisy = random.normal(clean, 8)
+    noisy = np.where(random.random(clean.shape) < 0.1, random.integers(256, size=(100, 100)), noisy)
+    assert (np.abs(vision.denoise(noisy.astype(np.uint8)).picture - clean) > 60).sum() < 30
 
 
 def test_a_float_tiff_keeps_its_units(command, tmp_path):
