@@ -6,7 +6,7 @@ import hashlib
 import importlib.metadata
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +59,8 @@ def run(
     with places.visible(folder) as probe:
         places.require_seen(folder, tasks.on_every_node(probe.exists))
     settings = {"task": task, "robust": robust, **options}
-    work = (
-        (paths, [Path(folder.path, name) for name in names], settings)
-        for paths, names in zip(jobs, _names(jobs), strict=True)
-    )
+    stems = _stems(jobs, Path(folder.path))
+    work = ((paths, stem, settings) for paths, stem in zip(jobs, stems, strict=True))
     rows: list[dict[str, Any]] = [{"input": _title(paths), "skipped": False} for paths in jobs]
     for done, (number, outcome) in enumerate(tasks.outcomes(_solve, work), 1):
         rows[number] |= (
@@ -82,15 +80,26 @@ def _title(paths: tuple[str, ...]) -> str:
     return legible(" + ".join(paths))
 
 
-def _names(jobs: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """To choose from: the first file's name if unique, and that with a digest of the paths."""
-    plain = [legible(Path(paths[0]).name) if paths else "" for paths in jobs]
-    counts = collections.Counter(name.casefold() for name in plain)
-    digests = (hashlib.sha256(repr(paths).encode()).hexdigest()[:8] for paths in jobs)
-    return [
-        (name, f"{name}-{digest}") if counts[name.casefold()] == 1 else (f"{name}-{digest}",)
-        for name, digest in zip(plain, digests, strict=True)
-    ]
+def _stems(jobs: list[tuple[str, ...]], folder: Path) -> Iterator[Path]:
+    """The first file's name, with a digest of the paths if another input has or had that name."""
+    names = [legible(Path(paths[0]).name) if paths else "" for paths in jobs]
+    counts = collections.Counter(name.casefold() for name in names)
+    for name, paths in zip(names, jobs, strict=True):
+        marked = folder / f"{name}-{hashlib.sha256(repr(paths).encode()).hexdigest()[:8]}"
+        owner = _known(folder / name).get("input") if name else ""
+        free = owner is None and counts[name.casefold()] == 1 and not _known(marked)
+        yield folder / name if free or owner == _title(paths) else marked
+
+
+def _record(stem: Path) -> Place:
+    return Place.of(stem.parent / ".finished" / f"{stem.name}.json")
+
+
+def _known(stem: Path) -> dict[str, Any]:
+    """A damaged record is no record."""
+    with contextlib.suppress(InputError):
+        return _record(stem).read_json("distbp-batch")
+    return {}
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -115,29 +124,23 @@ def _digest(paths: Iterable[PathLike]) -> str:
 
 
 @on_one_core()
-def _solve(paths: tuple[str, ...], stems: list[Path], settings: dict[str, Any]) -> dict[str, Any]:
+def _solve(paths: tuple[str, ...], stem: Path, settings: dict[str, Any]) -> dict[str, Any]:
     start = time.perf_counter()
     if len(paths) not in (1, 2):
         raise InputError("an input is one file, or a pair of pictures")
     if Path(paths[0], manifest.MANIFEST).exists() or ending(paths[0]) == ".mtx":
         raise InputError(f"{paths[0]}: a batch takes no stores or matrices; use distbp solve")
     job = [_digest(paths), importlib.metadata.version("distbp"), repr(sorted(settings.items()))]
-    ends = (".png", ".npy") if paths[1:] else (".parquet",)
-    for stem in stems:
-        outputs = [Path(f"{stem}{end}") for end in ends]
-        record = Place.of(stem.parent / ".finished" / f"{stem.name}.json")
-        with contextlib.suppress(InputError, KeyError, TypeError):  # a damaged record is no record
-            known = record.read_json("distbp-batch")
-            if known["job"] == job and known["outputs"] == _digest(outputs):
-                return known["row"] | {"output": str(outputs[0]), "skipped": True}
-            if known["input"] != _title(paths):
-                continue  # an earlier batch gave this name to another input
-        break
+    outputs = [Path(f"{stem}{end}") for end in ((".png", ".npy") if paths[1:] else (".parquet",))]
+    with contextlib.suppress(InputError, KeyError, TypeError):
+        known = _known(stem)
+        if known["job"] == job and known["outputs"] == _digest(outputs):
+            return known["row"] | {"output": str(outputs[0]), "skipped": True}
     facts = _compute(paths, outputs[0], **settings).summary()
     row = {name: facts.get(name) for name in ("method", *_FIGURES)}
     row["status"] = "converged" if facts["converged"] else "not converged"
     row |= {"output": str(outputs[0]), "seconds": time.perf_counter() - start}
-    record.write_json(
+    _record(stem).write_json(
         "distbp-batch",
         {"input": _title(paths), "job": job, "outputs": _digest(outputs), "row": row},
     )

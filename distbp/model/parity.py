@@ -104,6 +104,8 @@ def _joined(checks: FactorGroup, sums: np.ndarray, roots: np.ndarray) -> np.ndar
     """
     if checks.arity > MOST_TABULATED:
         return None
+    if not len(checks):
+        return np.empty((0, *(2,) * checks.arity))
     sums = sums.reshape(len(checks), checks.arity - 3, 2, 2, 2)
     given = sums / np.maximum(sums.sum(axis=(2, 3), keepdims=True), np.finfo(float).tiny)
     bits, joint = list(np.indices((2,) * checks.arity)), np.ones(1)

@@ -26,6 +26,7 @@ from distbp.store.shard import StoredShard
 
 SUMMARY = "_distbp.json"  # written last: without it, a result is not complete
 MOST_COLLECTED = 2**26  # states of a result that the driver will hold
+_WRITTEN = re.compile(r"part-\d{5}\.parquet|\.(distbp|probe)-\w{12}(\.tmp)?")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -164,10 +165,10 @@ class StoreSource:
 
 
 def is_resumed(out: Place, checkpoint: Any) -> bool:
-    """Whether `out` has the unconverged result of the run that these checkpoints continue."""
-    if checkpoint is None or not (
-        (saved := Place.of(checkpoint)).names() and SUMMARY in out.names()
-    ):
+    """Whether `out` has just the unconverged result of the run that these checkpoints continue."""
+    if checkpoint is None or not (saved := Place.of(checkpoint)).names():
+        return False
+    if [name for name in out.names() if not _WRITTEN.fullmatch(name)] != [SUMMARY]:
         return False
     facts = (out / SUMMARY).read_json("distbp-result")
     return facts.get("checkpoint") == str(saved) and not facts.get("converged")
@@ -176,9 +177,7 @@ def is_resumed(out: Place, checkpoint: Any) -> bool:
 def clear_for_result(out: Place) -> None:
     """Make the folder, or empty it of what a run that never finished has left."""
     names = out.names()
-    if all(
-        re.fullmatch(r"part-\d{5}\.parquet|\.(distbp|probe)-\w{12}(\.tmp)?", name) for name in names
-    ):
+    if all(map(_WRITTEN.fullmatch, names)):
         for name in names:
             if name.startswith(".") or _is_ours(out / name):
                 (out / name).remove()

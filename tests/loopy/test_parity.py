@@ -76,6 +76,14 @@ def test_exact_beliefs_of_checks_whose_bits_are_linked_elsewhere(seed):
                 np.testing.assert_allclose(belief[0], oracles.marginal(joint, scope), atol=1e-12)
 
 
+@pytest.mark.parametrize("method", ["exact", "loopy"])
+def test_a_group_without_checks(method):
+    graph = distbp.FactorGraph()
+    graph.add_variables(5)
+    graph.add_factors(np.empty((0, 5), int), distbp.Parity())
+    assert not len(distbp.marginals(graph, method=method, factor_beliefs=True).factor_beliefs[0])
+
+
 def test_auto_turns_loopy_if_whole_checks_do_not_fit():
     model, graph = checks(np.random.default_rng(0), [tuple(range(14))], 14)
     asked = {"factor_beliefs": True, "memory_limit": 50_000}

@@ -62,14 +62,28 @@ def first_probability(path):
     return pq.read_table(path)["probabilities"][0][0].as_py()
 
 
-def test_a_later_batch_keeps_the_output_of_a_namesake(tmp_path):
+@pytest.mark.parametrize("first", [["mon"], ["mon", "tue"]])
+def test_namesakes_keep_their_own_outputs_from_batch_to_batch(tmp_path, first):
     outputs = {}
-    for day, table in (("mon", "1 3"), ("tue", "1 1"), ("mon", "1 4")):
+
+    def write(day, table):
         (tmp_path / day).mkdir(exist_ok=True)
-        (path := tmp_path / day / "m.uai").write_text(f"MARKOV 1 2 1 1 0 2 {table}")
-        output = distbp.batch.run([path], tmp_path / "out")["output"][0].as_py()
-        assert outputs.setdefault(day, output) == output
-    assert list(map(first_probability, outputs.values())) == pytest.approx([0.2, 0.5])
+        (tmp_path / day / "m.uai").write_text(f"MARKOV 1 2 1 1 0 2 {table}")
+
+    def run(*days):
+        table = distbp.batch.run([tmp_path / day / "m.uai" for day in days], tmp_path / "out")
+        for day, output in zip(days, table["output"].to_pylist(), strict=True):
+            assert outputs.setdefault(day, output) == output
+        return table["skipped"].to_pylist()
+
+    write("mon", "1 3")
+    write("tue", "1 3")
+    run(*first)
+    run("tue")
+    assert run("mon", "tue") + run("mon") == [True] * 3
+    write("mon", "1 4")
+    run("mon")
+    assert list(map(first_probability, outputs.values())) == pytest.approx([0.2, 0.25])
 
 
 def test_a_change_behind_a_linked_folder_is_seen(tmp_path):

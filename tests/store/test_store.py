@@ -211,6 +211,10 @@ def test_the_same_command_resumes_a_solve_that_a_limit_ended(command, tmp_path):
     before = pq.read_table(out)
     assert "not empty" in command(*words, "--checkpoint", tmp_path / "other")[2]
     assert "another model" in command(*words, *saved, "--observe", "0=1")[2]
+    (out / ".stray").touch()
+    assert "not empty" in command(*words, *saved)[2]
+    (out / ".stray").unlink()
+    assert (out / "_distbp.json").exists()
     assert pq.read_table(out) == before
     assert command(*words, *saved)[0] == 0
     found = pq.read_table(out).sort_by("variable")["probabilities"].to_pylist()
