@@ -1,7 +1,6 @@
 """Kalman filtering and smoothing: square-root messages along a chain."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -103,8 +102,12 @@ def _pass(
     failed, widest = forward(chain, y, mean, links), work.widest.copy()
     if chain.exact and not (informative | np.isnan(y)).all():
         informative[:] = False  # flags hold only from a narrower chain to a wider one
-        for narrower in _narrower(chain, lambda: max(narrowing(widest), 1)):
-            forward(narrower, 0 * y, 0 * mean, links[:0])
+        nothing = (0 * y, 0 * mean, links[:0])
+        for narrower in _narrower(chain):
+            forward(narrower, *nothing)
+        # Those passes have found how far the prior must shrink to hide nothing either.
+        tamed = chain.roots / [[[max(narrowing(widest), 1)]], [[1.0]]]
+        forward(chain._replace(roots=tamed), *nothing)
         failed = forward(chain, y, mean, links)
         if narrowing(widest) > _MOST_NARROWING and not (informative | np.isnan(y)).all():
             raise InputError(_TOO_WIDE)
@@ -130,15 +133,14 @@ def _agree(a: Estimates, b: Estimates) -> bool:
     return bool((np.abs(a.means - b.means) + np.abs(np.subtract(*deviations)) <= allowed).all())
 
 
-def _narrower(chain: kernels.Chain, factor: Callable[[], float]) -> Iterator[kernels.Chain]:
-    """With only the sensors' noise; with one step's too; with all, but no prior or less of it.
+def _narrower(chain: kernels.Chain) -> list[kernels.Chain]:
+    """With only the sensors' noise; with one step's too; with all but the prior.
 
     What has spread in one of these has it in the chain, where a wide variance may hide it.
     """
     known = chain._replace(roots=chain.roots * [[[0.0]], [[1.0]]])
     forgetful = known._replace(transition=0 * chain.transition)
-    yield from (forgetful._replace(roots=0 * chain.roots), forgetful, known)
-    yield chain._replace(roots=chain.roots / [[[factor()]], [[1.0]]])  # those have measured it
+    return [forgetful._replace(roots=0 * chain.roots), forgetful, known]
 
 
 def _root(covariance: np.ndarray) -> np.ndarray:

@@ -195,11 +195,10 @@ def _gradients(team: Team, correct: Callable[[Any], list[np.ndarray]], course: C
         step, before = 1.0, math.inf
         while True:
             squares, products, sides = zip(*team.tell("smooth", step), strict=True)
-            step *= _STEP_WEIGHT * (sum(products) > 0)
+            weight = step * (_STEP_WEIGHT * (sum(products) > 0))
             # The coarse step alone says nothing of how far the means still have to move.
-            if (before < math.inf or not step) and course.review(
-                team, math.sqrt(sum(squares)), step
-            ):
+            telling = before < math.inf or not weight
+            if telling and course.review(team, math.sqrt(sum(squares)), weight):
                 break
             keep, before = sum(products) / before, sum(products)
             course.iterations += 1
@@ -213,6 +212,6 @@ def _gradients(team: Team, correct: Callable[[Any], list[np.ndarray]], course: C
         team.call("share_means")
         left = math.sqrt(sum(team.round("check")))  # the recurrence drifts from the true residual
         lowest = left > best / 2
-        if reason := course.review(team, left, step, lowest) or ("stalled" if lowest else None):
+        if reason := course.review(team, left, weight, lowest) or ("stalled" if lowest else None):
             return course.end(team, reason)
         best = left

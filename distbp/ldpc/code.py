@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from distbp.errors import InputError
 from distbp.kernels.algebra import Algebra
 from distbp.kernels.layout import padded
 from distbp.ldpc import decoder
+from distbp.ldpc.decoder import Frames
 from distbp.ldpc.encoder import Encoder
 from distbp.model import flat
 from distbp.model.arrays import integers, rectangular, sparse_matrix
@@ -26,6 +27,7 @@ NORMALISATION = 0.8
 MAX_EDGES = 2**27  # and as many bits and checks
 _THREAD_WORK = 200_000  # edges times frames
 _MOST_FRAMES = 2**23  # in one call of the kernel, which counts them in float32
+_Settings = tuple[str, str, float | None, int]  # rule, schedule, normalisation, iterations
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -141,59 +143,36 @@ class Code:
                 a.repeat(len(b), axis=0) if len(a) == 1 else a
                 for a, b in ((ratios, wanted), (wanted, ratios))
             )
-        how = (rule, schedule, normalisation, max_iterations, workers)
-        results = self._run(ratios, wanted, *how)
-        if np.count_nonzero(results[1]) < len(ratios):
-            self._retry_saturated(ratios, wanted, results, how)
-        found = ((results[0] < 0).view(np.uint8), *results)
+        settings = (rule, schedule, normalisation, max_iterations)
+        frames = self._run(ratios, wanted, settings, workers)
+        if np.count_nonzero(frames.success) < len(ratios):
+            run = functools.partial(self._run, settings=settings, workers=workers)
+            _retry_saturated(frames, rule, run)
+        bits = (frames.posterior < 0).view(np.uint8)
+        found = (bits, frames.posterior, frames.success, frames.iterations)
         single = np.ndim(llr) == 1 and (syndrome is None or np.ndim(syndrome) == 1)
         return Decoded(*[array[0] if single else array for array in found])
 
-    def _run(self, ratios: np.ndarray, wanted: np.ndarray, *how: Any) -> list[np.ndarray]:
-        """Posteriors, successes and iterations. `how` starts the arguments of `_settings`."""
-        count, workers = len(ratios), how[-1]
-        algebra, *settings = _settings(*how, count > 4)
-        results = [np.empty_like(ratios), np.empty(count, bool), np.empty(count, np.int64)]
+    def _run(
+        self, ratios: np.ndarray, wanted: np.ndarray, settings: _Settings, workers: int | None
+    ) -> Frames:
+        count = len(ratios)
+        algebra, *how = _settings(*settings, workers, count > 4)
+        results = (np.empty_like(ratios), np.empty(count, bool), np.empty(count, np.int64))
+        frames = Frames(ratios, wanted, *results)
         worthwhile = min(count // 16, count * len(self._edges[1]) // _THREAD_WORK)
         threads = min(workers or cores(), worthwhile) if worthwhile else 1
         parts = threads + count // _MOST_FRAMES
 
-        def run(share: Sequence[np.ndarray]) -> None:
-            lanes = self._lanes(algebra.lanes)
-            decoder.decode(algebra, *self._edges, decoder.Frames(*share), lanes, *settings)
+        def run(share: Frames) -> None:
+            decoder.decode(algebra, *self._edges, share, self._lanes(algebra.lanes), *how)
 
         if parts == 1:  # a short frame would feel the splitting
-            run((ratios, wanted, *results))
+            run(frames)
         else:
-            pieces = [np.array_split(array, parts) for array in (ratios, wanted, *results)]
-            in_parallel(run, list(zip(*pieces, strict=True)), threads)
-        return results
-
-    def _retry_saturated(
-        self,
-        ratios: np.ndarray,
-        wanted: np.ndarray,
-        results: list[np.ndarray],
-        how: tuple[Any, ...],
-    ) -> None:
-        """Saturated messages cannot overturn large ratios, so scale such failed frames down.
-
-        Min-sum is the same at any scale, and on large ratios sum-product nearly is.
-        """
-        usual = (decoder.MIN_SUM_LIMIT if how[0] == "min-sum" else decoder.LIMIT) / 4
-        (failed,) = (~results[1]).nonzero()
-        if (sizes := np.abs(ratios.take(failed, axis=0))).max() <= usual:
-            return
-        sizes[sizes == np.inf] = 0
-        large = 2 * (sizes > usual).sum(axis=1) > (sizes > 0).sum(axis=1)
-        if not len(failed := failed[large]):
-            return
-        factors = np.array([[usual / np.median(row[row > 0])] for row in sizes[large]], np.float32)
-        again = self._run(ratios[failed] * factors, wanted[failed], *how)
-        with np.errstate(over="ignore"):
-            again[0] /= factors
-        for kept, new in zip(results, again, strict=True):
-            kept[failed[again[1]]] = new[again[1]]
+            pieces = [np.array_split(array, parts) for array in frames]
+            in_parallel(run, list(map(Frames, *pieces)), threads)
+        return frames
 
     def _ratios(self, llr: ArrayLike) -> np.ndarray:
         given = np.array(rectangular(llr, "llr"), copy=None, ndmin=2)
@@ -220,6 +199,27 @@ class Code:
         lanes.frame.fill(-1)
         lanes.signs.fill(1)
         return lanes
+
+
+def _retry_saturated(frames: Frames, rule: str, run: Callable[..., Frames]) -> None:
+    """Saturated messages cannot overturn large ratios, so scale such failed frames down.
+
+    Min-sum is the same at any scale, and on large ratios sum-product nearly is.
+    """
+    usual = (decoder.MIN_SUM_LIMIT if rule == "min-sum" else decoder.LIMIT) / 4
+    (failed,) = (~frames.success).nonzero()
+    if (sizes := np.abs(frames.llr.take(failed, axis=0))).max() <= usual:
+        return
+    sizes[sizes == np.inf] = 0
+    large = 2 * (sizes > usual).sum(axis=1) > (sizes > 0).sum(axis=1)
+    if not len(failed := failed[large]):
+        return
+    factors = np.array([[usual / np.median(row[row > 0])] for row in sizes[large]], np.float32)
+    again = run(frames.llr[failed] * factors, frames.syndromes[failed])
+    mended = failed[again.success]
+    with np.errstate(over="ignore"):
+        frames.posterior[mended] = (again.posterior / factors)[again.success]
+    frames.success[mended], frames.iterations[mended] = True, again.iterations[again.success]
 
 
 @functools.lru_cache(typed=True)  # for a short frame, the checks cost as much as decoding it

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.model import flat
 from partitioner.jit import kernel, uint64
 
 # Spare checks times free bits: up to which the message stays in the first bits, and at most.
@@ -37,7 +36,7 @@ class Encoder:
             )
         targets, checks = np.array(order.steps, np.uint32).reshape(-1, 2).T.copy()
         solving = matrix[checks]
-        self._steps = (targets, flat.starts(np.diff(solving.indptr)), solving.indices.astype("u4"))
+        self._steps = (targets, solving.indptr.astype("i8"), solving.indices.astype("u4"))
         self._free = np.delete(np.arange(self.length), targets)
         self._ties, self._tied = self._tie(matrix[order.spare])
         self._carrying = np.delete(np.arange(len(self._free)), self._tied)

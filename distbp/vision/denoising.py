@@ -56,7 +56,7 @@ def denoise(
     palette = (np.rint(shades) if whole else shades).astype(colours.dtype)
     step = span / max(levels - 1, 1) / deviation
     model = _Model(shades, palette, deviation, step, smoothness * step, confidence, options)
-    channels = map(model.in_windows if deep else model.solve, values.transpose(2, 0, 1))
+    channels = map(model.in_windows if deep else model.at_once, values.transpose(2, 0, 1))
     result = functools.reduce(_stack, channels)
     picture = np.dstack((result.picture, alpha)).reshape(np.shape(image))
     return dataclasses.replace(result, picture=picture)
@@ -78,14 +78,16 @@ class _Model:
     def cap(self) -> float:
         return max(_EDGE / self.step, 1)
 
-    def solve(self, seen: np.ndarray, first: np.ndarray | None = None) -> Labelling:
+    def at_once(self, seen: np.ndarray) -> Labelling:
+        return self._solve(seen, self._most(seen), None)
+
+    def _solve(self, seen: np.ndarray, most: np.ndarray, first: np.ndarray | None) -> Labelling:
         """With each pixel's `first` level: among those of its window, joined to others in it."""
-        most = self._most(seen)[..., None]
         count = len(self.shades) if first is None else _WINDOW
         shifted = seen if first is None else seen - first * self.step * self.deviation
 
         def costs(rows: slice) -> np.ndarray:
-            return self._cost(shifted[rows, :, None] - self.shades[:count], most[rows])
+            return self._cost(shifted[rows, :, None] - self.shades[:count], most[rows, :, None])
 
         def prior(edges: np.ndarray) -> TruncatedLinear:
             joined = 1 if first is None else np.equal(*first.ravel()[edges.T])
@@ -99,12 +101,13 @@ class _Model:
         """Of two tilings of the range, each pixel follows the one in which it is more central."""
         places = (seen - self.shades[0]) / (self.step * self.deviation)
         firsts = [(places + shift) // _WINDOW * _WINDOW - shift for shift in (0, _WINDOW // 2)]
-        parts = [self.solve(seen, first) for first in firsts]
+        most = self._most(seen)
+        parts = [self._solve(seen, most, first) for first in firsts]
         central = np.abs(places % _WINDOW - _WINDOW / 2) <= _WINDOW / 4
         chosen = np.where(central, firsts[0] + parts[0].labels, firsts[1] + parts[1].labels)
         chosen = chosen.clip(0, len(self.shades) - 1).astype(np.int32)
         steps = sum(np.minimum(np.abs(np.diff(chosen, axis=a)), self.cap).sum() for a in (0, 1))
-        misfit = self._cost(seen - self.shades[chosen], self._most(seen)).sum()
+        misfit = self._cost(seen - self.shades[chosen], most).sum()
         sure = (
             np.where(central, *(np.array(p.confidence) for p in parts)) if self.confidence else None
         )
@@ -127,7 +130,7 @@ class _Model:
             least = np.maximum(spreads * (high - low), 4 * self.deviation)
             return np.asarray(np.maximum(seen - high, low - seen) > least)
 
-        lone = apart(2, _APART) | (apart(1, 1).mean() > _SPECKLED)
+        lone = np.ones(seen.shape, bool) if apart(1, 1).mean() > _SPECKLED else apart(2, _APART)
         return np.maximum(np.where(lone, _LONE, _OUTLIER), self.step**2)
 
 
