@@ -1,12 +1,13 @@
 """The options of a solve, the same in every function and command."""
 
 import dataclasses
+import difflib
 import itertools
 import math
 import numbers
 import time
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Self
 
 from distbp.errors import InputError
 from distbp.runtime.worker import Progress
@@ -64,6 +65,27 @@ class Options:
         self._check("seed", int, lambda n: 0 <= n < 2**31, "an integer from 0 to 2^31 - 1")
         if self.address is not None and self.shards is None:
             raise InputError("an address needs shards: without them the solve runs in this process")
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], what: str, takes: Collection[str]) -> Self:
+        """Check the options of a call that honours only those in `takes`.
+
+        Any other is refused unless it has its default value. `what` names the call in messages.
+        """
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in given if name not in known]:
+            close = difflib.get_close_matches(unknown[0], list(takes), 1)
+            hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(sorted(takes))}"
+            raise InputError(f"{what} has no option {unknown[0]}; {hint}")
+        options = cls(**given)
+        options.require(what, takes)
+        return options
+
+    def require(self, what: str, takes: Collection[str]) -> None:
+        """Raise `InputError` if an option outside `takes` differs from its default."""
+        changed = [name for name, value in vars(self).items() if value != getattr(Options, name)]
+        if refused := [name for name in changed if name not in takes]:
+            raise InputError(f"{what} cannot honour {' or '.join(refused)}; leave that out")
 
     @property
     def placement(self) -> tuple[bool, int | None, str | None, float]:
