@@ -1,50 +1,73 @@
 """Opening files: text in, and output that is written whole or not at all."""
 
+import bz2
 import contextlib
 import gzip
+import lzma
 import os
+import re
 import secrets
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from distbp.errors import InputError, OutputError
 
 PathLike = str | os.PathLike[str]
 MAX_TEXT = 2**31 - 1  # characters, after decompression
+STRAY_BYTE = re.compile("[\udc80-\udcff]")  # how `read_chunks` gives a byte that is not UTF-8
+NOT_UTF8 = "not UTF-8 text; save it as UTF-8, or add .gz, .xz or .bz2 to the name of a packed file"
+
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
+# At most, gzip packs 1,032 to 1 and xz 7,000 to 1; bzip2 packs a run of one byte far more.
+_MAX_RATIO, _ANY_RATIO = 2**13, 2**26
+
+
+def _compression(path: PathLike) -> str:
+    return next((suffix for suffix in _OPENERS if str(path).lower().endswith(suffix)), "")
 
 
 def ending(path: PathLike) -> str:
     """The lower-case suffix that names the format: `.uai` for `Model.UAI.gz`."""
-    return Path(str(path).lower().removesuffix(".gz")).suffix
-
-
-def _gzipped(path: PathLike) -> bool:
-    return str(path).lower().endswith(".gz")
+    return Path(str(path).lower().removesuffix(_compression(path))).suffix
 
 
 def read_text(path: PathLike, limit: int = MAX_TEXT) -> str:
-    """A UTF-8 file, gzipped if its name says so, with every line ending in a line feed."""
-    return "".join(read_chunks(path, limit))
+    """A UTF-8 file, unpacked if its name says so, with every line ending in a line feed."""
+    text = "".join(read_chunks(path, limit))
+    if not text.isascii() and (stray := STRAY_BYTE.search(text)):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise InputError(f"{path}:{line}: {NOT_UTF8}")
+    return text
 
 
 def read_chunks(path: PathLike, limit: int = MAX_TEXT) -> Iterator[str]:
-    """That text in pieces that fit the processor's cache."""
-    size = 0
+    """That text in pieces that fit the processor's cache, for formats with comments.
+
+    Bytes that are not UTF-8 stay in it as `STRAY_BYTE`, to be refused only where they matter.
+    """
+    return _chunks(path, limit, mode="rt", encoding="utf-8-sig", errors="surrogateescape")
+
+
+def read_bytes(path: PathLike) -> bytes:
+    """The unpacked content, for a format that declares its own encoding."""
+    return b"".join(_chunks(path, MAX_TEXT, mode="rb"))
+
+
+def _chunks(path: PathLike, limit: int, **mode: str) -> Iterator[Any]:
+    size, packed, reason = 0, _compression(path), f"this format is limited to {limit:,} characters"
     try:
-        with (gzip.open if _gzipped(path) else open)(path, "rt", encoding="utf-8-sig") as file:
+        if packed and (most := _ANY_RATIO + _MAX_RATIO * os.path.getsize(path)) < limit:
+            limit, reason = most, f"a packed file may grow {_MAX_RATIO:,} times; unpack it first"
+        with _OPENERS.get(packed, open)(path, **mode) as file:
             while size <= limit and (chunk := file.read(1 << 18)):
                 yield chunk
                 size += len(chunk)
-    except UnicodeDecodeError:
-        raise InputError(
-            f"{path}: not UTF-8 text; save it as UTF-8, or add .gz to its name if it is gzipped"
-        ) from None
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     if size > limit:
-        raise InputError(f"{path}: this format is limited to {limit:,} characters")
+        raise InputError(f"{path}: {reason}")
 
 
 def check_output(path: PathLike, endings: Collection[str]) -> None:
@@ -60,16 +83,13 @@ def check_output(path: PathLike, endings: Collection[str]) -> None:
 
 @contextlib.contextmanager
 def writing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` once it is complete; gzipped if the name says so."""
+    """A file that replaces `path` once it is complete; packed if the name says so."""
     target = Path(path).resolve()
     draft = target.with_name(f".distbp-{secrets.token_hex(6)}.tmp")
     try:
         with open(draft, "xb") as file:
-            if _gzipped(path):
-                with gzip.GzipFile(target.name, "wb", compresslevel=3, fileobj=file) as packed:
-                    yield packed  # type: ignore[misc]
-            else:
-                yield file
+            with _packing(file, path) as packed:
+                yield packed
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
@@ -80,3 +100,15 @@ def writing(path: PathLike) -> Iterator[IO[bytes]]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _packing(file: IO[bytes], path: PathLike) -> contextlib.AbstractContextManager[Any]:
+    """Fast levels. Leaving the context leaves `file` open."""
+    match _compression(path):
+        case ".gz":
+            return gzip.GzipFile(Path(path).name, "wb", compresslevel=3, fileobj=file)
+        case ".xz":
+            return lzma.open(file, "wb", preset=1)
+        case ".bz2":
+            return bz2.open(file, "wb")
+    return contextlib.nullcontext(file)

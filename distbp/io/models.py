@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from distbp.errors import InputError
+from distbp.io import uai
 from distbp.io.files import PathLike, check_output, ending
 from distbp.model.graph import FactorGraph
 
@@ -12,9 +13,15 @@ _FORMATS |= dict.fromkeys((".xml", ".xmlbif", ".bifxml"), "xmlbif")
 WRITTEN = (".uai", ".LG", ".bif", ".fg")
 
 
-def read(path: PathLike) -> FactorGraph:
-    """Read a model in the format that the file's ending names. It may be gzipped."""
-    return _format(path).read(path)
+def read(path: PathLike, dialect: str | None = None) -> FactorGraph:
+    """Read a model in the format that the file's ending names. It may be packed.
+
+    `dialect` names the program whose order of tables a UAI file has. Other formats have one order.
+    """
+    if dialect not in (None, *uai.DIALECTS):
+        raise InputError(f"the dialect is one of {', '.join(uai.DIALECTS)}, not {dialect!r}")
+    module = _format(path)
+    return uai.read(path, dialect) if module is uai else module.read(path)
 
 
 def write(graph: FactorGraph, path: PathLike) -> None:

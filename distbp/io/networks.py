@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.io.files import PathLike, read_text
+from distbp.io.files import NOT_UTF8, STRAY_BYTE, PathLike, read_chunks
 from distbp.io.tables import MAX_ENTRIES
 from distbp.model.bayesian import ROUNDING, BayesianNetwork
 from distbp.model.graph import MAX_ARITY, MAX_STATES
@@ -70,7 +70,7 @@ class Scanner:
         def blank(found: re.Match[str]) -> str:
             return found[1] or " " + "\n" * found[0].count("\n")
 
-        self.path, self.start, self.text = path, 0, read_text(path)
+        self.path, self.start, self.text = path, 0, "".join(read_chunks(path))
         if any(mark in self.text for mark in "/%#"):
             self.text = re.sub(rf'(?=["/%#])(?:{comment}|({kept}))', blank, self.text)
         self._counted = (0, 1)
@@ -90,6 +90,8 @@ class Scanner:
         if found := self.accept(pattern):
             return found
         if seen := self.accept(r".{1,60}"):
+            if STRAY_BYTE.search(seen[0]):
+                raise self.error(NOT_UTF8)
             raise self.error(f"expected {what}, found {seen[0].strip()!r}")
         raise self.error(f"the file ends before {what}")
 
@@ -124,6 +126,8 @@ class Builder:
 
     def declare(self, name: str, states: Sequence[str], line: int) -> None:
         with self.at(line):
+            if STRAY_BYTE.search("".join([name, *states])):
+                raise InputError(NOT_UTF8)
             if name in self._ids:
                 raise InputError(f"two variables are named {name!r}")
             if not 0 < len(states) <= MAX_STATES:

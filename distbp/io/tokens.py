@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
-from distbp.io.files import PathLike, read_chunks
+from distbp.io.files import NOT_UTF8, STRAY_BYTE, PathLike, read_chunks
 from distbp.runtime.team import cores, in_parallel
 from partitioner.jit import kernel, uint64
 
@@ -24,13 +24,15 @@ class Tokens:
     def __init__(self, path: PathLike, decimals: bool = True) -> None:
         """In a format with `decimals`, a comma between digits may be a decimal comma."""
         self.path = path
-        text, lines = bytearray(), 1
+        text, lines, strays = bytearray(), 1, 0
         for chunk in read_chunks(path):
             if not chunk.isascii():
                 chunk = re.sub(
                     r"[^\S\0-\x7f]|[\u200b\ufeff]", " ", re.sub("[\u2212\u2013]", "-", chunk)
                 )
-            text += chunk.encode()
+                chunk, found = STRAY_BYTE.subn("\udcff", chunk)  # no UTF-8 holds the byte 0xFF
+                strays += found
+            text += chunk.encode(errors="surrogateescape")
             lines += chunk.count("\n")
         self.heading = text[:4096].decode(errors="replace")  # with its comments
         data = np.frombuffer(text, np.uint8)
@@ -45,6 +47,8 @@ class Tokens:
         self._packed, self._offsets = data[: offsets[count]], offsets[: count + 1]
         buffers = [None, pa.py_buffer(self._offsets), pa.py_buffer(self._packed)]
         self.column = pa.Array.from_buffers(pa.large_string(), count, buffers)
+        if strays and (at := text.find(0xFF, 0, len(self._packed))) >= 0:
+            raise self.error(int(np.searchsorted(self._offsets, at, "right")) - 1, NOT_UTF8)
         if decimals and comma >= 0 and not (self._packed == ord(".")).any():
             raise self.error(
                 comma,

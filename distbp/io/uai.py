@@ -13,11 +13,12 @@ from distbp.model.graph import MAX_ARITY, MAX_STATES, FactorGraph
 from distbp.model.potentials import LogTable, Table
 from partitioner.jit import kernel
 
+DIALECTS = ("standard", "pgmpy", "pyagrum")
 _SHORT, _ARITY, _UNKNOWN, _REPEATED, _SIZE = range(1, 6)
 _MAX_SPARE_STATES = 2**27  # states that no table in the file accounts for
 
 
-def read(path: PathLike) -> FactorGraph:
+def read(path: PathLike, dialect: str | None = None) -> FactorGraph:
     """A `.uai` model, or a `.LG` one, whose tables hold natural logarithms."""
     tokens = Tokens(path)
     tokens.require_count(1, "the header MARKOV or BAYES")
