@@ -1,9 +1,12 @@
 """How kernels are compiled and cached, here and in distbp."""
 
+import contextlib
 import functools
 import hashlib
 import logging
+import pickle
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,15 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import caching, cgutils, compiler, compiler_machinery, lowering, typed_passes
+from numba.core import (
+    caching,
+    cgutils,
+    compiler,
+    compiler_machinery,
+    lowering,
+    serialize,
+    typed_passes,
+)
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
@@ -141,34 +152,68 @@ def _source_digest(module: str) -> str:
     return hashlib.sha256(b"".join(_source(name)[0] for name in sorted(reached))).hexdigest()
 
 
-class _SignatureCache(caching.FunctionCache):
-    """Numba's cache with an index per signature, stamped with all the kernel's sources.
+class _SignatureCache(caching.NullCache):
+    """Compiled code in one file for each signature, stamped with all the kernel's sources.
 
     Numba's own index is shared by all signatures without a lock, so actors that compile at once
-    can claim one file, and it goes stale unnoticed when a callee in another file changes.
+    can claim one file, and it goes stale unnoticed when a callee in another file changes. It also
+    fails on a damaged file and on a folder that cannot be written. Here those cost a compilation.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self._digest = _source_digest(function.__module__)
+    _index_key = caching.Cache._index_key
 
-    def _select(self, sig: Any, codegen: Any) -> None:
-        variant = hashlib.sha256(repr((sig, codegen.magic_tuple())).encode()).hexdigest()[:16]
-        self._cache_file = caching.IndexDataCacheFile(
-            self._cache_path,
-            f"{self._impl.filename_base}.{variant}",
-            self._digest,
-        )
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._py_func = function
+        self._stamp = (_source_digest(function.__module__) + numba.__version__).encode()
+
+    def _paths(self, key: Any) -> list[Path]:
+        """Return the file's name in each of Numba's cache folders, the preferred one first."""
+        function, source = self._py_func, self._py_func.__code__.co_filename
+        sig, processor, (_, closure) = key
+        variant = hashlib.sha256(repr((sig, processor, closure)).encode()).hexdigest()[:16]
+        name = f"{Path(source).stem}.{function.__name__}.{sys.implementation.cache_tag}.{variant}"
+        locators = [caching.InTreeCacheLocator, caching.UserWideCacheLocator]
+        if numba.config.CACHE_DIR:
+            locators = [caching.UserProvidedCacheLocator]
+        return [Path(kind(function, source).get_cache_path(), f"{name}.nbc") for kind in locators]
+
+    def _checksum(self, payload: bytes) -> bytes:
+        return hashlib.sha256(self._stamp + payload).digest()
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        # The base class also imports the whole compiler, which loading does not need.
+        # Numba's cache also imports the whole compiler, which loading does not need.
         rtsys.initialize(target_context)
-        self._select(sig, target_context.codegen())
-        loaded = self._load_overload(sig, target_context)
-        if loaded is None:
-            announce()
-        return loaded
+        key = self._index_key(sig, target_context.codegen())
+        for path in self._paths(key):
+            try:
+                content = path.read_bytes()
+            except OSError:
+                continue
+            checksum, payload = content[:32], content[32:]
+            if checksum == self._checksum(payload):
+                saved_key, code = pickle.loads(payload)
+                if saved_key == key:
+                    return compiler.CompileResult._rebuild(target_context, *code)
+        announce()
+        return None
 
-    def save_overload(self, sig: Any, data: Any) -> None:
-        self._select(sig, data.codegen)
-        super().save_overload(sig, data)
+    def save_overload(self, sig: Any, result: Any) -> None:
+        if result.library.has_dynamic_globals:  # addresses that hold in this process only
+            return
+        key = self._index_key(sig, result.codegen)
+        payload = serialize.dumps((key, result._reduce()))
+        for path in self._paths(key):
+            # Written in place: a reader of half a file, or of two writers' mixture, compiles.
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(self._checksum(payload) + payload)
+                return
+        _warn_uncached()
+
+
+@functools.cache
+def _warn_uncached() -> None:
+    log.warning(
+        "compiled kernels cannot be saved, so the next run compiles them again; "
+        "set NUMBA_CACHE_DIR to a folder that can be written"
+    )
