@@ -134,33 +134,39 @@ class States(np.ndarray):
 class Marginals(Tabular):
     graph: FactorGraph
     beliefs: Beliefs
-    log_z: float  # with evidence, of the model times the evidence
+    log_z: float | None  # with evidence, of the model times the evidence
     report: Report
     # On request: for each of graph.groups, an array (factors, *states).
     factor_beliefs: list[Any] | None = None
+    log_z_reason: str | None = None  # why log_z is None
 
     @classmethod
     def of(
         cls,
         solved: FactorGraph,
         values: np.ndarray,
-        log_z: float,
+        log_z: float | None,
         report: Report,
         joints: list[Any] | None = None,
+        *,
+        log_z_reason: str | None = None,
     ) -> "Marginals":
         """From the per-state column of the graph that was solved."""
         if joints is not None and isinstance(solved, Expanded):
             joints = solved.original_beliefs(joints)
-        return cls(solved.original, Beliefs(solved.original, values), log_z, report, joints)
+        beliefs = Beliefs(solved.original, values)
+        return cls(solved.original, beliefs, log_z, report, joints, log_z_reason)
 
     def summary(self) -> dict[str, Any]:
-        return self.report.summary(log_z=self.log_z)
+        reason = {"log_z_reason": self.log_z_reason} if self.log_z is None else {}
+        return self.report.summary(log_z=self.log_z) | reason
 
     def rows(self, count: int) -> Rows:
         return self.beliefs.rows(count)
 
     def __repr__(self) -> str:
-        return f"Marginals({len(self.beliefs):,} variables, log_z={self.log_z:.8g}; {self.report})"
+        log_z = f"None ({self.log_z_reason})" if self.log_z is None else f"{self.log_z:.8g}"
+        return f"Marginals({len(self.beliefs):,} variables, log_z={log_z}; {self.report})"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

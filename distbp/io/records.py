@@ -6,7 +6,6 @@ import io
 import itertools
 import os
 import re
-import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -17,25 +16,13 @@ from distbp.columns import to_numpy
 from distbp.errors import InputError
 from distbp.io.files import PathLike, ending, read_text
 from distbp.model.graph import MAX_STATES
+from distbp.model.names import NUMBER, Names, folded
 
 MISSING = ("", "?", "*", "NA", "N/A", "#N/A", "NaN", "null")
 _SEPARATORS = ",;\t| "
 _AFFIRMATIVE = ("yes", "true", "on", "present")
 _SHORT_WORDS = ("y", "n", "no", "t", "f", "m", "on", "ok", "up")  # in others, case may matter
 _TITLE_LINES = 100  # the most before the header
-_NUMBER = re.compile(r"[+-]?(\d{1,15}(\.\d+|,\d\d?|,\d{4,})?|0,\d+)")  # 1,000 is ambiguous
-
-
-def _plain(text: str) -> str:
-    """What stays the same however a name or a value is typed."""
-    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split()).strip('"')
-    return f"{float(text.replace(',', '.')):.15g}" if _NUMBER.fullmatch(text) else text
-
-
-def _find(text: str, titles: Sequence[str], plain: Sequence[str]) -> int | None:
-    if text.strip() in titles:
-        return titles.index(text.strip())
-    return plain.index(_plain(text)) if plain.count(_plain(text)) == 1 else None
 
 
 class Records:
@@ -43,9 +30,8 @@ class Records:
 
     def __init__(self, data: Any, names: Sequence[str], missing: Collection[str]) -> None:
         marks = [missing] if np.isscalar(missing) else missing
-        self._names, self._missing = names, {_plain(str(mark)) for mark in marks}
+        self._names, self._missing = names, {folded(str(mark)) for mark in marks}
         self._marks = set(map(str, marks))
-        self._plain_names = list(map(_plain, names))
         named, self._indices = isinstance(data, str | os.PathLike), isinstance(data, np.ndarray)
         if self._indices:
             if data.shape[1:] != (len(names),) or data.dtype.kind not in "iu":
@@ -60,9 +46,9 @@ class Records:
             table = self._read_table(data, named)
             self.lines = np.arange(table.num_rows)
         self._columns: dict[int, Any] = {}
-        others = []
+        others, variables = [], Names("variable", names)
         for title, column in zip(table.column_names, table.columns, strict=True):
-            if (variable := _find(title, names, self._plain_names)) is None:
+            if (variable := variables.find(title)) is None:
                 others.append(title)
             elif variable in self._columns:
                 raise InputError(f"{self._source}: two columns are named {title!r}")
@@ -82,10 +68,10 @@ class Records:
         texts = self._columns[variable][0] if variable in self._columns else []
         if self._indices:
             return list(map(str, range(min(max(map(int, texts), default=-1) + 1, MAX_STATES))))
-        kept = {_plain(text): text.strip() for text in reversed(texts)}
+        kept = {folded(text): text.strip() for text in reversed(texts)}
         keys = [key for key in kept if key not in self._missing]
         for text in map(str.strip, texts):
-            key, name = _plain(text), self._names[variable]
+            key, name = folded(text), self._names[variable]
             if text == "Na" and text not in self._marks and key in self._missing:
                 raise InputError(
                     f"{self._source}: 'Na' could be a state of {name} or a missing cell; "
@@ -97,21 +83,22 @@ class Records:
                     f"{self._source}: {kept[key]!r} and {text!r} could be one state of {name} "
                     "or two; give its states"
                 )
-        numeric = all(map(_NUMBER.fullmatch, keys))
+        numeric = all(map(NUMBER.fullmatch, keys))
         return sorted(keys, key=float) if numeric else [kept[key] for key in sorted(keys)]
 
     def states(self, variable: int, labels: Sequence[str]) -> np.ndarray:
         """By row, the index of its label, or -1."""
         if variable not in self._columns:
             return np.full(len(self.lines), -1, np.int32)
-        (texts, codes), plain = self._columns[variable], list(map(_plain, labels))
+        (texts, codes), plain = self._columns[variable], list(map(folded, labels))
         # Indices stand in for labels, unless those are numbers or a 1 would be read as "no".
-        clear = not any(map(_NUMBER.fullmatch, plain)) and plain[0] not in _AFFIRMATIVE
+        clear = not any(map(NUMBER.fullmatch, plain)) and plain[0] not in _AFFIRMATIVE
         indices = {str(i): i for i in range(len(labels) if clear or self._indices else 0)}
         otherwise, found = indices | dict.fromkeys(self._missing, -1), []
+        states = Names("state", labels)
         for at, text in enumerate(texts):
-            state = None if self._indices else _find(text, labels, plain)
-            found.append(otherwise.get(_plain(text)) if state is None else state)
+            state = None if self._indices else states.find(text)
+            found.append(otherwise.get(folded(text)) if state is None else state)
             if found[-1] is None:
                 raise InputError(
                     f"{self.prefix}{self.lines[np.argmax(codes == at)]}: {self._names[variable]} "
@@ -144,7 +131,7 @@ class Records:
         import pyarrow.csv
 
         lines = pc.split_pattern(pa.array([read_text(path)], pa.large_string()), "\n").flatten()
-        known, best = set(self._plain_names), (0.0, 0, ",", [""])
+        known, best = set(map(folded, self._names)), (0.0, 0, ",", [""])
         for (at, line), separator in itertools.product(
             enumerate(lines[:_TITLE_LINES].to_pylist()), _SEPARATORS
         ):
@@ -153,7 +140,7 @@ class Records:
                 titles = next(cells, [])
             except csv.Error:
                 continue
-            score = len(known & set(map(_plain, titles))) / (1 + (separator == " "))
+            score = len(known & set(map(folded, titles))) / (1 + (separator == " "))
             if (score := score - 0.1 * line.startswith("#")) > best[0]:
                 best = (score, at, separator, titles)
         score, header, separator, titles = best

@@ -1,34 +1,173 @@
-"""Arrays and matrices as users give them, checked on the way in."""
+"""Arrays and matrices as users give them, checked on the way in.
 
+Lists, masked arrays, tensors, and the columns and tables of pandas, Polars and Arrow all pass
+through `with_mask`, so they mean the same. Their libraries are recognised without being imported.
+"""
+
+import itertools
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from distbp.columns import to_masked
 from distbp.errors import InputError
 from partitioner.graph import compressed
 
+_NUMBERS = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bhilqBHILQefdg")})
+_LISTS = frozenset({list, tuple})
+_NULLS = frozenset({"NoneType", "NAType", "NaTType", "MaskedConstant"})
+_MAX_AXES = 64  # NumPy's limit; it also ends the descent into a list that holds itself
+
+Masked = tuple[np.ndarray, np.ndarray | None]
+
+
+def with_mask(values: Any, what: str) -> Masked:
+    """Return `values` as a plain array, and a mask of its missing entries, or None if none is.
+
+    Missing are masked entries, nulls, None, and what pandas counts as missing. A missing row is
+    a row of missing entries. The array holds anything under the mask, and may share memory with
+    `values`. Text mixed with numbers gives an array of objects.
+    """
+    if type(values) is np.ndarray and values.dtype.kind != "O":
+        return values, None
+    try:
+        array, mask = _convert(values)
+    except (ValueError, RecursionError):
+        raise InputError(f"{what} must form a rectangular array") from None
+    except (TypeError, pa.ArrowException) as error:
+        raise InputError(f"{what} cannot be read as an array: {error}") from None
+    return array, mask if mask is not None and mask.any() else None
+
+
+def _convert(values: Any) -> Masked:
+    if type(values) in _NUMBERS:
+        return np.asarray(values), None
+    if isinstance(values, list | tuple):
+        return (np.asarray(values), None) if _only_numbers(values) else _from_items(values)
+    mask: np.ndarray | None
+    from_pandas = hasattr(values, "isna")
+    if hasattr(values, "detach") and hasattr(values, "cpu"):  # a tensor that may track gradients
+        values = values.detach().cpu()
+    elif isinstance(values, pa.Scalar):
+        return _convert(values.as_py())
+    elif not from_pandas and is_arrow(values):
+        return _convert(to_masked(pa.chunked_array(values) if _streams(values) else values))
+    if isinstance(values, np.ma.MaskedArray):
+        array, mask = np.asarray(values.data), np.ma.getmaskarray(values)
+    else:
+        array = np.asarray(values)
+        mask = np.isnan(array) if from_pandas and array.dtype.kind == "f" else None
+    if array.dtype.kind not in "OT":
+        return array, mask
+    items = (array if mask is None else np.where(mask, None, array)).ravel().tolist()  # type: ignore[call-overload]
+    if array.ndim == 0 and items[0] is values:  # not an array of any kind
+        return (np.zeros((), int), np.ones((), bool)) if _is_null(values) else (array, None)
+    inner, mask = _convert(items)
+    shape = array.shape + inner.shape[1:]
+    return inner.reshape(shape), None if mask is None else mask.reshape(shape)
+
+
+def is_arrow(values: Any) -> bool:
+    """Whether `values` is a column or table that Arrow can read, such as those of Polars."""
+    return isinstance(values, pa.Array) or _streams(values)
+
+
+def _streams(values: Any) -> bool:
+    return hasattr(values, "__arrow_c_stream__")
+
+
+def _only_numbers(items: Any) -> bool:
+    """Whether NumPy would lose nothing of these nested lists."""
+    for _ in range(_MAX_AXES):
+        kinds = set(map(type, items))
+        if kinds <= _NUMBERS:
+            return True
+        if not kinds <= _LISTS:
+            return kinds == {np.ndarray} and all(item.dtype.kind in "biuf" for item in items)
+        items = items[0] if len(items) == 1 else list(itertools.chain.from_iterable(items))
+    raise ValueError
+
+
+def _is_null(item: Any) -> bool:
+    return type(item).__name__ in _NULLS
+
+
+def _from_items(items: Any) -> Masked:
+    """A list with gaps, text or rows of any kind."""
+    kinds = set(map(type, items))
+    nulls = {kind for kind in kinds if kind.__name__ in _NULLS}
+    texts = {kind for kind in kinds if issubclass(kind, str)}
+    if kinds == texts:
+        return np.asarray(items), None
+    gaps = np.fromiter(map(nulls.__contains__, map(type, items)), bool, len(items))
+    if kinds - nulls - texts <= _NUMBERS:
+        cells = np.fromiter(items, object, len(items))
+        cells[gaps] = False  # takes on the type of any number
+        if texts:
+            return cells, gaps | (cells != cells)  # NaN is how pandas marks a gap in text
+        return np.asarray(cells.tolist()), gaps
+    arrays, masks = zip(*map(_convert, itertools.compress(items, ~gaps)), strict=True)
+    mixed = len({array.dtype.kind == "U" for array in arrays}) > 1
+    rows = np.stack(arrays, dtype=object if mixed else None)
+    array = np.zeros((len(items), *rows.shape[1:]), rows.dtype)
+    mask = np.ones(array.shape, bool)
+    array[~gaps], none = rows, np.zeros(rows.shape[1:], bool)
+    mask[~gaps] = [none if inner is None else inner for inner in masks]
+    return array, mask
+
 
 def rectangular(values: Any, what: str) -> np.ndarray:
-    try:
-        return np.asarray(values)
-    except ValueError:
-        raise InputError(f"{what} must form a rectangular array") from None
+    """Return `values` as a plain array, refusing missing entries."""
+    array, mask = with_mask(values, what)
+    if mask is not None:
+        where = f" at {np.argwhere(mask)[0].tolist()}" if mask.ndim else ""
+        raise InputError(f"{what} cannot have missing values; found a masked or null entry{where}")
+    return array
 
 
 def integers(values: Any, what: str) -> np.ndarray:
-    """`values` as int64, refusing whatever would have to be rounded."""
+    """Return `values` as int64, refusing whatever would have to be rounded."""
     array = rectangular(values, what)
     if array.size and array.dtype.kind not in "iu":
-        raise InputError(f"{what} must be integers, not {array.dtype.name}")
+        raise InputError(f"{what} must be integers, not {_type_name(array)}")
     return array.astype(np.int64, order="C", copy=False)
 
 
-def real(values: Any, what: str, copy: bool = True) -> np.ndarray:
-    """`values` as float64."""
+def _type_name(array: np.ndarray) -> str:
+    return type(array.flat[0]).__name__ if array.dtype == object else array.dtype.name
+
+
+def states_or_missing(values: Any, what: str) -> np.ndarray:
+    """Return states as int64, with -1 for each that is missing or NaN. May share memory.
+
+    Booleans and whole floats count as integers, since a column with gaps often arrives as floats.
+    """
+    array, mask = with_mask(values, what)
+    if mask is not None:
+        array = np.where(mask, np.zeros((), array.dtype), array)
+        array = rectangular(array, what)  # objects may all be numbers now
+    if array.dtype.kind == "f":
+        mask = np.isnan(array) if mask is None else mask | np.isnan(array)
+        array = np.where(mask, 0, array)
+        wrong = (array != np.rint(array)) | (np.abs(array) >= np.float64(2**63))
+        if wrong.any():
+            raise InputError(f"{what} must be integers, not {array[wrong][0]}")
+    elif array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
+        raise InputError(f"{what} must be below 2^63, not {array.max()}")
+    states = array.astype(np.int64) if array.dtype.kind in "bf" else integers(array, what)
+    return states if mask is None else np.where(mask, -1, states)
+
+
+def real(values: Any, what: str, copy: bool = True, missing: float | None = None) -> np.ndarray:
+    """Return `values` as float64. Missing entries become `missing`, or are refused without it."""
+    array, mask = (rectangular(values, what), None) if missing is None else with_mask(values, what)
     try:
-        if (array := np.asarray(values)).dtype.kind == "c":
+        if array.dtype.kind == "c":
             raise TypeError("they are complex")
-        return array.astype(np.float64, order="C", copy=copy)
+        if mask is not None:
+            array = np.where(mask, np.float64(missing), array)
+        return array.astype(np.float64, order="C", copy=copy and mask is None)
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{what} must be an array of real numbers: {error}") from None
 

@@ -2,12 +2,12 @@
 
 import difflib
 import itertools
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from distbp.errors import InputError
 from distbp.model.graph import FactorGraph
+from distbp.model.names import Names, folded
 
 _SUGGESTED = 100_000  # names that are searched for a near miss
 
@@ -25,11 +25,6 @@ class Catalogue(NamedTuple):
         return cls(graph.num_variables, lambda: enumerate(map(graph.title, named)), graph.labels)
 
 
-def folded(name: str) -> str:
-    """What stays of a name in any case and Unicode form."""
-    return unicodedata.normalize("NFD", name).casefold()
-
-
 def parse_observation(model: Catalogue, text: str) -> tuple[int, int]:
     """(variable, state). Numbers stand in for names and labels."""
     if "=" not in text:
@@ -39,27 +34,28 @@ def parse_observation(model: Catalogue, text: str) -> tuple[int, int]:
     exact = (cuts[title] for _, title in model.titles() if title in cuts) if len(cuts) > 1 else ()
     cut = min(exact, default=text.index("="))
     name, state = text[:cut].strip(), text[cut + 1 :].strip()
-    variable = _find(name, model.titles())
+    variable = _find(name, model.titles)
     if variable is None or variable >= model.variables:
         names = [title for _, title in itertools.islice(model.titles(), _SUGGESTED)]
         close = difflib.get_close_matches(name, names)
         hint = f"; did you mean {' or '.join(close)}?" if close else ""
         raise InputError(f"the model has no variable {name!r}{hint}")
     labels = model.labels(variable) or ()
-    index = _find(state, enumerate(labels))
+    index = _find(state, lambda: enumerate(labels))
     if index is None or 0 < len(labels) <= index:
         known = ", ".join(labels) or "numbered from 0"
         raise InputError(f"variable {name} has no state {state!r}: its states are {known}")
     return variable, index
 
 
-def _find(text: str, titles: Iterable[tuple[int, str]]) -> int | None:
-    """By exact title, else by the one title that folds to the same, else by number."""
-    alike, plain, numbered = [], folded(text), text.isdecimal() and len(text) < 19
-    for number, title in titles:
-        if title == text:
-            return number
-        if folded(title) == plain:
-            alike.append(number)
+def _find(text: str, titles: Callable[[], Iterable[tuple[int, str]]]) -> int | None:
+    """By title, else by number. Only titles that could match are kept, since a store has many."""
+    exact = next((number for number, title in titles() if title == text), None)
+    if exact is not None:
+        return exact
+    alike, wanted, numbered = Names("title"), folded(text), text.isdecimal() and len(text) < 19
+    for number, title in titles():
+        if folded(title) == wanted:
+            alike[title] = number
         numbered &= not title.isdecimal()  # a position would be taken for such a title
-    return alike[0] if len(alike) == 1 else int(text) if numbered else None
+    return alike.find(text) if alike else int(text) if numbered else None
