@@ -6,7 +6,10 @@ from typing import Any
 
 import click
 
+import distbp
 from distbp.errors import show_bytes
+from distbp.io import models
+from distbp.io.dialects import DIALECTS
 from distbp.options import METHODS, SCHEDULES, Options
 
 
@@ -38,6 +41,11 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
 PLACEMENT = ("shards", "workers", "address", "placement_timeout")
 
 report = click.option("--report", metavar="HTML", help="Write a page about the run.")
+dialect = click.option(
+    "--dialect",
+    type=click.Choice(DIALECTS, case_sensitive=False),
+    help="The order of a UAI file's tables.  [default: what the file shows]",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
@@ -55,6 +63,11 @@ def options(*names: str) -> Callable[[Any], Any]:
         return command
 
     return decorate
+
+
+def read(model: str, dialect: str | None) -> Any:
+    """A model or a store. Only a file has a dialect."""
+    return models.read(model, dialect) if dialect else distbp.read(model)
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import os
+import sys
 from typing import Any
 
 import click
@@ -25,6 +26,7 @@ _SHOWN_VARIABLES = 100
 @click.option("--observe", metavar="NAME=STATE", multiple=True, help="One observed state.")
 @click.option("--information", metavar="FILE", help="For a .mtx precision.  [default: all ones]")
 @click.option("--variances", is_flag=True, help="For a .mtx precision: compute them too.")
+@common.dialect
 @common.options()
 @click.option(
     "--out",
@@ -40,6 +42,7 @@ def command(
     observe: tuple[str, ...],
     information: str | None,
     variances: bool,
+    dialect: str | None,
     out: str | None,
     report: str | None,
     as_json: bool,
@@ -72,12 +75,14 @@ def command(
         check_output(report, [".html"])
     with terminal.progress() as progress:
         with clock.phase("read"):
-            graph = distbp.read(model)
+            graph = common.read(model, dialect)
             observed = _evidence(graph, evidence, observe)
         solve = distbp.map_assignment if task == "map" else distbp.marginals
         history = History(progress)
         result = solve(graph, observed, progress=history, **options)
-        if out and not stored:
+        reason = getattr(result, "log_z_reason", None)
+        unanswered = reason and (task == "logz" or ending(out or "") == ".pr")
+        if out and not stored and not (unanswered and ending(out) == ".pr"):
             with clock.phase("write"):
                 distbp.write_result(result, out)
     if not (out or as_json or task == "logz"):
@@ -91,6 +96,10 @@ def command(
         write_report(
             report, str(Place.of(model)) if "://" in model else model, facts, result.report, history
         )
+    if unanswered:
+        terminal.summary(facts, as_json)
+        terminal.say(f"no estimate of log Z: {reason}")
+        sys.exit(3)
     terminal.finish(facts, as_json)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from distbp.columns import to_arrow
+from distbp.errors import InputError
 from distbp.io.files import PathLike, check_output, ending, writing
 from distbp.io.tokens import write_line
 from distbp.model.graph import FactorGraph
@@ -23,7 +24,21 @@ ENDINGS = {
 
 
 def write_result(result: Marginals | Assignment, path: PathLike) -> None:
-    """Write a result in the format that the file's ending names."""
+    """Write a result, whole or not at all, in the format that the file's ending names.
+
+    Parameters
+    ----------
+    result : Marginals or Assignment
+    path : str or path
+        Ends in .parquet or .csv; or in .MAR or .PR for marginals, or .MAP for an assignment.
+
+    Raises
+    ------
+    InputError
+        If the format cannot hold the result, as .PR cannot without an estimate of log Z.
+    OutputError
+        If the file cannot be written.
+    """
     check_output(path, ENDINGS["map" if isinstance(result, Assignment) else "marginals"])
     if ending(path) in (".parquet", ".csv"):
         long = isinstance(result, Marginals) and ending(path) == ".csv"
@@ -33,6 +48,8 @@ def write_result(result: Marginals | Assignment, path: PathLike) -> None:
             file.write(b"MAP\n")
             write_line(file, np.concatenate(([len(result.states)], result.states)))
         elif ending(path) == ".pr":
+            if result.log_z is None:
+                raise InputError(f"{path}: there is no estimate of log Z: {result.log_z_reason}")
             file.write(f"PR\n{result.log_z / math.log(10)!r}\n".encode())
         else:
             offsets = result.beliefs.offsets
@@ -62,13 +79,12 @@ def write_csv(file: IO[bytes], columns: dict[str, pa.Array]) -> None:
     import pyarrow.compute as pc
     import pyarrow.csv
 
-    # A spreadsheet would run text that starts like a formula.
-    safe = [
-        pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1")
-        if pa.types.is_string(column.type)
-        else column
-        for column in columns.values()
-    ]
+    def escaped(text: pa.Array) -> pa.Array:
+        """A spreadsheet would run text that starts like a formula, unless it is just a number."""
+        marked = pc.replace_substring_regex(text, r"^(\s*[=+\-@]|[\t\r])", r"'\1")
+        return pc.if_else(pc.match_substring_regex(text, r"^-\d+(\.\d+)?$"), text, marked)
+
+    safe = [escaped(c) if pa.types.is_string(c.type) else c for c in columns.values()]
     file.write(",".join(columns).encode() + b"\n")
     options = pyarrow.csv.WriteOptions(include_header=False)
     pyarrow.csv.write_csv(pa.Table.from_arrays(safe, list(columns)), file, options)

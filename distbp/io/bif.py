@@ -7,20 +7,33 @@ import re
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.io.files import PathLike, writing
-from distbp.io.networks import FAMILY, QUOTED, Builder, Names, Scanner, numbers, words
+from distbp.io.files import PathLike, read_chunks, writing
+from distbp.io.networks import (
+    BRACKETED,
+    FAMILY,
+    INCHES,
+    QUOTED,
+    Builder,
+    Scanner,
+    numbers,
+    words,
+)
 from distbp.model.bayesian import BayesianNetwork
 from distbp.model.graph import FactorGraph
+from distbp.model.names import Names
 
-_COMMENT = r"(?<![^\W\d]|:)//.*|(?<![^\s;{}])[%#](?=\s).*|/\*(?s:.*?)\*/"  # not in http://
+# Not in http://, nor in a state such as "10 %" at the end of a list.
+_COMMENT = r"(?<![^\W\d]|:)//.*|(?<![^\s;{}])[%#](?=\s)(?!(?<=\d %) [)}]).*|/\*(?s:.*?)\*/"
 _KEPT = rf"{QUOTED}|/\*(?s:.*)"  # a comment that never ends stays, to be refused
 _PROPERTY = r'property\b(?:"[^"]*+"|[^;"])*+;'
-_ROW = re.compile(rf'\(((?:{QUOTED}|[^)"]++)*+)\)([^;]*+);')
-_ROWS = rf'(?:\((?:{QUOTED}|[^)";]++)*+\)[^;(}}]*+;\s*+)++'
+_ROW = re.compile(rf"\(({BRACKETED})\)([^;]*+);")
+_ROWS = rf"(?:\({BRACKETED}\)[^;(}}]*+;\s*+)++"
+_STATES = rf'(?:[^{{}}"]++|{INCHES}|{QUOTED}|\{{[^{{}}\n]*+\}})*+'
 
 
 def read(path: PathLike) -> BayesianNetwork:
-    scanner, builder, tables = Scanner(path, _COMMENT, _KEPT), Builder(path), []
+    scanner = Scanner(path, "".join(read_chunks(path)), _COMMENT, _KEPT)
+    builder, tables = Builder(path, len(scanner.text)), []
     while not scanner.accept(r"\Z"):
         if scanner.accept(rf"network\b(?:{QUOTED}|[^{{])*+\{{"):
             _close(scanner)
@@ -59,7 +72,7 @@ def _close(scanner: Scanner) -> None:
 
 def _variable(scanner: Scanner, builder: Builder, name: str) -> None:
     _skip_properties(scanner)
-    pattern = rf'type\s++discrete\s*+\[\s*+(\d{{1,18}})\s*+\]\s*+\{{((?:{QUOTED}|[^}}"])*+)\}}'
+    pattern = rf"type\s++discrete\s*+\[\s*+(\d{{1,18}})\s*+\]\s*+\{{({_STATES})\}}"
     found = scanner.expect(pattern, "type discrete [ n ] { states }")
     states = words(found[2], int(found[1]))
     if len(states) != int(found[1]):

@@ -7,25 +7,34 @@ import re
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.io.files import PathLike
-from distbp.io.networks import FAMILY, Builder, Scanner, numbers
+from distbp.io.files import PathLike, read_chunks
+from distbp.io.networks import FAMILY, INTERVAL, Builder, Scanner, numbers
 from distbp.model.bayesian import BayesianNetwork
 
 _TEXT = r'(?:[^"\\]++|\\(?s:.))*+'
 # Only expressions hold "=", so a missing semicolon cannot hide the next attribute.
 _ATTRIBUTE = rf'((model_data)\b|\w++)\s*+=((?:"{_TEXT}"|[^;"={{}}]++|(?(2)=|(?!)))*+);'
+# pyAgrum writes labels such as [0;1.5[ or 50% without quotes.
+_BARE_STATES = re.compile(
+    r'(?<=states = \()((?:(?!states = )[^"\n])*) (?=\);[ \t]*$)', re.MULTILINE
+)
 Attributes = dict[str, tuple[int, str]]  # the line and the text of each
 
 
 def read(path: PathLike) -> BayesianNetwork:
-    scanner, builder, tables = Scanner(path, "(?:[%#]|//).*", f'"{_TEXT}"?'), Builder(path), []
+    text = "".join(read_chunks(path))
+    if bare := 'software = "aGrUM' in text:
+        text = _BARE_STATES.sub(_quoted, text)
+    scanner = Scanner(path, text, "(?:[%#]|//).*", f'"{_TEXT}"?')
+    builder, tables = Builder(path, len(scanner.text)), []
     wrapped = scanner.accept(r"class\s++\w++\s*+\{")
     while not scanner.accept(r"\}" if wrapped else r"\Z"):
         if scanner.accept(r"net\s*+\{"):
             _attributes(scanner)
-        elif node := scanner.accept(r"(?:discrete\s++)?node\s++([^\s{]++)\s*+\{"):
+        elif node := scanner.accept(r"(?:discrete\s++)?node\s++([^\n{};=]++)\s*+\{"):
             line, attributes = scanner.line, _attributes(scanner)
-            builder.declare(node[1], _states(attributes), attributes.get("states", (line,))[0])
+            name = " ".join(node[1].split())
+            builder.declare(name, _states(attributes), attributes.get("states", (line,))[0])
         elif not (wrapped and scanner.accept(_ATTRIBUTE)):
             head = scanner.expect(f"potential{FAMILY}", "a discrete node or a potential")
             tables.append((scanner.line, head[1], _attributes(scanner)))
@@ -38,8 +47,19 @@ def read(path: PathLike) -> BayesianNetwork:
         size = math.prod(map(len, families))
         line, text = attributes.get("data", (line, ""))
         with builder.at(line):
-            builder.define(ids, numbers(text, size) if "data" in attributes else np.ones(size))
+            values = numbers(text, size) if "data" in attributes else np.ones(size)
+            if bare and len(values) < size:
+                raise InputError(
+                    f"this table needs {size} numbers; found {len(values)}. pyAgrum leaves out the "
+                    "quotes that a state with spaces needs: add them, or save it as .bifxml"
+                )
+            builder.define(ids, values)
     return builder.finish()
+
+
+def _quoted(states: re.Match[str]) -> str:
+    labels = re.findall(rf"(?:{INTERVAL}(?!\w)|\S)++", states[1].replace("\\", "\\\\"))
+    return " ".join(f'"{label}"' for label in labels)
 
 
 def _attributes(scanner: Scanner) -> Attributes:

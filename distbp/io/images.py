@@ -1,83 +1,160 @@
-"""Pictures, as (height, width, channels) or deep grey. Two or four channels end in alpha."""
+"""Pictures, as (height, width, channels). Two or four channels end in alpha."""
 
-import logging
 import math
 import struct
 import warnings
+from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile
 
 from distbp.errors import InputError
 from distbp.io.files import PathLike, check_output, ending, writing
-
-log = logging.getLogger(__name__)
 
 MAX_PIXELS = 2**26
 ENDINGS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".tif": "TIFF", ".tiff": "TIFF"}
 RAW_ENDINGS = (".npy", ".png", ".tif", ".tiff")
 _READ = ("PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "GIF")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_ORIENTATION = 274  # the Exif tag
 
 
 def read_image(path: PathLike) -> np.ndarray:
-    """Upright, as a viewer shows it. Deep grey keeps its values."""
+    """Read a picture, upright as a viewer shows it, with the values and depth of its samples.
+
+    Parameters
+    ----------
+    path : str or path
+        A PNG, JPEG, TIFF, BMP, PPM, WebP or GIF file.
+
+    Returns
+    -------
+    ndarray, shape (height, width, 1 to 4)
+        Grey or RGB, then alpha unless the picture is opaque. Larger values are brighter.
+
+    Raises
+    ------
+    InputError
+        If the file is damaged, is too large, or has pixels that are not finite.
+    """
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_READ) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            if file.format == "TIFF" and getattr(file, "is_animated", False):
-                log.warning("%s has several pages; reading the first", path)
-            file.getexif()  # keeps the orientation
-            file.info.pop("exif", None)  # or turning would write it anew, which odd tags break
-            image = ImageOps.exif_transpose(file)
-            if image.mode[0] in "IF":
-                return _deep(np.asarray(image))[..., None]
-            pixels = np.asarray(image.convert("RGBA"))
+        with warnings.catch_warnings(action="ignore"):
+            pixels, orientation = _by_tifffile(path) or _by_pillow(path)
     except Image.UnidentifiedImageError:
         raise InputError(f"{path}: not a picture in one of {', '.join(_READ)}") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    except (TypeError, LookupError, OverflowError, struct.error) as error:  # from Pillow's parsers
+    except (TypeError, LookupError, OverflowError, RuntimeError, struct.error) as error:
         raise InputError(f"{path}: the picture is damaged: {error}") from None
-    grey, opaque = (pixels[..., 1:3] == pixels[..., :1]).all(), (pixels[..., 3] == 255).all()
-    return pixels[..., ([0] if grey else [0, 1, 2]) + ([] if opaque else [3])]
+    if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
+        raise InputError(f"{path}: some pixels are not finite")
+    channels = pixels.shape[2]
+    grey = channels < 3 or (pixels[..., 1:3] == pixels[..., :1]).all()
+    opaque = channels % 2 or (pixels[..., -1] == _full(pixels.dtype)).all()
+    return _upright(pixels, orientation)[
+        ..., ([0] if grey else [0, 1, 2]) + ([] if opaque else [-1])
+    ]
 
 
-def _deep(values: np.ndarray) -> np.ndarray:
-    if not np.isfinite(values).all():
-        raise ValueError("some pixels are not finite")
-    return values.astype(np.uint16 if (values.astype(np.uint16) == values).all() else values.dtype)
+def _full(dtype: np.dtype) -> int:
+    """The alpha of an opaque pixel."""
+    return 1 if dtype.kind == "f" else np.iinfo(dtype).max
 
 
-def fit_for(values: np.ndarray, path: PathLike) -> np.ndarray:
-    """32-bit grey is scaled to 16 bits, unless the format can hold it."""
-    if values.itemsize < 4 or ENDINGS[ending(path)] == "TIFF":
-        return values
-    low, high = min(float(values.min()), 0), max(float(values.max()), 1)
-    return np.rint((values - low) * (65535 / (high - low))).astype(np.uint16)
+def _upright(pixels: np.ndarray, orientation: object) -> np.ndarray:
+    """The orientations 5 to 8 are 1 to 4 of the transposed picture."""
+    pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
+    pixels = pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
+    return pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
+
+
+def _by_tifffile(path: PathLike) -> tuple[np.ndarray, int] | None:
+    with open(path, "rb") as file:
+        if file.read(4) not in _TIFF_STARTS:
+            return None
+    from distbp.io import tiff
+
+    return tiff.read(path, MAX_PIXELS)
+
+
+def _by_pillow(path: PathLike) -> tuple[np.ndarray, object]:
+    """The pixels and their orientation."""
+    with Image.open(path, formats=_READ) as file:
+        if file.width * file.height > MAX_PIXELS:
+            raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+        pixels = _deep_colour(file, Path(path))
+        if pixels is None and file.mode[0] in "IF":
+            pixels = np.asarray(file, np.float32 if file.mode == "F" else np.uint16)[..., None]
+        elif pixels is None:
+            pixels = np.asarray(file.convert("RGBA"))
+        return pixels, file.getexif().get(_ORIENTATION)  # gone if loading has turned the picture
+
+
+def _deep_colour(file: ImageFile.ImageFile, path: Path) -> np.ndarray | None:
+    """16-bit colour, which Pillow would cut to 8 bits."""
+    codec, _, offset, layout = file.tile[0] if file.tile else ("", None, 0, None)
+    if file.format == "PNG" and layout in ("RGB;16B", "RGBA;16B", "LA;16B"):
+        import imagecodecs
+
+        return imagecodecs.png_decode(path.read_bytes())
+    if (codec, file.mode) == ("ppm", "RGB") and isinstance(layout, tuple) and layout[-1] > 255:
+        samples = np.fromfile(path, ">u2", 3 * file.width * file.height, offset=offset)
+        return samples.astype(np.uint16).reshape(file.height, file.width, 3)
+    return None
+
+
+def fit_for(pixels: np.ndarray, path: PathLike) -> np.ndarray:
+    """Samples that only a TIFF can hold are scaled to 16 bits for other formats."""
+    if pixels.dtype in (np.uint8, np.uint16) or ENDINGS[ending(path)] == "TIFF":
+        return pixels
+    values = np.atleast_3d(pixels).astype(np.float64)
+    colours, alpha = np.split(values, [3 if values.shape[2] > 2 else 1], axis=2)
+    low, high = min(colours.min(), 0), max(colours.max(), 1)
+    if pixels.dtype.kind != "f" and low == 0:
+        high = max(high, 65535)  # whole numbers that fit stay as they are
+    shares = np.dstack(((colours - low) / (high - low), alpha / _full(pixels.dtype)))
+    return np.rint(65535 * shares.clip(0, 1)).astype(np.uint16)
 
 
 def write_image(pixels: np.ndarray, path: PathLike) -> None:
-    """JPEG keeps neither alpha nor 16 bits."""
+    """Write a picture in the format that the file's ending names.
+
+    Parameters
+    ----------
+    pixels : ndarray, shape (height, width) or (height, width, 1 to 4)
+        Of type bool, uint8 or uint16; a TIFF takes any integer or float type.
+    path : str or path
+        Ends in .png, .tif or .jpg. JPEG keeps neither alpha nor 16 bits.
+
+    Raises
+    ------
+    InputError
+        If the format cannot hold this shape or type.
+    """
     check_output(path, ENDINGS)
     shape, kind = getattr(pixels, "shape", ()), ENDINGS[ending(path)]
     if len(shape) not in (2, 3) or 0 in shape or math.prod(shape[2:]) > 4:
         raise InputError("a picture is an array (height, width) or (height, width, 1 to 4)")
-    pixels = np.atleast_3d(pixels)
-    deep = (np.int32, np.float32, np.float64) if (kind, pixels.shape[2]) == ("TIFF", 1) else ()
-    if pixels.dtype not in (bool, np.uint8, np.uint16, *deep):
+    pixels = np.atleast_3d(pixels * np.uint8(255) if pixels.dtype == bool else pixels)
+    if not (pixels.dtype.kind in "uif" if kind == "TIFF" else pixels.dtype in ("u1", "u2")):
         raise InputError(
-            f"a picture is uint8 or uint16, or float in a grey TIFF; got {pixels.dtype}"
+            f"a picture is uint8 or uint16, or of any real type in a TIFF; got {pixels.dtype}"
         )
-    if pixels.dtype == bool:
-        pixels = pixels * np.uint8(255)
-    if pixels.dtype == np.uint16 and (kind == "JPEG" or pixels.shape[2] > 1):
-        pixels = (pixels >> 8).astype(np.uint8)
     if kind == "JPEG":
         pixels = pixels[..., : 3 if pixels.shape[2] > 2 else 1]
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        pixels = (pixels >> 8).astype(np.uint8) if pixels.dtype == np.uint16 else pixels
     with writing(path) as file:
-        image.save(file, kind, **{"quality": 95} if kind == "JPEG" else {})
+        if kind == "TIFF":
+            from distbp.io import tiff
+
+            file.write(tiff.encode(pixels))
+        elif pixels.dtype == np.uint16 and pixels.shape[2] > 1:
+            import imagecodecs
+
+            file.write(imagecodecs.png_encode(np.ascontiguousarray(pixels)))
+        else:
+            image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+            image.save(file, kind, **{"quality": 95} if kind == "JPEG" else {})
 
 
 def write_labels(labels: np.ndarray, path: PathLike) -> None:

@@ -7,7 +7,7 @@ from distbp.io.tables import MAX_ENTRIES, add_tables, require_doubles
 from distbp.io.tokens import Tokens, write_rows
 from distbp.model import flat
 from distbp.model.graph import MAX_ARITY, MAX_STATES, FactorGraph
-from distbp.model.potentials import Table
+from distbp.model.potentials import LogTable, Table
 from partitioner.jit import kernel
 
 
@@ -47,9 +47,12 @@ def read(path: PathLike) -> FactorGraph:
         owners * len(labels) + variables, members, "a scope must not repeat a variable"
     )
     sizes = np.rint(np.exp(np.minimum(np.bincount(owners, np.log(counts), len(heads)), 99)))
-    tokens.require(
-        np.cumsum(sizes) <= MAX_ENTRIES, heads, f"the tables may have {MAX_ENTRIES:,} entries"
-    )
+    most = min(tokens.expansion_limit, MAX_ENTRIES)
+    if (past := np.cumsum(sizes) > most).any():
+        raise tokens.error(
+            heads[past.argmax()],
+            f"the tables may have {most:,} entries in a file of this length, zeros included",
+        )
 
     table_starts, listed_at = flat.starts(sizes), heads + 1 + 2 * arities
     pairs, owners = _runs(listed_at + 1, numbers[listed_at].astype(np.int64), step=2)
@@ -59,13 +62,15 @@ def read(path: PathLike) -> FactorGraph:
     )
     places = table_starts[owners] + indices.astype(np.int64)
     tokens.require_distinct(places, pairs, "an index must not be given twice")
-    values = np.zeros(table_starts[-1])
-    values[places] = numbers[pairs + 1]
+    logs = tokens.exact_logarithms(numbers)
+    values = np.zeros(table_starts[-1]) if logs is None else np.full(table_starts[-1], -np.inf)
+    values[places] = (numbers if logs is None else logs)[pairs + 1]
+    kind = Table if logs is None else LogTable
 
     graph, named = FactorGraph(), (labels != np.arange(len(labels))).any()
     graph.add_variables(len(labels), states, names=list(map(str, labels)) if named else None)
     add_tables(
-        graph, flat.starts(arities), variables, table_starts[:-1], values, Table, first_fastest=True
+        graph, flat.starts(arities), variables, table_starts[:-1], values, kind, first_fastest=True
     )
     return graph
 

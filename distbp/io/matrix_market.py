@@ -10,31 +10,42 @@ from distbp.io.files import PathLike
 from distbp.io.tokens import Tokens
 
 _BANNER = r"(?m)^[ \t]*%+ *matrixmarket\W+matrix\W+(coordinate|array)"
-_BANNER += r"\W+(?:real|double|integer)\W+(general|symmetric)\b"
-_MAX_EMPTY = 2**26  # rows beyond the number of entries
+_BANNER += (
+    r"\W+(real|double|(?:unsigned-)?integer|pattern)\W+(general|(?:skew-)?symmetric|hermitian)\b"
+)
 _LARGEST = 1e290  # so that sums of repeated entries stay finite
 
 
-def read(path: PathLike) -> Any:
-    """A SciPy CSR array from the coordinate form, a NumPy array from the array form."""
+def read(path: PathLike, expected: int = 0) -> Any:
+    """A SciPy CSR array from the coordinate form, a NumPy array from the array form.
+
+    A side of the `expected` length is taken however few entries the file lists.
+    """
     from scipy import sparse
 
     tokens = Tokens(path)
-    if not (banner := re.search(_BANNER, tokens.heading.lower())):
+    banner = re.search(_BANNER, tokens.heading.lower())
+    if not banner or banner.group(1, 2) == ("array", "pattern"):
         raise InputError(
-            f"{path}:1: expected the banner '%%MatrixMarket matrix', coordinate or array, "
-            "real or integer, and general or symmetric"
+            f"{path}:1: expected the banner '%%MatrixMarket matrix', then coordinate or array, "
+            "real, integer or pattern, and general, symmetric or skew-symmetric"
         )
-    head, mirrored = 3 if banner[1] == "coordinate" else 2, banner[2] == "symmetric"
+    head, width = 3 if banner[1] == "coordinate" else 2, 2 if banner[2] == "pattern" else 3
+    mirrored, skew = banner[3] != "general", banner[3] == "skew-symmetric"
+    sign = -1 if skew else 1  # of a mirror image
     tokens.require_count(head, "the size of the matrix")
     rows, columns, *listed = sizes = tokens.numbers(np.arange(head), np.int64).tolist()
-    count = 3 * listed[0] if listed else rows * (rows + 1) // 2 if mirrored else rows * columns
-    if (
-        min(sizes) < 0
-        or max(rows, columns) > len(tokens) + _MAX_EMPTY
-        or (mirrored and rows != columns)
-    ):
+    count = (
+        width * listed[0] if listed else rows * (rows + sign) // 2 if mirrored else rows * columns
+    )
+    if min(sizes) < 0 or (mirrored and rows != columns):
         raise tokens.error(0, f"a size of {rows} x {columns} does not fit this file")
+    if max(rows, columns) > (most := max(tokens.expansion_limit, expected)):
+        raise tokens.error(
+            0,
+            f"a size of {rows} x {columns} does not fit this file: "
+            f"at its length, the limit is {most:,} rows and columns",
+        )
     tokens.require_count(head + count, "all its entries")
     if len(tokens) > head + count:
         raise tokens.error(head + count, "there are more entries than the size line says")
@@ -44,25 +55,25 @@ def read(path: PathLike) -> Any:
         if not mirrored:
             return numbers.reshape(columns, rows).T.copy()
         dense = np.zeros((rows, rows))
-        dense[np.triu_indices(rows)] = numbers
-        return dense + np.triu(dense, 1).T
-    entries = numbers.reshape(-1, 3)
-    valid = (entries >= [1, 1, -np.inf]) & (entries <= [rows, columns, np.inf])
+        dense[np.triu_indices(rows, int(skew))] = numbers
+        return sign * np.triu(dense, 1) + dense.T
+    entries = numbers.reshape(-1, width)
+    valid = (entries >= [1, 1, -np.inf][:width]) & (entries <= [rows, columns, np.inf][:width])
     valid[:, :2] &= entries[:, :2] % 1 == 0
     tokens.require(valid.ravel(), head, f"indices run from 1 to {rows} and {columns}")
     i, j = entries[:, :2].T.astype(np.int64) - 1
-    values = entries[:, 2]
+    values = entries[:, 2] if width == 3 else np.ones(len(entries))
     if mirrored:
         below, above = np.flatnonzero(i > j), np.flatnonzero(i < j)
         if len(below) and len(above):
             tokens.require(
                 ~np.isin(j[above] * rows + i[above], i[below] * rows + j[below]),
-                head + 3 * above,
+                head + width * above,
                 "a symmetric matrix lists an entry or its mirror image, not both",
             )
         beside = i != j
         i, j = np.append(i, j[beside]), np.append(j, i[beside])
-        values = np.append(values, values[beside])
+        values = np.append(values, sign * values[beside])
     matrix = sparse.csr_array((values, (i, j)), (rows, columns))
     matrix.eliminate_zeros()
     return matrix
@@ -70,7 +81,7 @@ def read(path: PathLike) -> Any:
 
 def read_vector(path: PathLike, size: int) -> np.ndarray:
     """A row or a column, in either form."""
-    matrix = read(path)
+    matrix = read(path, size)
     if matrix.shape not in ((size, 1), (1, size)):
         rows, columns = matrix.shape
         raise InputError(f"{path}: expected a vector of {size} entries, found {rows} x {columns}")

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from distbp.errors import InputError
 from distbp.io import uai
+from distbp.io.dialects import DIALECTS
 from distbp.io.files import PathLike, check_output, ending
 from distbp.model.graph import FactorGraph
 
@@ -18,14 +19,28 @@ def read(path: PathLike, dialect: str | None = None) -> FactorGraph:
 
     `dialect` names the program whose order of tables a UAI file has. Other formats have one order.
     """
-    if dialect not in (None, *uai.DIALECTS):
-        raise InputError(f"the dialect is one of {', '.join(uai.DIALECTS)}, not {dialect!r}")
+    if dialect not in (None, *DIALECTS):
+        raise InputError(f"the dialect is one of {', '.join(DIALECTS)}, not {dialect!r}")
     module = _format(path)
     return uai.read(path, dialect) if module is uai else module.read(path)
 
 
 def write(graph: FactorGraph, path: PathLike) -> None:
-    """Write a model in the format that the file's ending names."""
+    """Write a model, whole or not at all, in the format that the file's ending names.
+
+    Parameters
+    ----------
+    graph : FactorGraph
+    path : str or path
+        Ends in .uai, .LG, .bif or .fg, and then perhaps in .gz, .xz or .bz2.
+
+    Raises
+    ------
+    InputError
+        If the format cannot hold the model.
+    OutputError
+        If the file cannot be written.
+    """
     check_output(path, WRITTEN)
     _format(path).write(graph, path)
 

@@ -6,54 +6,53 @@ import functools
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.io.files import NOT_UTF8, STRAY_BYTE, PathLike, read_chunks
+from distbp.io.files import NOT_UTF8, STRAY_BYTE, PathLike, expansion_limit
 from distbp.io.tables import MAX_ENTRIES
 from distbp.model.bayesian import ROUNDING, BayesianNetwork
 from distbp.model.graph import MAX_ARITY, MAX_STATES
-from distbp.model.observing import folded
+from distbp.model.names import Names
 
 log = logging.getLogger(__name__)
 
 QUOTED = r'"[^"\n]*+"'
-FAMILY = rf'\s*+\(((?:{QUOTED}|[^)"])++)\)\s*+\{{'
+INCHES = r'(?<=\d)"'  # a quote that opens nothing
+# Up to a closing bracket. One that another follows on its line belongs to a name.
+BRACKETED = rf'(?:[^)"]++|{INCHES}|{QUOTED}|\)(?=[^);{{\n]*+\)))*+'
+FAMILY = rf"\s*+\(({BRACKETED})\)\s*+\{{"
+INTERVAL = r"[][({][^][(){}\n]*+[][)}]"  # (0, 10] or [0, 10[
+_WORDS = (  # what may separate names that hold spaces or commas
+    r"[^,]++",  # a comma
+    rf"(?:{INTERVAL}|[^,])++",  # a comma outside brackets
+    rf"(?:{INTERVAL}|[^,]|,(?=\S))++",  # that, with a space after it
+    rf"(?:{INTERVAL}|[^\s,])++",  # a comma or a space outside brackets
+)
+_MAX_WORDS = 20  # in a name without quotes, where only spaces separate names
 _SIDE = rf"((?:{QUOTED}|[^|])*+)"
+_TINY = re.compile(r"-\d{3}|00{99}")  # what a number below 1e-323 must hold
 _GAP = re.compile(r"(?:[\s;\x1a\ufeff]++|(?:[%#]|//).*+)*+")  # what may stand between statements
 
 
 def words(text: str, count: int | None = None) -> list[str]:
-    """Names, quoted or bare, between spaces or commas. Bare ones hold spaces if `count` says so."""
-    if '"' in text:
+    """Names, quoted or bare, between spaces or commas.
+
+    Bare ones hold spaces or commas if that is what gives `count` of them.
+    """
+    if '"' in text and re.search(r'(?<!\d)"', text):
         return [word.strip('"') for word in re.findall(rf'{QUOTED}|[^\s,"]+', text)]
     found = text.replace(",", " ").split()
-    if len(found) != count and text.count(",") + 1 == count:
-        spaced = [" ".join(part.split()) for part in text.split(",")]
-        return spaced if all(spaced) else found
+    if count in (None, len(found)):
+        return found
+    for pattern in _WORDS:
+        parts = _compiled(pattern).findall(text)
+        spaced = [" ".join(part.split()) for part in parts]
+        if len(spaced) == count and all(spaced):
+            return spaced
     return found
-
-
-class Names(dict[str, int]):
-    """Positions by exact name, else by the one that differs only in case or in Unicode form."""
-
-    def __init__(self, what: str, names: Iterable[str] = ()) -> None:
-        super().__init__((name, number) for number, name in enumerate(names))
-        self._what = what
-
-    def __missing__(self, name: str) -> int:
-        if len(alike := self._alike[folded(name)]) != 1:
-            raise InputError(f"{name[:60]!r} is not a {self._what}")
-        return alike[0]
-
-    @functools.cached_property
-    def _alike(self) -> dict[str, list[int]]:
-        alike = collections.defaultdict(list)
-        for name, number in self.items():
-            alike[folded(name)].append(number)
-        return alike
 
 
 @functools.cache
@@ -64,13 +63,13 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 class Scanner:
     """A file without its comments, read a statement at a time by patterns that ignore case."""
 
-    def __init__(self, path: PathLike, comment: str, kept: str) -> None:
+    def __init__(self, path: PathLike, text: str, comment: str, kept: str) -> None:
         """No `comment` starts inside what matches `kept`."""
 
         def blank(found: re.Match[str]) -> str:
             return found[1] or " " + "\n" * found[0].count("\n")
 
-        self.path, self.start, self.text = path, 0, "".join(read_chunks(path))
+        self.path, self.start, self.text = path, 0, text
         if any(mark in self.text for mark in "/%#"):
             self.text = re.sub(rf'(?=["/%#])(?:{comment}|({kept}))', blank, self.text)
         self._counted = (0, 1)
@@ -109,8 +108,9 @@ class Scanner:
 class Builder:
     """Takes variables, then tables, in the order of the file."""
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, characters: int) -> None:
         self.path, self.network = path, BayesianNetwork()
+        self._most_entries = min(expansion_limit(characters), MAX_ENTRIES)
         self._ids = Names("declared variable")
         self._states: list[Sequence[str]] = []
         self._lines: list[int] = []
@@ -149,7 +149,16 @@ class Builder:
 
     def _listed(self, text: str) -> list[str]:
         spaced = words(text, text.count(",") + 1)
-        return spaced if all(name in self._ids for name in spaced) else words(text)
+        if all(name in self._ids for name in spaced):
+            return spaced
+        names: list[str] = []
+        rest = words(text)
+        while rest and len(names) <= MAX_ARITY:  # a declared name may be several words
+            runs = (" ".join(rest[:n]) for n in range(1, min(len(rest), _MAX_WORDS) + 1))
+            length = max((n for n, run in enumerate(runs, 1) if run in self._ids), default=1)
+            names.append(" ".join(rest[:length]))
+            del rest[:length]
+        return names
 
     def family(self, child: str, parents: Sequence[str]) -> tuple[list[int], list[Sequence[str]]]:
         """The ids and the states of the parents and the child. Call it under `at`."""
@@ -160,9 +169,10 @@ class Builder:
             raise InputError(f"the table of {child} takes up to {MAX_ARITY} variables, each once")
         states = [self._states[variable] for variable in ids]
         self._entries += math.prod(map(len, states))
-        if self._entries > MAX_ENTRIES:
+        if self._entries > self._most_entries:
             raise InputError(
-                f"with the table of {child}, the network passes {MAX_ENTRIES:,} entries"
+                f"with the table of {child}, the network passes {self._most_entries:,} entries, "
+                "the limit for a file of this length"
             )
         return ids, states
 
@@ -208,6 +218,13 @@ def numbers(text: str, expected: int) -> np.ndarray:
         raise InputError(f"expected numbers: {str(error)[:90]}") from None
     if len(values) > expected and "." not in text and re.search(r"\d,\d", text):
         raise InputError("these numbers may have decimal commas; write them with points")
+    if not values.all() and _TINY.search(text):
+        for token, value in zip(tokens, values, strict=True):
+            if not value and re.match(r"[^eE]*[1-9]", token):
+                raise InputError(
+                    f"{token[:40]} is too small for a network's table, and would become 0; "
+                    "use a .uai or .LG file"
+                )
     if not (valid := (values >= 0) & (values < 1e300)).all():
         raise InputError(
             f"a probability must be finite and not negative; found {values[~valid][0]}"

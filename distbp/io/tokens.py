@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
-from distbp.io.files import NOT_UTF8, STRAY_BYTE, PathLike, read_chunks
+from distbp.io.files import NOT_UTF8, STRAY_BYTE, PathLike, expansion_limit, read_chunks
 from distbp.runtime.team import cores, in_parallel
 from partitioner.jit import kernel, uint64
 
@@ -21,8 +21,11 @@ _PARSED, _SLAB = 1 << 17, 1 << 18  # numbers parsed and formatted at a time
 class Tokens:
     """A file split at spaces, semicolons and commas. `#`, `%` and `//` start comments."""
 
-    def __init__(self, path: PathLike, decimals: bool = True) -> None:
-        """In a format with `decimals`, a comma between digits may be a decimal comma."""
+    def __init__(self, path: PathLike, decimals: bool = True, keep: str | None = None) -> None:
+        """In a format with `decimals`, a comma between digits may be a decimal comma.
+
+        `text` is the whole file if the pattern `keep` is found in its heading, else empty.
+        """
         self.path = path
         text, lines, strays = bytearray(), 1, 0
         for chunk in read_chunks(path):
@@ -35,6 +38,7 @@ class Tokens:
             text += chunk.encode(errors="surrogateescape")
             lines += chunk.count("\n")
         self.heading = text[:4096].decode(errors="replace")  # with its comments
+        self.text = bytes(text) if keep and re.search(keep, self.heading) else b""
         data = np.frombuffer(text, np.uint8)
         classes = np.zeros(256, np.uint8)
         classes[list(b" \t\f\v\x1a;,")], classes[list(b"#%")] = _SPACE, _COMMENT
@@ -67,6 +71,14 @@ class Tokens:
     def line(self, token: int) -> int:
         """Counted from 1. Past the end, the last line that has a token."""
         return max(1, int(np.searchsorted(self.line_starts, min(token, len(self) - 1), "right")))
+
+    def lines(self, tokens: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.line_starts, tokens, "right")
+
+    @property
+    def expansion_limit(self) -> int:
+        """Comments and spacing do not count towards it."""
+        return expansion_limit(len(self._packed) + len(self))
 
     def error(self, token: int, message: str) -> InputError:
         return InputError(f"{self.path}:{self.line(token)}: {message}")
@@ -107,6 +119,18 @@ class Tokens:
             raise self.error(token, f"expected a whole number in plain digits, found {self[token]}")
         return values.astype(dtype)
 
+    def exact_logarithms(self, numbers: np.ndarray, first: int = 0) -> np.ndarray | None:
+        """Logarithms of `numbers(first)` if some, like 1e-400, are too small for a double."""
+        tiny = np.zeros(len(numbers), bool)
+        if not _mark_underflows(self._packed, self._offsets[first:], numbers, tiny):
+            return None
+        self.require(~np.signbit(numbers) | ~tiny, first, "a potential must not be negative")
+        with np.errstate(divide="ignore"):
+            logs = np.log(numbers)
+        words = self.column.take(to_arrow(first + np.flatnonzero(tiny))).to_pylist()
+        logs[tiny] = list(map(_logarithm, words))
+        return logs
+
     def require(self, valid: np.ndarray, which: np.ndarray | int, rule: str) -> None:
         """Refuse the first of the tokens `which` (as for `numbers`) that is not `valid`."""
         if not valid.all():
@@ -123,6 +147,30 @@ class Tokens:
     def require_count(self, count: int, what: str) -> None:
         if len(self) < count:
             raise self.error(len(self), f"the file ends before {what}")
+
+
+def _logarithm(word: str) -> float:
+    mantissa, _, exponent = word.lower().lstrip("+").partition("e")
+    whole, _, fraction = mantissa.partition(".")
+    digits = (whole + fraction).lstrip("0")
+    power = max(float(exponent or 0), -1e200) + len(digits) - len(fraction)
+    return math.log(float("0." + digits)) + power * math.log(10)
+
+
+@kernel
+def _mark_underflows(
+    packed: np.ndarray, offsets: np.ndarray, numbers: np.ndarray, tiny: np.ndarray
+) -> bool:
+    """Mark the numbers below the normal doubles whose mantissa has a digit from 1 to 9."""
+    found = False
+    for token in range(len(numbers)):
+        if numbers[token] < 2.3e-308:
+            for at in range(offsets[token], offsets[token + 1]):
+                if packed[at] > 57:  # the exponent
+                    break
+                if packed[at] > 48:
+                    tiny[token] = found = True
+    return found
 
 
 @kernel

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from distbp.io import dialects
 from distbp.io.files import PathLike, ending, writing
 from distbp.io.tables import MAX_ENTRIES, add_tables, require_doubles
 from distbp.io.tokens import Tokens, write_line, write_rows
@@ -13,14 +14,12 @@ from distbp.model.graph import MAX_ARITY, MAX_STATES, FactorGraph
 from distbp.model.potentials import LogTable, Table
 from partitioner.jit import kernel
 
-DIALECTS = ("standard", "pgmpy", "pyagrum")
 _SHORT, _ARITY, _UNKNOWN, _REPEATED, _SIZE = range(1, 6)
-_MAX_SPARE_STATES = 2**27  # states that no table in the file accounts for
 
 
 def read(path: PathLike, dialect: str | None = None) -> FactorGraph:
     """A `.uai` model, or a `.LG` one, whose tables hold natural logarithms."""
-    tokens = Tokens(path)
+    tokens = Tokens(path, keep="(?s).?" if dialect == "pyagrum" else dialects.NEEDS_TEXT)
     tokens.require_count(1, "the header MARKOV or BAYES")
     if tokens[0].upper() not in ("MARKOV", "BAYES"):
         raise tokens.error(0, f"expected the header MARKOV or BAYES, found {tokens[0]!r}")
@@ -29,8 +28,10 @@ def read(path: PathLike, dialect: str | None = None) -> FactorGraph:
     states = numbers[1 : 1 + count]
     valid = (states >= 1) & (states <= MAX_STATES) & (states == np.floor(states))
     tokens.require(valid, 2, f"a variable has 1 to {MAX_STATES:,} states")
-    if states.sum() > len(tokens) + _MAX_SPARE_STATES:
-        raise tokens.error(2, f"{states.sum():,.0f} states in all are too many for so few tables")
+    if states.sum() > (most := tokens.expansion_limit):
+        raise tokens.error(
+            2, f"a file of this length may have {most:,} states in all; found {states.sum():,.0f}"
+        )
     factors = _count(tokens, numbers, 1 + count, "factors")
 
     scope_starts, table_starts = np.zeros(factors + 1, np.int64), np.empty(factors, np.int64)
@@ -54,10 +55,15 @@ def read(path: PathLike, dialect: str | None = None) -> FactorGraph:
         rule = "a potential must be finite and not negative (name a file of logarithms .LG)"
         tokens.require((numbers >= 0) & (numbers < np.inf), 1, rule)
 
+    states, variables = states.astype(np.int64), variables[: scope_starts[-1]]
+    file = dialects.Listing(tokens, numbers, states, scope_starts, variables, table_starts)
+    dialect = dialect or ("standard" if logarithms else dialects.detect(file))
+    scopes = (scope_starts, dialects.slowest_first(file, dialect))
+    logs = numbers if logarithms else tokens.exact_logarithms(numbers, 1)
     graph = FactorGraph()
-    graph.add_variables(count, states.astype(np.int64))
-    scopes = (scope_starts, variables[: scope_starts[-1]])
-    add_tables(graph, *scopes, table_starts, numbers, LogTable if logarithms else Table)
+    graph.add_variables(count, states)
+    values, kind = (numbers, Table) if logs is None else (logs, LogTable)
+    add_tables(graph, *scopes, table_starts, values, kind)
     return graph
 
 
@@ -111,7 +117,24 @@ def _walk(
 
 
 def read_evidence(path: PathLike, graph: Any) -> tuple[np.ndarray, np.ndarray]:
-    """(variables, states) from `n variable state ...`, with or without a leading sample count."""
+    """Read evidence in UAI's format: `n variable state ...`, perhaps after a sample count of 1.
+
+    Parameters
+    ----------
+    path : str or path
+    graph : FactorGraph or Store
+        The model that the evidence is checked against.
+
+    Returns
+    -------
+    variables, states : ndarray of int, shape (n,)
+        The pair that queries take as `evidence`.
+
+    Raises
+    ------
+    InputError
+        If the file is not valid evidence for this model. The message names the line.
+    """
     tokens = Tokens(path, decimals=False)
     numbers = tokens.numbers(0, np.int64)
     if not len(numbers):

@@ -1,12 +1,14 @@
 """XMLBIF. In a table the variable itself changes fastest, and before it the last one GIVEN."""
 
+import codecs
 import collections
 import itertools
 import math
+import re
 from xml.parsers import expat
 
 from distbp.errors import InputError
-from distbp.io.files import PathLike, read_text
+from distbp.io.files import PathLike, read_bytes
 from distbp.io.networks import Builder, numbers
 from distbp.model.bayesian import BayesianNetwork
 
@@ -16,7 +18,8 @@ Record = tuple[str, int, dict[str, list[tuple[str, int]]]]  # tag, line, fields 
 
 
 def read(path: PathLike) -> BayesianNetwork:
-    builder, records = Builder(path), _records(path)
+    source = read_bytes(path)
+    builder, records = Builder(path, len(source)), _records(path, _well_formed(source))
     for tag, line, fields in sorted(records, key=lambda record: record[0] != "VARIABLE"):
         texts = collections.defaultdict(
             list, {name: [text for text, _ in fields[name]] for name in fields}
@@ -35,7 +38,30 @@ def read(path: PathLike) -> BayesianNetwork:
     return builder.finish()
 
 
-def _records(path: PathLike) -> list[Record]:
+def _well_formed(source: bytes) -> bytes | str:
+    """Without the flaws that change no meaning. Text if it is UTF-8, whatever it declares."""
+    source = source.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")
+    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return source
+    if not source.isascii():  # a comment may hold any byte
+        source = re.sub(
+            rb"(?s)<!\[CDATA\[.*?(?:]]>|\Z)|(<!--.*?(?:-->|\Z))",
+            lambda found: re.sub(rb"[\x80-\xff]", b" ", found[0]) if found[1] else found[0],
+            source,
+        )
+    if b"<PROPERTY>software aGrUM" in source:  # pyAgrum does not escape labels such as <5
+        source = re.sub(rb"&(?!#?\w+;)", b"&amp;", source)
+        source = re.sub(rb"<(?![A-Za-z/!?])", b"&lt;", source)
+    # A declaration must come first, so blank lines before it move behind it.
+    blank = source[: len(source) - len(source.lstrip())]
+    source = source.lstrip().replace(b">", b">" + blank, 1)
+    try:
+        return source.decode()
+    except UnicodeDecodeError:
+        return source  # the parser decodes it as it declares
+
+
+def _records(path: PathLike, source: bytes | str) -> list[Record]:
     parser, records, text = expat.ParserCreate(), list[Record](), list[str]()
     stack, declared = list[Record](), itertools.count(1)
 
@@ -71,10 +97,13 @@ def _records(path: PathLike) -> list[Record]:
     parser.EntityDeclHandler = lambda *_: refuse("entity declarations are not accepted")
     parser.SkippedEntityHandler = lambda name, _: refuse(f"the entity &{name}; is not defined")
     parser.AttlistDeclHandler, parser.specified_attributes = declare_attribute, True
-    source = read_text(path)
-    try:  # a declaration must come first, so blank lines before it move behind it
-        blank = source[: len(source) - len(source.lstrip())]
-        parser.Parse(source.lstrip().replace(">", ">" + "\n" * blank.count("\n"), 1), True)
+    try:
+        parser.Parse(source, True)
     except expat.ExpatError as error:
-        raise InputError(f"{path}:{error.lineno}: {expat.ErrorString(error.code)}") from None
+        hint = "; is the file in the encoding that it declares?" * isinstance(source, bytes)
+        raise InputError(f"{path}:{error.lineno}: {expat.ErrorString(error.code)}{hint}") from None
+    except InputError:
+        raise
+    except (LookupError, ValueError) as error:  # the declared encoding
+        raise InputError(f"{path}:1: {error}; save the file as UTF-8") from None
     return records

@@ -19,7 +19,8 @@ def test_packed_files_are_read_and_written(tmp_path, suffix):
     path.write_bytes(packer.compress(test_uai.CLEAN.encode()))
     distbp.write(graph := distbp.read(path), path)
     assert graph.states.tolist() == [2, 3, 1]
-    assert packer.decompress(whole := path.read_bytes()).startswith(b"MARKOV\n3\n2 3 1\n")
+    whole = path.read_bytes()
+    assert packer.decompress(whole).startswith(b"MARKOV\n3\n2 3 1\n")
     with pytest.raises(distbp.InputError, match="limited to 10 characters"):
         files.read_text(path, 10)
     for damaged in (whole[:-9], test_uai.CLEAN.encode()):

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from scipy import io, sparse
 
 import distbp
+from distbp.io import matrix_market
 
 MATRIX = "%%MatrixMarket matrix coordinate real symmetric\n2 2 3\n1 1 2.0\n2 1 -1\n2 2 3\n"
 
@@ -39,3 +41,23 @@ def test_the_information_is_a_row_or_a_column(command, tmp_path):
         assert solve(form, body)[0] == 0
         np.testing.assert_allclose(np.loadtxt(out, delimiter=",", skiprows=1)[:, 1], [3, 1])
     assert "v.mtx: expected a vector of 2" in solve("coordinate", "1000000 1000000 0")[2]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u4", "u8", "i4", "f4", "f8"])
+@pytest.mark.parametrize("form", [np.array, sparse.coo_array])
+def test_every_real_matrix_that_scipy_writes(tmp_path, dtype, form):
+    square = np.array([[0, 2, 0], [5, 1, 3], [4, 0, 7]], dtype)
+    for dense in (square, square + square.T, square - square.T.astype(float), square[:2]):
+        io.mmwrite(tmp_path / "a.mtx", form(dense))
+        found = matrix_market.read(tmp_path / "a.mtx")
+        np.testing.assert_array_equal(sparse.coo_array(found).toarray(), dense)
+    for dense in (square, square + square.T):
+        io.mmwrite(tmp_path / "a.mtx", sparse.coo_array(dense), field="pattern")
+        np.testing.assert_array_equal(matrix_market.read(tmp_path / "a.mtx").toarray(), dense != 0)
+
+
+def test_a_long_vector_may_list_one_entry(tmp_path):
+    (tmp_path / "b.mtx").write_text(
+        "%%MatrixMarket matrix coordinate real general\n5000000 1 1\n2 1 3"
+    )
+    assert matrix_market.read_vector(tmp_path / "b.mtx", 5_000_000)[:3].tolist() == [0, 3, 0]

@@ -43,7 +43,7 @@ FG = "# demo\n2\n\n1\n7\n3\n3\n0 0.5\n1 0.4\n2 0.1\n\n2\n9 7\n2 3\n5\n0 .9\n1 .1
 
 
 def read(tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode())
+    (tmp_path / name).write_bytes(text.encode(errors="surrogateescape"))
     return distbp.read(tmp_path / name)
 
 
@@ -81,6 +81,12 @@ def test_every_format_gives_the_same_network(tmp_path, caplog, name, text):
         ("m.bif", BIF.replace("sky", "the sky").replace("sun", "full sun"), "the sky", "full sun"),
         ("m.bif", BIF.replace("(sun)", "(E\u0301te\u0301)").replace("sun", "été"), "sky", "été"),
         ("m.bif", BIF.replace("sun", "#1").replace("rain/hail", '"[a]"'), "sky", "#1"),
+        *(
+            ("m.bif", BIF.replace("sun", label), "sky", label)
+            for label in ("(0, 10]", "(0,10)", "[1-2]", "[0;1.5[", "f(x)", "1,000", '5"', "10 %")
+        ),
+        ("m.bif", BIF.replace("sky", "age (years)"), "age (years)", "sun"),
+        ("m.net", NET.replace("sky", "the sky"), "the sky", "sun"),
         ("m.bif", JAVA_BIF.replace("sky", "a|b"), "a|b", "sun"),
         ("m.net", NET.replace('"sun"', r'"5\" (50%)"'), "sky", '5" (50%)'),
     ],
@@ -105,6 +111,14 @@ def test_hugin_states_without_labels_go_by_their_values(tmp_path, attributes, la
     assert read(tmp_path, "m.net", text).labels("road") == labels
 
 
+@pytest.mark.parametrize("encoding", ["ISO-8859-1", "windows-1252", "UTF-16", "UTF-8"])
+def test_xml_is_decoded_as_it_declares(tmp_path, encoding):
+    text = XML.replace('"1.0"?', f'"1.0" encoding="{encoding}"?').replace("sun", "été")
+    for saved in (text.encode(encoding), text.encode().replace(b"<!-- x", b"<!-- \xe9")):
+        (tmp_path / "m.xml").write_bytes(saved)
+        assert distbp.read(tmp_path / "m.xml").labels("sky")[0] == "été"
+
+
 def test_hugin_classes_and_expressions(tmp_path):
     text = NET[NET.index("node sky") :].replace("(sky) {", "(sky) { model_data = (if (a == 1, 2));")
     assert read(tmp_path, "m.net", f"class c {{ inputs = (); {text} }} % c").num_variables == 2
@@ -127,6 +141,14 @@ def test_libdai_has_the_first_variable_fastest_and_sparse_tables(tmp_path):
         ("m.bif", BIF.replace("0.2, 0.8", "0.2"), ":7: expected 2 numbers"),
         ("m.bif", BIF.replace("0.2, 0.8", "0,2 0,8"), ":7: .*decimal commas"),
         ("m.bif", BIF.replace("  (sun) 0.9, 0.1;\n", ""), r":4: the row \(sun\) is missing"),
+        ("m.bif", BIF.replace("0.2, 0.8", "1e-400, 1"), ":7: 1e-400 is too small"),
+        (
+            "m.xml",
+            XML.replace('"1.0"?', '"1.0" encoding="x"?').replace("sun", "\udce9"),
+            ":1: unknown enc",
+        ),
+        ("m.xml", XML.replace("sun", "\udce9"), ":3: .*encoding"),
+        ("m.bif", BIF.replace("sun", "\udce9"), ":2: not UTF-8"),
         ("m.bif", BIF.replace("[ 3 ]", "[ 4 ]"), ":2: sky should have 4"),
         (
             "m.bif",

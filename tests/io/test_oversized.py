@@ -34,6 +34,13 @@ CLAIMS = {
     "degrees.alist": f"1 1 {HUGE} {HUGE} {HUGE} {HUGE} 1 1",
     "size.qc": "1000000 1000000 1 0",
     "lifting.qc": f"1 1 {HUGE} 0",
+    "lifted.qc": "2 1 60000000 0 1",
+    "unused.uai": "MARKOV 100 " + "1000000 " * 100 + "0",
+    "zeros.fg": "1 2 0 1 20000 20000 1 0 1",
+    "short.bif": "".join(f"variable {name} {{ type discrete [2] {{ x, y }}; }}" for name in NAMES)
+    + "".join(f"probability ( {name} ) {{ table 1, 1; }}" for name in PARENTS)
+    + f"probability ( c | {' '.join(PARENTS[:24])} ) {{ default 1, 1; }}",
+    "empty.mtx": "%%MatrixMarket matrix coordinate real general\n60000000 60000000 1\n1 1 1",
     "huge.pgm": "P5 1000000 1000000 255 ",
     "large.pgm": "P5 12000 12000 255 ",
     "a.bmp": b"BM" + struct.pack("<IIIIiiHH24x", 0, 0, 54, 40, 10**6, 10**6, 1, 24),
@@ -55,6 +62,7 @@ for path in pathlib.Path(sys.argv[1]).iterdir():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 def test_claims_are_refused_under_a_memory_cap(tmp_path):
     for name, content in CLAIMS.items():

@@ -105,3 +105,29 @@ def test_evidence_in_both_layouts(tmp_path, text, expected):
             distbp.read_evidence(tmp_path / "e", graph)
     else:
         assert np.array(distbp.read_evidence(tmp_path / "e", graph)).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("m.uai", "MARKOV 1 2 2 1 0 0 2 1 1 1 0"),
+        ("m.LG", "MARKOV 1 2 2 1 0 0 2 1 1 1 -inf"),
+        ("m.fg", "2  1 0 2 2 0 1 1 1  0 1 0 0"),
+        ("m.fg", "2  1 0 2 2 0 1 1 1  0 0"),
+    ],
+)
+def test_a_constant_of_zero_is_kept(tmp_path, name, text):
+    assert read(tmp_path, text, name).log_constant == -np.inf
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("m.uai", "MARKOV 1 4 1 1 0 4 {} 0.0e-7 3e-323 2"), ("m.fg", "1 1 0 4 3 0 {} 2 3e-323 3 2")],
+)
+@pytest.mark.parametrize("tiny", ["2.5e-400", "+0025E-401", "0." + "0" * 399 + "25"])
+def test_a_potential_below_the_doubles_stays_possible(tmp_path, name, text, tiny):
+    graph = read(tmp_path, text.format(tiny), name)
+    expected = np.log([2.5, 1, 3, 2]) - np.log(10) * np.array([400, np.inf, 323, 0])
+    np.testing.assert_allclose([graph.log_value([state]) for state in range(4)], expected, 1e-14)
+    with pytest.raises(distbp.InputError, match="negative"):
+        read(tmp_path, text.format("-1e-400"), name)
