@@ -18,7 +18,6 @@ from distbp.io import answers, places
 from distbp.io.files import PathLike, ending, writing
 from distbp.io.places import Place
 from distbp.options import Options, choose
-from distbp.runtime.team import on_one_core
 from distbp.store import manifest
 
 _POSE_GRAPHS = (".g2o", ".graph", ".toro", ".txt")
@@ -56,7 +55,7 @@ def run(
     listed = ([given] if isinstance(given, str | os.PathLike) else given for given in inputs)
     jobs = list(dict.fromkeys(tuple(map(os.path.abspath, paths)) for paths in listed))
     folder, tasks = Place.of(os.fspath(out)), Tasks(address, workers)
-    with places.visible(folder) as probe:
+    with places.visible(folder, required=True) as probe:
         places.require_seen(folder, tasks.on_every_node(probe.exists))
     settings = {"task": task, "robust": robust, **options}
     stems = _stems(jobs, Path(folder.path))
@@ -123,7 +122,6 @@ def _digest(paths: Iterable[PathLike]) -> str:
     return digest.hexdigest()
 
 
-@on_one_core()
 def _solve(paths: tuple[str, ...], stem: Path, settings: dict[str, Any]) -> dict[str, Any]:
     start = time.perf_counter()
     if len(paths) not in (1, 2):

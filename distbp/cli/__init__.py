@@ -1,12 +1,15 @@
 """The `distbp` command. Each subcommand is the `command` of the module with its name."""
 
 import importlib
+import signal
 import sys
 
 import click
 
 from distbp.cli import terminal
 from distbp.errors import DistbpError, InputError
+from distbp.io.places import StorageError
+from distbp.runtime.signals import exit_on_signals
 
 _COMMANDS = (
     "solve",
@@ -43,12 +46,16 @@ def distbp() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    handled = exit_on_signals()
     try:
         with terminal.notices():
             distbp(arguments, prog_name="distbp")
     except (DistbpError, ChildProcessError) as error:
         terminal.say(f"error: {error}")
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(2 if isinstance(error, InputError) and not isinstance(error, StorageError) else 1)
     except MemoryError as error:
         terminal.say(f"error: out of memory. {error}")
         sys.exit(1)
+    finally:
+        for number in handled:
+            signal.signal(number, signal.SIG_DFL)

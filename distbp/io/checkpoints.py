@@ -41,12 +41,16 @@ def save_array(generation: Place, number: int, values: np.ndarray) -> str:
 
 
 def load_into(target: np.ndarray, generation: Place, number: int, expected: str) -> bool:
-    """False, with `target` untouched, if the file is missing or torn."""
+    """Return False, with `target` untouched, if the file is missing or torn.
+
+    A file that cannot be read is not known to be either, and raises `InputError`.
+    """
+    content = (generation / f"shard-{number}.arrow").read_bytes() or b""
     try:
-        batch = (generation / f"shard-{number}.arrow").read_batch(0)
+        batch = pa.ipc.open_file(content).get_batch(0)
         batch.validate()
         values = to_numpy(batch.column(0))
-    except (InputError, pa.ArrowException, IndexError):
+    except (OSError, pa.ArrowException, IndexError, ValueError, TypeError):
         return False
     if whole := values.size == target.size and fingerprint([values]) == expected:
         target[...] = values.reshape(target.shape)
@@ -82,13 +86,19 @@ class Checkpoints:
         """`run` has what must be the same to resume, under the words for it."""
         self.folder, self._run, self._interval = Place.of(address), run, interval
         self.due = time.monotonic() + interval
+        self._whole: int | None = None  # the generation that was last written or restored
+        self._failing = False
 
     def restore(self, load: Callable[[Place, list[str]], bool]) -> bool:
-        """Try load(generation, its files' fingerprints), newest first, until it succeeds."""
-        for number in self._numbers()[::-1]:
+        """Try load(generation, its files' fingerprints), newest first, until it succeeds.
+
+        Nothing is deleted here, and a storage error that persists is raised.
+        """
+        for number in self._numbers(retry=True)[::-1]:
             generation = self._generation(number)
+            content = (generation / _MANIFEST).read_bytes()
             try:
-                manifest = (generation / _MANIFEST).read_json(_FORMAT)
+                manifest = (generation / _MANIFEST).parse_json(content, _FORMAT)
                 run, files = dict(manifest["run"]), list(manifest["files"])
             except (InputError, KeyError, TypeError, ValueError) as error:
                 if "format version" in str(error):
@@ -102,15 +112,33 @@ class Checkpoints:
                 )
             if load(generation, files):
                 log.info("resuming from %s", generation)
+                self._whole = number
                 return True
             log.warning("%s is torn; trying the checkpoint before it", generation)
-            (generation / _MANIFEST).remove()
         return False
 
     def save(self, write: Callable[[Place], list[str]]) -> None:
-        """write(generation) stores the files and returns their fingerprints."""
-        start, earlier = time.monotonic(), list(map(self._generation, numbers := self._numbers()))
-        generation = self._generation(max(numbers, default=0) + 1)
+        """write(generation) stores the files and returns their fingerprints.
+
+        If that fails, the earlier checkpoints stay, the failure is logged, and the run goes on.
+        """
+        start = time.monotonic()
+        try:
+            self._add_generation(write)
+        except (OutputError, InputError) as error:
+            if not self._failing:
+                log.warning("no checkpoint was saved; the solve goes on and tries again: %s", error)
+            self._failing = True
+        else:
+            if self._failing:
+                log.info("checkpoints are being saved again")
+            self._failing = False
+        now = time.monotonic()
+        self.due = now + max(self._interval, (now - start) / _SHARE)
+
+    def _add_generation(self, write: Callable[[Place], list[str]]) -> None:
+        earlier = self._numbers(retry=False)
+        generation = self._generation(number := max(earlier, default=0) + 1)
         try:
             (generation / _MANIFEST).write_json(
                 _FORMAT, {"run": self._run, "files": write(generation)}
@@ -118,15 +146,14 @@ class Checkpoints:
         except BaseException:
             generation.remove()
             raise
-        kept = [old for old in earlier if (old / _MANIFEST).exists()][-1:]
+        kept, self._whole = self._whole, number
         for old in earlier:
-            if old not in kept:
-                old.remove()
-        now = time.monotonic()
-        self.due = now + max(self._interval, (now - start) / _SHARE)
+            if old != kept:
+                self._generation(old).remove()
 
-    def _numbers(self) -> list[int]:
-        names = (re.fullmatch(r"distbp-checkpoint-(\d{6,})", name) for name in self.folder.names())
+    def _numbers(self, retry: bool) -> list[int]:
+        entries = self.folder.entries(retry=retry)
+        names = (re.fullmatch(r"distbp-checkpoint-(\d{6,})", entry.base_name) for entry in entries)
         return sorted(int(name[1]) for name in names if name)
 
     def _generation(self, number: int) -> Place:

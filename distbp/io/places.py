@@ -2,16 +2,27 @@
 
 import contextlib
 import dataclasses
+import errno
 import json
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
 from distbp.errors import InputError, OutputError
+
+T = TypeVar("T")
+TEMPORARY = r"\.distbp-[0-9a-f]{12}\.tmp|\.probe-[0-9a-f]{12}"  # the names of drafts and probes
+RETRY_SECONDS = 10.0  # well below the minute of silence after which an actor counts as lost
+_PERMANENT = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError)
+
+
+class StorageError(InputError):
+    """The storage kept failing. This says nothing about the file's content."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,36 +55,58 @@ class Place:
         return self.system.equals(other.system) and f"{other.path}/".startswith(f"{self.path}/")
 
     def exists(self) -> bool:
-        with self.reading():
-            return bool(self.system.get_file_info(self.path).type != fs.FileType.NotFound)
+        return bool(self._info().type != fs.FileType.NotFound)
 
     def names_a_folder(self) -> bool:
-        with self.reading():
-            return bool(self.system.get_file_info(self.path).type == fs.FileType.Directory)
+        return bool(self._info().type == fs.FileType.Directory)
+
+    def _info(self) -> fs.FileInfo:
+        return self._retried(lambda: self.system.get_file_info(self.path))
+
+    def entries(self, recursive: bool = False, retry: bool = True) -> list[fs.FileInfo]:
+        """Return what this folder holds, sorted by path; nothing if it does not exist."""
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        found = self._retried(lambda: self.system.get_file_info(selector), retry)
+        return sorted(found, key=lambda entry: entry.path)
 
     def names(self) -> list[str]:
-        """Of what this folder holds, sorted."""
-        with self.reading():
-            found = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
-        return sorted(entry.base_name for entry in found)
+        return [entry.base_name for entry in self.entries()]
 
-    def make_empty(self) -> Callable[[], None]:
-        """Returns a function that takes back this and whatever is then written here."""
-        if self.names():
-            raise InputError(f"{self} is not empty; name a new folder")
-        existed = self.exists()
+    def read_bytes(self) -> bytes | None:
+        """Return the file's content, or None if there is no such file."""
+
+        def read() -> bytes | None:
+            try:
+                with self.system.open_input_file(self.path) as file:
+                    return file.read()
+            except FileNotFoundError:
+                return None
+
+        return self._retried(read)
+
+    def _retried(self, read: Callable[[], T], retry: bool = True) -> T:
+        """Repeat a request, with doubling pauses, while it fails in a way that may pass."""
+        deadline, pause = time.monotonic() + RETRY_SECONDS * retry, 0.05
+        while True:
+            with self.reading():
+                try:
+                    return read()
+                except OSError as error:
+                    bad_name = error.errno in (errno.ENAMETOOLONG, errno.ELOOP)
+                    if bad_name or isinstance(error, _PERMANENT):
+                        raise
+                    if (left := deadline - time.monotonic()) <= 0:
+                        raise StorageError(f"could not read {self}: {error}") from None
+            time.sleep(min(pause := 2 * pause, left))
+
+    def make_folder(self) -> None:
         with self._failing():
             self.system.create_dir(self.path)
-        return self._clear if existed else self.remove
-
-    def _clear(self) -> None:
-        with contextlib.suppress(InputError):
-            for name in self.names():
-                (self / name).remove()
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError, InputError):
-            folder = self.names_a_folder()
+        """Delete this file or folder, if that can be done."""
+        with contextlib.suppress(OSError, pa.ArrowException):
+            folder = self.system.get_file_info(self.path).type == fs.FileType.Directory
             (self.system.delete_dir if folder else self.system.delete_file)(self.path)
 
     @contextlib.contextmanager
@@ -103,11 +136,16 @@ class Place:
             file.write(json.dumps({"format": kind, "format_version": 1, **facts}).encode())
 
     def read_json(self, kind: str) -> dict[str, Any]:
-        with self.reading(), self.system.open_input_file(self.path) as file:
-            try:
-                facts = json.loads(file.read().decode("utf-8-sig"))
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{self}: not JSON in UTF-8: {error}") from None
+        return self.parse_json(self.read_bytes(), kind)
+
+    def parse_json(self, content: bytes | None, kind: str) -> dict[str, Any]:
+        """Return the fields of this file's `content`, which must have the format `kind`."""
+        if content is None:
+            raise InputError(f"{self}: No such file or directory")
+        try:
+            facts = json.loads(content.decode("utf-8-sig"))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self}: not JSON in UTF-8: {error}") from None
         if not isinstance(facts, dict) or facts.get("format") != kind:
             raise InputError(f"{self}: expected the format {kind}")
         if facts.get("format_version") != 1:
@@ -133,16 +171,33 @@ class Place:
             raise OutputError(f"could not write {self}: {error}") from None
 
 
+class Probe(NamedTuple):
+    """A new file for other nodes to look for; None if it could not be written."""
+
+    file: Place | None
+
+    def exists(self) -> bool:
+        return self.file is None or self.file.exists()
+
+
 @contextlib.contextmanager
-def visible(folder: Place) -> Iterator[Place]:
-    """A new file in the folder, for other nodes to look for with `require_seen`."""
-    probe = folder / f".probe-{secrets.token_hex(6)}"
-    with probe.writing():
-        pass
+def visible(folder: Place, required: bool = False) -> Iterator[Probe]:
+    """Yield a probe in the folder, whose `exists` answers go to `require_seen`.
+
+    A folder that cannot be written raises `OutputError` if it is `required`, and otherwise passes.
+    """
+    file = folder / f".probe-{secrets.token_hex(6)}"
+    try:
+        with file.writing():
+            probe = Probe(file)
+    except OutputError:
+        if required:
+            raise
+        probe = Probe(None)
     try:
         yield probe
     finally:
-        probe.remove()
+        file.remove()
 
 
 def require_seen(folder: Place, answers: list[bool]) -> None:

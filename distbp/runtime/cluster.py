@@ -11,8 +11,9 @@ from typing import Any
 import ray
 
 from distbp.errors import ClusterError
+from distbp.runtime.cpus import cores
 from distbp.runtime.embedded import EmbeddedRay, init
-from distbp.runtime.team import MOST_LOSSES, cores
+from distbp.runtime.team import MOST_LOSSES
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import secrets
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -16,10 +18,12 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants, utils, worker
+from ray._private import node, ray_constants, services, utils, worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from distbp.errors import ClusterError, legible
+from distbp.runtime import watchdog
+from distbp.runtime.signals import exit_on_signals
 
 _LONGEST_FOLDER = 35  # Ray's sockets lie deep inside it, and their paths have a length limit
 
@@ -64,12 +68,17 @@ class EmbeddedRay:
         parent = tempfile.gettempdir()
         short = len(os.fsencode(parent)) + len("/distbp-12345678") <= _LONGEST_FOLDER
         self._folder = tempfile.mkdtemp(prefix="distbp-", dir=parent if short else "/tmp")
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-I", "-S", watchdog.__file__, str(os.getpid()), self._folder],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
         self._started: Future[node.Node] = Future()
         self._stopped = threading.Event()
         atexit.register(self.stop)
-        main = threading.current_thread() is threading.main_thread()
-        if main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        exit_on_signals()
         threading.Thread(target=self._host, args=(cpus,), name="distbp-ray", daemon=True).start()
 
     def wait(self) -> None:
@@ -93,13 +102,18 @@ class EmbeddedRay:
         self._stopped.set()
         AuthenticationTokenLoader.instance().reset_cache()
         shutil.rmtree(self._folder, ignore_errors=True)
+        if self._watchdog.poll() is None:  # so the group's id is still ours
+            os.killpg(self._watchdog.pid, signal.SIGKILL)
+            self._watchdog.wait()
         atexit.unregister(self.stop)
 
     def _host(self, cpus: int) -> None:
+        in_group = functools.partial(services.ConsolePopen, process_group=self._watchdog.pid)
         try:
             # One node needs no autoscaler, and actors report through their results.
             with (
                 private_settings(),
+                mock.patch.object(services, "ConsolePopen", in_group),
                 mock.patch.object(node.Node, "start_monitor", lambda _: None),
                 mock.patch.object(node.Node, "start_log_monitor", lambda _: None),
             ):

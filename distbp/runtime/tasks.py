@@ -10,6 +10,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from distbp.errors import ClusterError, DistbpError
 from distbp.runtime import cluster
 
+_CANCELLING = 5.0  # seconds: half of what Docker allows between SIGTERM and SIGKILL
+
 
 @ray.remote(max_retries=2)
 def _run(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -40,8 +42,11 @@ class Tasks:
                 (done,), _ = ray.wait(list(running))
                 yield running.pop(done), _outcome(done)
         finally:
-            for call in running if ray.is_initialized() else ():
-                ray.cancel(call, force=True)
+            if running and ray.is_initialized():
+                for call in running:
+                    ray.cancel(call, force=True)
+                # The caller removes what they wrote, so they must have stopped writing.
+                ray.wait(list(running), num_returns=len(running), timeout=_CANCELLING)
 
     def map(self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> list[Any]:
         """After a failure the running jobs finish, so the caller can remove what they wrote."""

@@ -2,17 +2,15 @@
 
 import abc
 import collections
-import contextlib
-import contextvars
 import itertools
 import math
-import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from distbp.errors import ActorLostError, ClusterError
+from distbp.runtime.cpus import cores
 from distbp.runtime.worker import Progress, Shard, Status, Usage
 
 PerShard = Callable[[int], tuple[Any, ...]] | Sequence[tuple[Any, ...]]
@@ -21,27 +19,10 @@ Watcher = Callable[[Progress], None]
 MOST_LOSSES = 5  # of one actor in one piece of work
 _POLL = 0.2  # seconds between reports of progress
 _epochs = itertools.count(1)  # never repeats, since actors outlive a team
-_alone = contextvars.ContextVar("alone", default=False)
 
 
 def new_epoch() -> int:
     return next(_epochs)
-
-
-@contextlib.contextmanager
-def on_one_core() -> Iterator[None]:
-    """For a task that has reserved no more than that."""
-    token = _alone.set(True)
-    try:
-        yield
-    finally:
-        _alone.reset(token)
-
-
-def cores() -> int:
-    if _alone.get():
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_parallel(

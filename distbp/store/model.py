@@ -32,24 +32,30 @@ from distbp.model.potentials import (
     TruncatedQuadratic,
 )
 from distbp.options import choose
-from distbp.store import tables, variables
+from distbp.store import output, tables, variables
 
 MANIFEST, MAX_VARIABLES = "model.json", 2**32 - 2
 KINDS = {
     kind.__name__: kind
     for kind in (LogTable, Table, Parity, Potts, TruncatedLinear, TruncatedQuadratic)
 }
+FILES = r"(variables|factors/\d+)/part-\d{7,}\.arrow"  # those that `ModelWriter` writes
 _FORMAT = "distbp-model"
 _PIECE = 1 << 22  # numbers in one file
 Group = dict[str, Any]  # folder, kind, arity, shape; perhaps shared and factors
 
 
 class ModelWriter:
-    """Writes a graph piece by piece. The model exists once the writer has been closed."""
+    """Writes a graph piece by piece. The model exists once the writer has been closed.
+
+    The folder must be new or empty, or hold what an interrupted writer left, which is replaced.
+    """
 
     def __init__(self, folder: Any, filesystem: Any = None) -> None:
         self.folder, self.variables, self.log_constant = Place.of(folder, filesystem), 0, 0.0
-        self._undo = self.folder.make_empty()
+        self._output = output.OutputFolder(self.folder, FILES)
+        self._output.clear()
+        self._output.begin()
         self._groups: dict[Any, Group] = {}
         self._files = 0
 
@@ -104,15 +110,18 @@ class ModelWriter:
 
     def close(self) -> None:
         facts = {"variables": self.variables, "log_constant": _plain(self.log_constant)}
-        (self.folder / MANIFEST).write_json(
-            _FORMAT, facts | {"groups": list(self._groups.values())}
-        )
+        described = facts | {"groups": list(self._groups.values())}
+        self._output.finish(lambda: (self.folder / MANIFEST).write_json(_FORMAT, described))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        self._undo() if kind else self.close()
+        try:
+            if kind is None:
+                self.close()
+        finally:
+            self._output.discard()  # keeps a finished model
 
     def _add_variables(self, part: FactorGraph) -> None:
         count, offsets = part.num_variables, part.offsets
@@ -175,7 +184,10 @@ class Model:
     """What a model folder holds, without its rows."""
 
     def __init__(self, folder: Place) -> None:
-        facts = (folder / MANIFEST).read_json(_FORMAT)
+        content = (folder / MANIFEST).read_bytes()
+        if content is None and (folder / output.MARKER).exists():
+            raise InputError(f"{folder} is unfinished; run the command that writes it again")
+        facts = (folder / MANIFEST).parse_json(content, _FORMAT)
         with tables.naming(folder / MANIFEST):
             try:
                 self.variables = _whole(facts["variables"], "variables", 0, MAX_VARIABLES)
@@ -289,5 +301,5 @@ def factors_of(group: Group, batch: pa.RecordBatch, variables: int) -> tuple[np.
     if "shared" in group:
         values = np.array(group["shared"], float)
     else:
-        values = tables.numbers(batch, "parameters", np.float64, math.prod(group["shape"]))
+        values = tables.numbers(batch, "parameters", np.float64, tuple(group["shape"]))
     return scopes_of(group, batch, variables), potential(group, values)

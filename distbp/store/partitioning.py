@@ -20,8 +20,10 @@ from distbp.store import manifest, tables, variables
 from distbp.store import model as folders
 from distbp.store.manifest import Store
 from distbp.store.model import Model, ModelWriter
+from distbp.store.output import OutputFolder
 from partitioner.streaming import partition_stream
 
+_FILES = rf"rows/\d{{7,}}\.arrow|(model|checks)/(model\.json|{folders.FILES})"
 Assigned = tuple[
     np.ndarray, np.ndarray
 ]  # by variable: the shard, and the state count (or just one)
@@ -41,8 +43,12 @@ def partition(
     if source is not None and not source.names_a_folder():
         model, source = models.read(model), None
     described = None if source is None else Model(source)
-    undo = folder.make_empty()
+    if source is not None and folder.holds(source):
+        raise InputError(f"{folder} holds the model; name a new folder for the store")
+    output = OutputFolder(folder, _FILES)
+    output.clear()
     try:
+        output.begin()
         if described is None:
             with ModelWriter(folder / "model") as writer:
                 writer.add_graph(model)
@@ -53,7 +59,7 @@ def partition(
         places.require_seen(
             described.folder, tasks.on_every_node((described.folder / folders.MANIFEST).exists)
         )
-        with places.visible(folder) as probe:
+        with places.visible(folder, required=True) as probe:
             places.require_seen(folder, tasks.on_every_node(probe.exists))
         facts, assigned = tasks.keep(_assign, described, shards, settings.seed)
         work = [(-1, piece) for piece in described.variable_pieces] + described.factor_pieces
@@ -65,9 +71,9 @@ def partition(
         facts["variables"] = visible
         (folder / "model").remove()
         (folder / "checks").remove()
-        manifest.write(folder, facts)
+        output.finish(lambda: manifest.write(folder, facts))
     except BaseException:
-        undo()
+        output.discard()
         raise
     return Store(folder)
 
@@ -119,7 +125,8 @@ def _route(
                 *variables.TITLES,
                 *["origin"] * int(scopes[0, 0] >= visible),
             )
-            batch = batch.select([name for name in kept if name in batch.schema.names])
+            present = [name for name in kept if name in batch.schema.names]
+            batch = tables.batch({name: tables.without_views(batch[name]) for name in present})
         else:
             scopes, potential = folders.factors_of(groups[number], batch, len(parts))
             counts = states[scopes] if len(states) > 1 else states

@@ -1,14 +1,16 @@
 """A store as the source of an engine's shards. The driver sees no rows."""
 
 import dataclasses
+import json
 import math
 import re
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from distbp.errors import ContradictionError
-from distbp.io import places
+from distbp.errors import ContradictionError, InputError
+from distbp.io import answers, places
 from distbp.io.checkpoints import fingerprint
 from distbp.io.places import Place
 from distbp.kernels import rows
@@ -22,11 +24,16 @@ from distbp.runtime.team import Team
 from distbp.store import manifest, variables
 from distbp.store.evidence import portable
 from distbp.store.manifest import Store
+from distbp.store.output import MARKER, OutputFolder
 from distbp.store.shard import StoredShard
 
-SUMMARY = "_distbp.json"  # written last: without it, a result is not complete
+# Written last: without it, a result is not complete. It is a table of no rows with the result's
+# columns, since Polars opens no folder that holds files of another kind.
+SUMMARY = "_distbp.parquet"
+_JSON_SUMMARY = "_distbp.json"  # in its place in the results of release 0.1
 MOST_COLLECTED = 2**26  # states of a result that the driver will hold
-_WRITTEN = re.compile(r"part-\d{5}\.parquet|\.(distbp|probe)-\w{12}(\.tmp)?")
+_PARTS = r"part-\d{5}\.parquet"
+_WRITTEN = re.compile(f"{_PARTS}|{places.TEMPORARY}|{re.escape(MARKER)}")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -66,6 +73,7 @@ class StoreSource:
 
     def ask(self, evidence: Any, out: Place | None) -> None:
         self._evidence, self._out, self._value = portable(self._store, evidence), out, -math.inf
+        self._output = None if out is None else OutputFolder(out, _PARTS)
 
     def start(self) -> Team:
         shapes = [
@@ -89,7 +97,7 @@ class StoreSource:
     def prepare(self, team: Team, *settings: Any) -> list[Any]:
         self._value = -math.inf  # a new actor does not know the best states so far
         if self._out is not None:
-            with places.visible(self._out) as probe:
+            with places.visible(self._out, required=True) as probe:
                 places.require_seen(self._out, team.everywhere(probe.exists))
         return team.tell("prepare", self._evidence, *settings)
 
@@ -153,39 +161,55 @@ class StoreSource:
     def _write(
         self, team: Team, out: Place, maximising: bool, finish: Finish, **values: float | None
     ) -> StoredResult:
+        assert self._output is not None
         with self._clock.phase("write"):
-            if is_resumed(out, self._options.checkpoint):
-                (out / SUMMARY).remove()
-                clear_for_result(out)
+            resumed = is_resumed(out, self._options.checkpoint)
+            self._output.begin()
+            if resumed:  # the summary goes first, as it sorts before the parts
+                for name in out.names():
+                    if name in (SUMMARY, _JSON_SUMMARY) or re.fullmatch(_PARTS, name):
+                        (out / name).remove()
             team.tell("result", maximising, out, {})
         result, saved = StoredResult(out, finish(), **values), self._options.checkpoint
         facts = result.summary() | {"checkpoint": saved and str(Place.of(saved))}
-        (out / SUMMARY).write_json("distbp-result", facts)
+        self._output.finish(lambda: _write_summary(out, facts))
         return result
+
+
+def _schema(file: Place) -> Any:
+    import pyarrow.parquet as pq
+
+    with file.reading():
+        return pq.read_schema(file.path, filesystem=file.system)
+
+
+def _write_summary(out: Place, facts: dict[str, Any]) -> None:
+    columns = {field.name: pa.nulls(0, field.type) for field in _schema(out / "part-00000.parquet")}
+    with (out / SUMMARY).writing() as file:
+        answers.write_parquet(file, columns, facts)
+
+
+def read_summary(out: Place) -> dict[str, Any]:
+    """Return the summary of a complete result folder; raise `InputError` for any other folder."""
+    if (out / _JSON_SUMMARY).exists():
+        return (out / _JSON_SUMMARY).read_json("distbp-result")
+    try:
+        return json.loads((_schema(out / SUMMARY).metadata or {})[b"distbp"])
+    except (KeyError, json.JSONDecodeError):
+        raise InputError(f"{out / SUMMARY} is not the summary of a result") from None
 
 
 def is_resumed(out: Place, checkpoint: Any) -> bool:
     """Whether `out` has just the unconverged result of the run that these checkpoints continue."""
-    if checkpoint is None or not (saved := Place.of(checkpoint)).names():
+    others = [name for name in out.names() if not _WRITTEN.fullmatch(name)]
+    if checkpoint is None or others not in ([SUMMARY], [_JSON_SUMMARY]):
         return False
-    if [name for name in out.names() if not _WRITTEN.fullmatch(name)] != [SUMMARY]:
-        return False
-    facts = (out / SUMMARY).read_json("distbp-result")
-    return facts.get("checkpoint") == str(saved) and not facts.get("converged")
+    facts, saved = read_summary(out), Place.of(checkpoint)
+    return (
+        facts.get("checkpoint") == str(saved) and not facts.get("converged") and bool(saved.names())
+    )
 
 
 def clear_for_result(out: Place) -> None:
     """Make the folder, or empty it of what a run that never finished has left."""
-    names = out.names()
-    if all(map(_WRITTEN.fullmatch, names)):
-        for name in names:
-            if name.startswith(".") or _is_ours(out / name):
-                (out / name).remove()
-    out.make_empty()
-
-
-def _is_ours(file: Place) -> bool:
-    import pyarrow.parquet as pq
-
-    with file.reading():
-        return b"distbp" in (pq.read_schema(file.path, filesystem=file.system).metadata or {})
+    OutputFolder(out, _PARTS).clear()

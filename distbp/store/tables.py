@@ -1,15 +1,21 @@
 """The Parquet and Arrow tables of a model folder, a piece at a time."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import fs
 
 from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
 from distbp.io.places import Place
+
+Keys = dict[str, str | None]  # the columns that the names of hive-style folders give
+_NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 class Piece(NamedTuple):
@@ -17,11 +23,18 @@ class Piece(NamedTuple):
 
     file: Place
     number: int
+    parquet: bool
+    keys: Keys
 
     def read(self, *columns: str) -> pa.RecordBatch:
         """At least these columns; all if none is named."""
-        if not self.file.path.lower().endswith(".parquet"):
-            return self.file.read_batch(self.number)
+        found = self._read_parquet(columns) if self.parquet else self.file.read_batch(self.number)
+        for name, text in self.keys.items():
+            if name not in found.schema.names:
+                found = found.append_column(name, pa.repeat(_key(name, text), found.num_rows))
+        return found
+
+    def _read_parquet(self, columns: tuple[str, ...]) -> pa.RecordBatch:
         import pyarrow.parquet as pq
 
         with self.file.reading(), self.file.system.open_input_file(self.file.path) as file:
@@ -31,6 +44,14 @@ class Piece(NamedTuple):
         return pa.RecordBatch.from_arrays(
             [c.combine_chunks() for c in table.columns], table.column_names
         )
+
+
+def _key(name: str, text: str | None) -> pa.Scalar:
+    """Of a model's columns only `name` is text. A double holds every id and count exactly."""
+    if name != "name" and text is not None:
+        with contextlib.suppress(ValueError):
+            return pa.scalar(float({"true": "1", "false": "0"}.get(text.lower(), text)))
+    return pa.scalar(text, pa.string())
 
 
 @contextlib.contextmanager
@@ -43,40 +64,82 @@ def naming(place: Place) -> Iterator[None]:
         ) from None
 
 
-def files(folder: Place) -> list[Place]:
-    return [folder / name for name in folder.names() if name[0] not in "._"]
+def files(folder: Place) -> list[tuple[Place, Keys]]:
+    """Return a table's files, also those in subfolders such as `states=2`, each with its keys."""
+    found: list[tuple[Place, Keys]] = []
+    for entry in folder.entries():
+        name, subfolder = entry.base_name, entry.type == fs.FileType.Directory
+        column, keyed, text = name.partition("=")
+        if subfolder and keyed and name[0] != ".":
+            key = {unquote(column): None if text == _NULL_KEY else unquote(text)}
+            found += [(file, key | keys) for file, keys in files(folder / name)]
+        elif name[0] in "._" or name.endswith("_$folder$"):  # the last: Hadoop's folders on S3
+            continue
+        elif not subfolder:
+            found.append((folder / name, {}))
+        elif name.lower().endswith(".parquet"):
+            found += files(folder / name)
+        else:  # it could as well be a copy of the table as a part of it
+            raise InputError(f"{folder / name}: a table's subfolders have names like column=value")
+    return found
 
 
 def pieces(folder: Place) -> list[Piece]:
     import pyarrow.parquet as pq
 
     found = []
-    for file in files(folder):
+    for file, keys in files(folder):
         with file.reading(), file.system.open_input_file(file.path) as source:
-            if file.path.lower().endswith(".parquet"):
+            if parquet := file.path.lower().endswith(".parquet") or source.read(4) == b"PAR1":
                 count = pq.ParquetFile(source).num_row_groups
             else:
                 count = pa.ipc.open_file(source).num_record_batches
-        found += [Piece(file, number) for number in range(count)]
+        found += [Piece(file, number, parquet, keys) for number in range(count)]
     return found
 
 
+def _is_list(kind: pa.DataType) -> bool:
+    return hasattr(kind, "value_field")
+
+
+def _flattened(column: pa.Array, name: str, shape: tuple[np.ndarray | int, ...]) -> pa.Array:
+    """Return the entries of rows of this shape, which are flat lists, nested lists or tensors."""
+    fits, size = True, math.prod(shape)
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        kind = column.type
+        order = kind.permutation or []
+        fits = order == sorted(order) and (len(kind.shape) == 1 or _same(kind.shape, shape))
+    column = getattr(column, "storage", column)
+    lengths = []
+    while _is_list(column.type) and not column.null_count:
+        fixed = pa.types.is_fixed_size_list(column.type)
+        lengths.append(column.type.list_size if fixed else to_numpy(column.value_lengths()))
+        column = column.flatten()
+    # A plain number counts as a list of one.
+    flat = len(lengths) < 2 and _same(lengths or [1], [size])
+    if not (column.null_count or (fits and (flat or _same(lengths, shape)))):
+        raise InputError(f"the column {name} needs lists, each of the right length")
+    return column
+
+
+def _same(found: Sequence[Any], expected: Sequence[Any]) -> bool:
+    return len(found) == len(expected) and all(map(np.all, map(np.equal, found, expected)))
+
+
 def numbers(
-    batch: pa.RecordBatch, name: str, dtype: type, widths: np.ndarray | int | None = None
+    batch: pa.RecordBatch,
+    name: str,
+    dtype: type,
+    widths: np.ndarray | int | tuple[int, ...] | None = None,
 ) -> np.ndarray:
-    """A column; with `widths`, a column of lists of those lengths, flattened."""
+    """A column; with `widths`, a column of lists of those lengths or that shape, flattened."""
     if not batch.num_rows:  # tools give the columns of an empty table any type
         return np.empty(0, dtype)
     if name not in batch.schema.names:
         raise InputError(f"the column {name} is missing")
-    column, nulls = batch.column(name), batch.column(name).null_count
-    if widths is not None and not nulls:
-        lengths = getattr(column.type, "list_size", 1)  # a plain number counts as a list of one
-        if hasattr(column, "offsets"):
-            lengths = to_numpy(column.value_lengths())
-        if np.any(lengths != widths):
-            raise InputError(f"the column {name} needs lists, each of the right length")
-        column = column.flatten() if hasattr(column.type, "value_field") else column
+    column = batch.column(name)
+    if widths is not None:
+        column = _flattened(column, name, widths if isinstance(widths, tuple) else (widths,))
     if column.null_count:
         raise InputError(f"the column {name} has nulls")
     try:
@@ -85,6 +148,15 @@ def numbers(
         raise InputError(
             f"the column {name} does not hold {np.dtype(dtype).name}: {error}"
         ) from None
+
+
+def without_views(column: pa.Array) -> pa.Array:
+    """Polars writes text as string views, whose rows Arrow cannot `take`."""
+    if pa.types.is_string_view(column.type):
+        return column.cast(pa.large_string())
+    if _is_list(column.type) and pa.types.is_string_view(column.type.value_type):
+        return column.cast(pa.large_list(pa.large_string()))
+    return column
 
 
 def lists(rows: np.ndarray) -> pa.Array:

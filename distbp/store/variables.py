@@ -70,6 +70,7 @@ def census(
     folder: Place, pieces: Sequence[tables.Piece], count: int
 ) -> tuple[np.ndarray, list[str]]:
     """Check that each id has one row and no name two. Returns the states, and the title columns."""
+    _require_rows(folder, pieces, count)
     states, titled, hashes = np.zeros(count, np.uint32), set[str](), [np.empty(0, np.int64)]
     for piece in pieces:
         with tables.naming(piece.file):
@@ -92,6 +93,17 @@ def census(
         for name in itertools.islice((name for name in seen if seen[name] > 1), 1):
             raise InputError(f"{piece.file}: more than one variable is named {name!r}")
     return states, sorted(titled)
+
+
+def _require_rows(folder: Place, pieces: Sequence[tables.Piece], count: int) -> None:
+    """Find a 16th of the rows before memory is taken for them all, unless that is under 16 MB."""
+    found = 0
+    for piece in pieces:
+        if count <= max(16 * found, 1 << 22):
+            return
+        found += piece.read().num_rows
+    if count > max(16 * found, 1 << 22):
+        raise InputError(f"{folder} has {found:,} rows, but model.json says {count:,} variables")
 
 
 def _names(batch: pa.RecordBatch) -> Iterator[str]:

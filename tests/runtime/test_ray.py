@@ -71,12 +71,20 @@ def test_the_embedded_ray_is_private_even_if_ray_was_imported_first(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)]
+    ("number", "send"),
+    [
+        (signal.SIGINT, os.killpg),
+        (signal.SIGTERM, os.kill),
+        (signal.SIGHUP, os.killpg),
+        (signal.SIGKILL, os.kill),
+        (signal.SIGKILL, os.killpg),
+    ],
 )
 def test_an_interrupted_solve_leaves_no_process(number, send):
     source = """
         import distbp, signal
         signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         graph = distbp.generate.grid((100, 100))
         options = {"damping": 0.9999999, "max_iterations": 10**9, "method": "loopy", "shards": 2}
         distbp.marginals(graph, progress=lambda _: print(flush=True), **options)

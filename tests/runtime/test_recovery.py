@@ -147,15 +147,17 @@ def test_a_run_that_a_limit_ends_can_be_continued(graph, tmp_path, solve):
             solve(graph, **options | change)
 
 
-def test_a_full_disk_leaves_the_earlier_checkpoint_whole(graph, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_earlier_checkpoint_whole(graph, tmp_path, monkeypatch, caplog):
     before = interrupted(graph, tmp_path, distbp.map_assignment)
 
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(distbp.OutputError, match="No space left"):
+    with monkeypatch.context() as patch:
         patch.setattr("pyarrow.ipc.new_file", full)
-        distbp.map_assignment(graph, checkpoint=tmp_path, checkpoint_interval=1e-6)
+        best = distbp.map_assignment(graph, checkpoint=tmp_path, checkpoint_interval=1e-6)
+    assert best.report.converged
+    assert "No space left" in caplog.text
     assert sorted(tmp_path.iterdir()) == before
     assert distbp.map_assignment(graph, checkpoint=tmp_path).report.converged
 

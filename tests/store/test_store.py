@@ -214,7 +214,7 @@ def test_the_same_command_resumes_a_solve_that_a_limit_ended(command, tmp_path):
     (out / ".stray").touch()
     assert "not empty" in command(*words, *saved)[2]
     (out / ".stray").unlink()
-    assert (out / "_distbp.json").exists()
+    assert (out / "_distbp.parquet").exists()
     assert pq.read_table(out) == before
     assert command(*words, *saved)[0] == 0
     found = pq.read_table(out).sort_by("variable")["probabilities"].to_pylist()

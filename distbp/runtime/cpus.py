@@ -1,0 +1,58 @@
+"""How many cores this process may keep busy."""
+
+import contextlib
+import functools
+import math
+import os
+import sys
+from pathlib import Path, PurePosixPath
+
+
+def cores() -> int:
+    """Return the least of the CPU affinity, the container's quota and the Ray task's CPUs."""
+    affinity = hasattr(os, "sched_getaffinity")
+    usable = len(os.sched_getaffinity(0)) if affinity else os.cpu_count() or 1
+    return max(1, math.ceil(min(usable, cgroup_quota(), _ray_reservation())))
+
+
+def _ray_reservation() -> float:
+    """Return the CPUs of the Ray task or actor that this code runs in, if it runs in one."""
+    worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+    ray = sys.modules.get("ray")
+    if ray is None or worker is None or worker.mode != ray.WORKER_MODE:
+        return math.inf
+    return ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+
+
+@functools.cache
+def cgroup_quota(proc: Path = Path("/proc/self")) -> float:
+    """Return the tightest CPU quota, in cores, of this process's control groups and their parents.
+
+    The standard library does not know the quota, and Ray reads only the topmost group's.
+    """
+    try:
+        groups, mounts = (
+            os.fsdecode((proc / name).read_bytes()).splitlines() for name in ("cgroup", "mountinfo")
+        )
+    except OSError:  # not Linux
+        return math.inf
+    # A line of `cgroup` is id:controllers:path, with no controllers in version 2.
+    fields = (line.split(":", 2) for line in groups)
+    paths = {name: PurePosixPath(path) for _, names, path in fields for name in names.split(",")}
+    quotas = [math.inf]
+    for mount in mounts:  # id parent device root point ... - type source options
+        root, point = mount.split()[3:5]
+        kind, *_, options = mount.partition(" - ")[2].split()
+        if kind == "cgroup2":
+            path, files = paths.get(""), ["cpu.max"]
+        elif kind == "cgroup" and "cpu" in options.split(","):
+            path, files = paths.get("cpu"), ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        inner = path.relative_to(root) if path and path.is_relative_to(root) else PurePosixPath()
+        for group in (inner, *inner.parents):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or a quota of "max"
+                text = " ".join(Path(point, group, name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                quotas.append(quota / period if quota > 0 else math.inf)
+    return min(quotas)
