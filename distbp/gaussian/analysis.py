@@ -62,6 +62,11 @@ class Analysis:
                     vars(self).update(before)
         del self._graph
 
+    def require_room(self, options: Options) -> None:
+        """Raise `MemoryLimitError` if the factorisation passes the limit of all shards together."""
+        if self.bytes > (limit := options.memory_limit * (options.shards or 1)):
+            raise MemoryLimitError(self.bytes, limit)
+
     def _adopt(self, order: np.ndarray) -> None:
         tree = trees.clique_tree(self._graph, order, widest=_WIDEST, slack=_SLACK)
         if tree is None:

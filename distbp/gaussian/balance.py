@@ -13,30 +13,60 @@ _STIFF = 1000  # a row with this many times the coupling of the light ones has a
 
 
 class Balance:
+    """`matrix` is the given one with each connected component divided by `scale`, a power of two.
+
+    That brings their diagonals to one size, and changes neither the means nor their rounding.
+    """
+
     def __init__(self, matrix: Any) -> None:
-        self._matrix, (self._diagonal, self._coupling) = matrix, np.empty((2, matrix.shape[0]))
+        self.matrix, (self._diagonal, self._coupling) = matrix, np.empty((2, matrix.shape[0]))
         rows = (matrix.indptr, matrix.indices, matrix.data)
         self._weakest = _weigh(*rows, self._diagonal, self._coupling)
+        self.component = np.arange(matrix.shape[0], dtype=np.uint32)
+        self.count = _label(*rows, self.component)
+        self.scale: Any = 1.0
+        if self.count > 1:
+            sizes = np.bincount(self.component)
+            exponents = np.rint(self.sums(np.log2(self._diagonal)) / sizes)
+            self.scale = self.by_row(2.0**exponents)
+            values = matrix.data / self.scale.repeat(np.diff(matrix.indptr))
+            self.matrix = type(matrix)((values, matrix.indices, matrix.indptr), matrix.shape)
+            self._weakest = _weigh(*rows[:2], values, self._diagonal, self._coupling)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each row to one for each component."""
+        if self.count <= 1:
+            return values.sum(keepdims=True)
+        return np.bincount(self.component, values, self.count)
+
+    def norms(self, values: np.ndarray) -> np.ndarray:
+        """The Euclidean norm in each component, at any scale."""
+        tops = largest(values, self.component, self.count)
+        return tops * np.sqrt(self.sums((values / self.by_row(np.where(tops > 0, tops, 1))) ** 2))
+
+    def by_row(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each component to what broadcasts over the rows."""
+        return values if self.count <= 1 else values[self.component]
 
     def dominant(self) -> bool:
         """Definite at a glance: no row outweighs its diagonal, and each component has slack."""
-        shares, matrix = self._coupling / self._diagonal, self._matrix
-        if shares.max(initial=0) > 1 + 1e-14:
-            return False
-        slack, parent = shares < 1 - 1e-12, np.arange(len(shares) + 1, dtype=np.uint32)
-        rows = (matrix.indptr, matrix.indices, matrix.data)
-        return bool(slack.all() or _all_reach(*rows, slack, parent))
+        shares = self._coupling / self._diagonal
+        return bool(shares.max(initial=0) <= 1 + 1e-14 and self.sums(shares < 1 - 1e-12).all())
 
-    def light_share(self, side: np.ndarray) -> float:
-        """The share of a right side's norm that is left once heavy rows count as light ones.
+    def least_slack(self) -> float:
+        """s such that, if positive, no error in the means passes max |residual / diagonal| / s."""
+        return 1 - float((self._coupling / self._diagonal).max(initial=0))
+
+    def light_shares(self, side: np.ndarray, norms: np.ndarray) -> np.ndarray:
+        """The share of each of a side's `norms` that is left once heavy rows count as light ones.
 
         Across a stiff link, a residual that is small beside the whole norm can hide a large error.
         """
         if self._coupling.max() <= (limit := _STIFF * self._light):
-            return 1.0
-        side = side / np.abs(side).max()
-        light = side * np.minimum(limit / 100 / self._diagonal, 1)
-        return max(float(np.linalg.norm(light) / np.linalg.norm(side)), 1e-100)
+            return np.ones(len(norms))
+        light = self.norms(side * np.minimum(limit / 100 / self._diagonal, 1))
+        stiff = (largest(self._coupling, self.component, self.count) > limit) & (norms > 0)
+        return np.maximum(np.divide(light, norms, np.ones(len(norms)), where=stiff), 1e-100)
 
     @functools.cached_property
     def _light(self) -> float:
@@ -45,7 +75,7 @@ class Balance:
             return math.inf
         sample = self._coupling[:: 1 + len(self._coupling) // 9973]
         light = np.quantile(sample[sample > 0], 0.1) if sample.any() else math.inf
-        links = self._matrix.tocoo()
+        links = self.matrix.tocoo()
         upper = (links.row < links.col) & (links.data != 0)
         weights = np.abs(links.data[upper])
         falling = (1024 - np.frexp(weights)[1]).astype(np.uint32)
@@ -53,6 +83,15 @@ class Balance:
         slack = np.maximum(self._diagonal - self._coupling, 0)
         parent = np.arange(len(slack), dtype=np.uint32)
         return float(min(light, _weakest_hold(*edges, self._diagonal.copy(), slack, parent)))
+
+
+def largest(values: np.ndarray, component: np.ndarray | None, count: int) -> np.ndarray:
+    """The largest absolute value in each of `count` components."""
+    if component is None or count <= 1:
+        return np.array([max(values.max(initial=0), -values.min(initial=0))])
+    out = np.zeros(count)
+    np.maximum.at(out, component, np.abs(values))
+    return out
 
 
 @kernel
@@ -99,21 +138,16 @@ def _weakest_hold(
 
 
 @kernel
-def _all_reach(
-    starts: np.ndarray,
-    columns: np.ndarray,
-    values: np.ndarray,
-    marked: np.ndarray,
-    parent: np.ndarray,
-) -> bool:
-    """Whether non-zero entries lead from each row to a marked one, which joins the last node."""
-    for row in range(len(marked)):
-        if marked[row]:
-            unite(parent, row, len(marked))
+def _label(starts: np.ndarray, columns: np.ndarray, values: np.ndarray, parent: np.ndarray) -> int:
+    """Turn `parent`, at first each row itself, into its component under the non-zero entries."""
+    for row in range(len(parent)):
         for entry in range(starts[row], starts[row + 1]):
-            if columns[uint64(entry)] < row and values[uint64(entry)] != 0:
-                unite(parent, row, int64(columns[uint64(entry)]))
-    roots = 0
-    for row in range(len(marked)):
-        roots += parent[row] == row
-    return roots == 0
+            other = int64(columns[uint64(entry)])
+            if other < row and values[uint64(entry)] != 0:
+                parent[uint64(root_of(parent, other))] = row  # the row is still a root
+    count = 0
+    for row in range(len(parent) - 1, -1, -1):
+        root = parent[row] == row
+        parent[row] = count if root else parent[parent[row]]
+        count += root
+    return count

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distbp.errors import MemoryLimitError, NotPositiveDefiniteError
+from distbp.errors import NotPositiveDefiniteError
 from distbp.exact import trees
 from distbp.gaussian.analysis import Analysis, TreePiece, localise
 from distbp.gaussian.fronts import Entries, Rows
@@ -54,8 +54,7 @@ def analyse(
             members = np.append(members, pairs)
         graph = trees.moralise(count, starts, members)
     analysis = Analysis(graph, system.sizes, options, uses)
-    if analysis.bytes > options.memory_limit * (options.shards or 1):
-        raise MemoryLimitError(analysis.bytes, options.memory_limit * (options.shards or 1))
+    analysis.require_room(options)
     return analysis
 
 

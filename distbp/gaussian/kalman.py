@@ -48,9 +48,8 @@ class StateSpace:
         return self._estimate(observations, smoothing=False)
 
     def _estimate(self, observations: ArrayLike, smoothing: bool) -> Estimates:
-        mean, y = finite(self.mean, "the mean").ravel(), real(observations, "the observations")
-        if isinstance(observations, np.ma.MaskedArray):
-            y[np.ma.getmaskarray(observations)] = np.nan
+        mean = finite(self.mean, "the mean").ravel()
+        y = real(observations, "the observations", missing=np.nan)
         sensor = np.atleast_2d(finite(self.observation, "the observation matrix"))
         size, outputs = len(mean), len(sensor)
         y = y[:, None] if y.ndim == 1 else y
@@ -76,7 +75,7 @@ class StateSpace:
         return found
 
     def _square(self, name: str, size: int) -> np.ndarray:
-        return finite(np.atleast_2d(getattr(self, name)), name, (1, size, size))[0]
+        return finite(np.atleast_2d(real(getattr(self, name), name)), name, (1, size, size))[0]
 
 
 def _pass(

@@ -10,6 +10,7 @@ import numpy as np
 import partitioner
 from distbp.errors import DivergenceError, MemoryLimitError, NotPositiveDefiniteError
 from distbp.gaussian import exact
+from distbp.gaussian.balance import Balance
 from distbp.gaussian.course import Course
 from distbp.gaussian.exact import System
 from distbp.gaussian.loopy_shard import DIVERGED, KrylovShard, PlainShard
@@ -39,8 +40,9 @@ def solve(
     system: System, options: Options, accelerate: bool, clock: Stopwatch
 ) -> tuple[np.ndarray, Report]:
     with clock.phase("partition"):
-        matrix, order, bounds = _divide(system.precision, options)
-        course = Course(system, options, order, bounds, accelerate)
+        balance = Balance(system.precision)
+        matrix, order, bounds = _divide(balance.matrix, options)
+        course = Course(system, balance, options, order, bounds, accelerate)
     with clock.phase("start"):
         team = launch.start(
             len(bounds) - 1, 50 * matrix.nnz + 150 * matrix.shape[0], *options.placement
@@ -68,7 +70,7 @@ def solve(
         team.close(healthy=False)
         raise
     team.close()
-    left, iterations, reason = max(course.endings)
+    left, iterations, reason = course.ending
     return course.means, Report(
         method="loopy",
         exact=False,
@@ -129,6 +131,8 @@ def _divide(matrix: Any, options: Options) -> tuple[Any, Any, np.ndarray]:
 
 def _plain(team: Team, options: Options, course: Course) -> None:
     before, best = course.iterations, 1.0
+    # On its way to a nearly free direction, the probe's residual can reach the condition number.
+    growth = 1e16 if course.probing else 1e8
     while True:
         sweeps = course.iterations + max(4, course.iterations // 8)
         course.iterations = min(sweeps, options.max_iterations)
@@ -136,9 +140,9 @@ def _plain(team: Team, options: Options, course: Course) -> None:
         (team.run_in_rounds if options.deterministic else team.run_free)(lambda _: None)
         with np.errstate(all="ignore"):
             left = math.sqrt(sum(team.round("check")))
-        if not left < 1e8 * max(best := min(best, left), 1e-8):
+        if not left < growth * max(best := min(best, left), 1e-8):
             raise DivergenceError(DIVERGED)
-        if reason := course.review(team, left, 1.0):
+        if reason := course.review(team, left, 1.0, true=True):
             return course.end(team, reason)
 
 
@@ -212,6 +216,7 @@ def _gradients(team: Team, correct: Callable[[Any], list[np.ndarray]], course: C
         team.call("share_means")
         left = math.sqrt(sum(team.round("check")))  # the recurrence drifts from the true residual
         lowest = left > best / 2
-        if reason := course.review(team, left, weight, lowest) or ("stalled" if lowest else None):
+        reason = course.review(team, left, weight, true=True, lowest=lowest)
+        if reason := reason or ("stalled" if lowest else None):
             return course.end(team, reason)
         best = left

@@ -6,6 +6,7 @@ import numpy as np
 
 from distbp.errors import DivergenceError
 from distbp.gaussian import loopy_kernels as kernels
+from distbp.gaussian.balance import largest
 from distbp.gaussian.loopy_kernels import Matrix
 from distbp.runtime.worker import Progress
 from partitioner.contraction import coarsen
@@ -18,6 +19,8 @@ DIVERGED = (
 
 
 class RowShard:
+    _components: tuple[np.ndarray | None, int] = (None, 1)
+
     def __init__(self, number: int, given: tuple[np.ndarray, ...]) -> None:
         starts, columns, values, bounds = given
         self.rows, first = len(starts) - 1, int(bounds[number])
@@ -53,6 +56,19 @@ class RowShard:
         self.b = np.array(b)
         self.shared[0, : self.rows] = 0.0 if guess is None else guess
 
+    def label(self, component: np.ndarray, count: int) -> None:
+        """Each row's connected component, if there are several."""
+        self._components = (component, count)
+
+    def squares(self) -> np.ndarray:
+        """Of the residual, summed in each component."""
+        component, count = self._components
+        assert component is not None
+        return np.bincount(component, self.r**2, count)
+
+    def _largest(self, *vectors: np.ndarray) -> np.ndarray:
+        return np.array([largest(vector[: self.rows], *self._components) for vector in vectors])
+
     def check(self) -> float:
         """With the means shared: keeps the residual, and returns its square."""
         self.r = np.empty(self.rows)
@@ -83,9 +99,9 @@ class PlainShard(RowShard):
         self.check()
         self._side = self.r
 
-    def movement(self) -> tuple[float, float]:
-        """The largest change that the residual asks of a mean, and the largest mean."""
-        return _largest(self.r / self.a.diagonal), _largest(self.shared[0, : self.rows])
+    def movement(self) -> np.ndarray:
+        """By component: the largest change that the residual asks of a mean; the largest mean."""
+        return self._largest(self.r / self.a.diagonal, self.shared[0])
 
     def allow(self, sweeps: int, damping: float) -> None:
         self._allowed, self._damping = sweeps, damping
@@ -181,9 +197,9 @@ class KrylovShard(RowShard):
     def means(self) -> np.ndarray:
         return self._x
 
-    def movement(self) -> tuple[float, float]:
-        """The largest entries of the last direction and of the means."""
-        return _largest(self._p), _largest(self._x)
+    def movement(self) -> np.ndarray:
+        """By component: the largest entries of the last direction and of the means."""
+        return self._largest(self._p, self._x)
 
     def coarse_residual(self) -> np.ndarray:
         """Z' r, with nothing smoothed."""
@@ -207,10 +223,6 @@ class KrylovShard(RowShard):
 
     def share_means(self) -> None:
         self.shared[0, : self.rows] = self._x
-
-
-def _largest(values: np.ndarray) -> float:
-    return float(max(values.max(initial=0), -values.min(initial=0)))
 
 
 def _empty(rows: int, entries: int) -> Matrix:

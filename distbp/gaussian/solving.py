@@ -13,6 +13,7 @@ from distbp.gaussian import exact, loopy
 from distbp.gaussian.analysis import Analysis
 from distbp.gaussian.exact import System
 from distbp.gaussian.graph import GaussianGraph
+from distbp.gaussian.indexed import require_same_index
 from distbp.model.arrays import finite, integers, sparse_matrix
 from distbp.options import Options
 from distbp.results import Report
@@ -24,6 +25,8 @@ TOLERANCE = 1e-8  # on |information - precision means| / |information|
 _LARGE = 150_000  # scalar unknowns from which auto starts with loopy BP, if there are many loops
 _MEDIUM, _DENSE_WORK = 20_000, 3000  # or from here, with more multiply-adds for each entry
 _PATIENCE = 200  # of its iterations, before auto turns to the clique tree
+_TAKES = {field.name for field in dataclasses.fields(Options)} - {"schedule"}
+_ITERATIVE = {"damping", "time_limit", "checkpoint", "checkpoint_interval"}
 
 
 class Solution(Tabular):
@@ -83,22 +86,35 @@ class Solver:
     """Solves one model after another, and analyses each pattern of entries only once."""
 
     def __init__(self, *, accelerate: bool = True, **options: Any) -> None:
-        options.setdefault("tolerance", TOLERANCE)
-        self.options, self._accelerate = Options(**options), accelerate
-        if self.options.method == "trws":
+        self.options = Options.of({"tolerance": TOLERANCE} | options, "a Gaussian solve", _TAKES)
+        self._accelerate, method = accelerate, self.options.method
+        if method == "trws":
             raise InputError("a Gaussian model takes the methods auto, exact and loopy")
+        if method == "exact":
+            self.options.require("the exact method", _TAKES - _ITERATIVE)
+            if not accelerate:
+                raise InputError("the exact method cannot honour accelerate=False; leave that out")
+        if accelerate and self.options.damping:
+            raise InputError("only plain Gaussian BP can honour damping; it needs accelerate=False")
         self._analysed: tuple[tuple[np.ndarray, ...], Analysis] | None = None
 
     def __repr__(self) -> str:
         return f"gaussian.Solver(method={self.options.method!r})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the progress callback, which may not pickle; a `Solution` holds its solver."""
+        return vars(self) | {"options": dataclasses.replace(self.options, progress=None)}
+
     def solve(self, precision: Any, information: ArrayLike | None = None) -> Solution:
         clock, options = Stopwatch(), self.options
         launch.warm_up(options.shards is not None, options.address)
         with clock.phase("build"):
+            if information is not None:
+                require_same_index(precision, information, "the precision and the information")
+                information = finite(information, "the information")
             system = _system(precision, information)
         means, report, log_det = self._means(system, clock)
-        if np.asarray(information).ndim != 2:
+        if information is None or information.ndim != 2:
             means = self.shaped(means[:, 0], system.sizes)
         solution = Solution(self, system, means, report)
         if log_det is not None:
@@ -150,9 +166,31 @@ class Solver:
 
 
 def solve(precision: Any, information: ArrayLike | None = None, **options: Any) -> Solution:
-    """The means of a `GaussianGraph`, or of a sparse or dense precision and its information.
+    """Find the means of a Gaussian model.
 
-    `options` are those of `distbp.Options`. `accelerate=False` makes the loopy method plain BP.
+    Parameters
+    ----------
+    precision
+        A `GaussianGraph`, or a symmetric sparse or dense matrix.
+    information
+        With a matrix: (unknowns,), or (unknowns, sides) for several right sides.
+    **options
+        Those of `distbp.Options`, except `schedule`. `accelerate=False` makes the loopy method
+        plain BP, which alone takes `damping`. `method="exact"` takes no `time_limit` and no
+        `checkpoint`.
+
+    Returns
+    -------
+    Solution
+
+    Raises
+    ------
+    InputError
+        If the input is malformed, or an option is invalid or cannot be honoured.
+    NotPositiveDefiniteError
+        If the precision is indefinite, or singular to working precision.
+    DivergenceError
+        If plain BP runs away.
     """
     return Solver(**options).solve(precision, information)
 
@@ -165,7 +203,7 @@ def _is_large(system: System) -> bool:
     return unknowns > _LARGE or loopy.dense_work(matrix) > _DENSE_WORK * matrix.nnz
 
 
-def _system(precision: Any, information: ArrayLike | None) -> System:
+def _system(precision: Any, information: np.ndarray | None) -> System:
     from scipy import sparse
 
     if isinstance(precision, GaussianGraph):
@@ -173,6 +211,8 @@ def _system(precision: Any, information: ArrayLike | None) -> System:
             raise InputError("a GaussianGraph holds its own information")
         matrix, vector = precision.matrix()
         return System(precision.sizes, matrix, vector[:, None], precision.rows())
+    if hasattr(precision, "isna") and hasattr(precision, "T"):  # a table of pandas
+        require_same_index(precision, precision.T, "the rows and the columns of the precision")
     given = sparse_matrix(precision, "the precision")
     if given.shape[0] != given.shape[1]:
         raise InputError(f"the precision must be a square matrix, not of shape {given.shape}")
@@ -196,7 +236,7 @@ def _system(precision: Any, information: ArrayLike | None) -> System:
             raise InputError("the precision must be symmetric, with both triangles given")
         matrix = ((matrix + matrix.T) / 2).tocsr()
         matrix.sum_duplicates()
-    vector = np.zeros(count) if information is None else finite(information, "the information")
+    vector = np.zeros(count) if information is None else information
     if vector.ndim not in (1, 2) or len(vector) != count or vector.shape[1:] == (0,):
         raise InputError(
             f"the information needs the shape ({count},) or ({count}, sides), not {vector.shape}"
