@@ -9,17 +9,28 @@ from distbp.io.files import check_output
 from distbp.io.report import History, write_report
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.slam import writing
+from distbp.slam.dialects import DIALECTS
 from distbp.slam.optimizer import MAX_ITERATIONS
+
+# Shown only when there are some.
+_RARE = ("undetermined", "undetermined_landmarks", "missing_information", "skipped_lines")
 
 
 @click.command("slam")
 @click.argument("file")
+@click.option(
+    "--dialect",
+    type=click.Choice(DIALECTS),
+    help="What follows a measurement: information row by row (g2o) or in TORO's order, its square "
+    "root (isam), or a covariance (victoria).  [default: from the content]",
+)
 @click.option("--robust", is_flag=True, help="Reject false loop closures, and list them.")
 @click.option("--loss", type=click.Choice(["squared", "huber", "cauchy"]), default="squared")
 @click.option("--loss-scale", type=float, help="In deviations.  [default: 1.345 or 2.385]")
 @click.option("--half-angle", is_flag=True, help="Weigh 3D rotations as g2o does.")
 @click.option("--max-iterations", default=MAX_ITERATIONS, show_default=True)
 @common.options("tolerance", "time_limit", "checkpoint", "checkpoint_interval", *common.PLACEMENT)
+@click.option("--memory-limit", type=common.size, help="For each shard: bytes, or such as 8GB.")
 @click.option("--out", metavar="FILE", help=".g2o, .tum, .parquet or .csv.")
 @click.option("--covariances", is_flag=True, help="Add them to a .parquet or .csv file.")
 @click.option("--plot", metavar="PNG", help="Draw the graph before and after.")
@@ -27,6 +38,7 @@ from distbp.slam.optimizer import MAX_ITERATIONS
 @common.as_json
 def command(
     file: str,
+    dialect: str | None,
     out: str | None,
     covariances: bool,
     plot: str | None,
@@ -34,7 +46,7 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Optimise a pose graph in g2o, TORO or Victoria Park format."""
+    """Optimise a pose graph in g2o, TORO, iSAM or Victoria Park format."""
     if out:
         writing.check(out, covariances)
     elif covariances:
@@ -46,8 +58,12 @@ def command(
     clock = Stopwatch()
     with terminal.progress() as progress:
         with clock.phase("read"):
-            graph = slam.read(file)
-        estimate = slam.optimize(graph, progress=(history := History(progress)), **options)
+            graph = slam.read(file, dialect)
+        if out:
+            writing.check_times(graph, out)
+        estimate = slam.optimize(
+            graph, progress=(history := History(progress)), **common.given(options)
+        )
         with clock.phase("write"):
             if out:
                 slam.write(estimate, out, covariances)
@@ -58,4 +74,5 @@ def command(
         write_report(report, file, facts, estimate.report, history)
     if not as_json:
         facts["rejected"] = [f"{i}-{j}" for i, j in facts["rejected"]] or None
+        facts |= {name: facts[name] or None for name in _RARE}
     terminal.finish(facts | {"seconds": facts["seconds"] | clock.read()}, as_json)

@@ -10,7 +10,7 @@ import numpy as np
 
 from distbp.errors import InputError
 from distbp.io.checkpoints import SavedArrays
-from distbp.options import Options
+from distbp.options import Options, choose
 from distbp.results import Report
 from distbp.runtime import launch
 from distbp.runtime.stopwatch import Stopwatch
@@ -22,6 +22,7 @@ from distbp.slam.residuals import LOSSES, POSE, SCALES
 from distbp.slam.result import Estimate
 
 MAX_ITERATIONS = 200
+_TAKES = {field.name for field in dataclasses.fields(Options)} - {"schedule", "damping"}
 
 
 def optimize(
@@ -33,18 +34,43 @@ def optimize(
     half_angle: bool = False,
     **options: Any,
 ) -> Estimate:
-    """Minimise half the sum of r' W r. `options` are those of `distbp.Options`.
+    """Find the poses and landmarks that minimise half the sum of r' W r.
 
-    `robust` rejects false loop closures. `loss` may be huber or cauchy, for residuals past
-    `loss_scale` deviations. `half_angle` weighs 3D rotations as g2o does.
+    Parameters
+    ----------
+    graph
+        The measurements, and any guesses.
+    robust
+        Whether to reject false loop closures.
+    loss, loss_scale
+        "squared", or "huber" or "cauchy" to soften residuals past `loss_scale` deviations.
+    half_angle
+        Whether to weigh 3D rotations as g2o does.
+    **options
+        Those of `distbp.Options`, except `schedule` and `damping`. Each step is exact, so `method`
+        is "auto" or "exact". There is no `memory_limit` unless you give one.
+
+    Returns
+    -------
+    Estimate
+
+    Raises
+    ------
+    InputError
+        If the graph has no poses, or an option is invalid or cannot be honoured.
+    MemoryLimitError
+        If the factorisation needs more than `memory_limit` for each shard.
     """
     if (
         loss not in SCALES
         or not 0 < (scale := SCALES[loss] if loss_scale is None else loss_scale) < math.inf
     ):
         raise InputError(f"loss must be one of {', '.join(SCALES)}, and loss_scale positive")
-    options.setdefault("max_iterations", MAX_ITERATIONS)
-    settings = Options(**options)
+    if loss == "squared" and loss_scale is not None:
+        raise InputError("loss_scale needs the loss huber or cauchy")
+    defaults = {"max_iterations": MAX_ITERATIONS, "memory_limit": math.inf}
+    settings = Options.of(defaults | options, "slam.optimize", _TAKES)
+    choose("method", settings.method, ("auto", "exact"))
     clock, chosen = Stopwatch(), (LOSSES.index(loss), float(scale))
     launch.warm_up(settings.shards is not None, settings.address)
     with clock.phase("build"):
@@ -53,7 +79,8 @@ def optimize(
         relative = f.ends[:, 0] < problem.world
         closures = relative & (f.kind == POSE) & ~starts.is_odometry(problem) if robust else None
         f.doubted[:] = relative | (f.kind != POSE) if closures is None else closures
-        model = [*f, guess, problem.fixed, chosen, robust]
+        measured = (column[: len(f.kind) - len(problem.floating)] for column in f)
+        model = [*measured, guess, problem.fixed, chosen, robust]
         saved = SavedArrays(settings.checkpoint, settings.checkpoint_interval, model)
         candidates = saved.restore(guess)
 
@@ -79,10 +106,10 @@ def optimize(
             if robust:
                 found, active = consensus.best(newton, candidates, chosen, keep)
             else:
-                costs = [problem.evaluate(states, *chosen)[0] for states in candidates]
-                candidates = [candidates[int(np.nanargmin(costs))]]
+                candidates = [starts.cheapest(problem, candidates, chosen)]
                 found = newton.descend(candidates[0], chosen, keep=functools.partial(keep, 0))
                 active = np.ones(len(f.kind), bool)
+            undetermined = newton.undetermined(found.states, active)
         if whole:  # starts that the time limit cut short could lead a later run astray
             saved.save(candidates if robust and found.reason != "converged" else [found.states])
         else:
@@ -98,6 +125,6 @@ def optimize(
         usage=usage,
         iterations=float(newton.iterations),
     )
-    return Estimate(
-        graph, problem, analysis, settings, guess, found.states, chosen, active, half_angle, report
-    )
+    settings = dataclasses.replace(settings, progress=None)  # a callback may not pickle
+    solved, point = (problem, analysis, settings), (found.states, chosen, active)
+    return Estimate(graph, solved, guess, point, undetermined, half_angle, report)

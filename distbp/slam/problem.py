@@ -1,27 +1,31 @@
 """A pose graph in the form that is solved: numbered nodes, whitened factors, a fixed gauge."""
 
+import functools
+
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.exact.trees import inverse, moralise
-from distbp.slam import poses, residuals
+from distbp.exact.trees import group_by, inverse, moralise
+from distbp.slam import gauge, poses, residuals
 from distbp.slam.graph import PoseGraph
+from distbp.slam.information import square_roots
 from distbp.slam.residuals import GAUGE, POINT, POSE, Factors
 from partitioner.traversal import breadth_first
 
-_CLIPPED = 1e-9  # a negative eigenvalue becomes this share of the largest
 _PIN = 1e4  # the gauge's stiffness, over that of the anchor's factors
 
 
 class Problem:
-    """Nodes are numbered by rising id. The last is the world: fixed, at the identity."""
+    """Nodes are numbered by rising id. The last is the world: fixed, at the identity.
+
+    Landmarks follow the poses if the two share ids. The last factors are of the kind GAUGE, one
+    for each `floating` component; `pins` gives their rows.
+    """
 
     def __init__(self, graph: PoseGraph, half_angle: bool) -> None:
         self.dimensions, self.tangent = graph.dimensions, graph.tangent
         self._number_nodes(graph)
         self._whiten(graph, half_angle)
-        self.anchors: list[int] = []
-        self.adrift: list[np.ndarray] = []  # components that only measured positions hold in place
         self._fix_gauge()
 
     def evaluate(
@@ -32,28 +36,57 @@ class Problem:
         active: np.ndarray | None = None,
     ) -> tuple[float, np.ndarray]:
         """The cost, and each factor's r' W r."""
-        return self._linearise(self.factors, states, active, loss, scale, np.empty(0))
+        f, raw = self.factors, np.zeros((self.tangent, 2 * self.tangent + 1))
+        squares = np.empty(len(f.kind))
+        active = np.ones(len(squares), bool) if active is None else active
+        given = (states, active, loss, scale, raw, squares, np.empty(0))
+        return residuals.linearise((0,) * self.dimensions, f, *given), squares
+
+    def costs(self, states: np.ndarray, loss: int, scale: float) -> np.ndarray:
+        """The cost of each part."""
+        f, squares, out = self.factors, self.evaluate(states)[1], np.zeros(self.parts + 1)
+        active = np.ones(len(squares), bool)
+        residuals.add_costs(squares, f.doubted, active, loss, scale, self.factor_part, out)
+        return np.nan_to_num(out[:-1], nan=np.inf)
 
     def linearised(self, states: np.ndarray, factors: np.ndarray) -> np.ndarray:
         """(factors, tangent, 2 tangent + 1): their whitened Jacobians, then their residuals."""
-        out = np.empty((len(factors), self.tangent, 2 * self.tangent + 1))
-        chosen = Factors(*(column[factors] for column in self.factors))
-        self._linearise(chosen, states, None, 0, 1.0, out.ravel())
-        return out
+        return residuals.blocks(Factors(*(column[factors] for column in self.factors)), states)
 
-    def _linearise(
-        self,
-        factors: Factors,
-        states: np.ndarray,
-        active: np.ndarray | None,
-        loss: int,
-        scale: float,
-        out: np.ndarray,
-    ) -> tuple[float, np.ndarray]:
-        squares, raw = np.empty(len(factors.kind)), np.zeros((self.tangent, 2 * self.tangent + 1))
-        active = np.ones(len(squares), bool) if active is None else active
-        given = (states, active, loss, scale, raw, squares, out)
-        return residuals.linearise((0,) * self.dimensions, factors, *given), squares
+    def pins(self, states: np.ndarray) -> np.ndarray:
+        """(floating, tangent, tangent): the roots of the GAUGE factors at these states."""
+        roots = np.zeros((len(self.floating), self.tangent, self.tangent))
+        for root, part in zip(roots, self.floating, strict=True):
+            rows = gauge.pins(self.factors, part, states, self.dimensions)
+            root[:] = _PIN * np.sqrt(self.stiffness[part.anchor]) * rows
+        return roots
+
+    def anchors(self, states: np.ndarray) -> np.ndarray:
+        """The poses that are held, wholly or in part, for want of measurements."""
+        floating = np.array([part.anchor for part in self.floating], np.int64)
+        return np.union1d(self._fixed_anchors, floating[self.pins(states).any(axis=(1, 2))])
+
+    def loosely_held(self, active: np.ndarray | None = None) -> np.ndarray:
+        """Flags the first node of each rigid cluster that may be free to move.
+
+        Edges of full rank make poses one cluster. It is held if it has a fixed pose, a full prior
+        or an anchor; a landmark is held by a full observation from such a cluster.
+        """
+        f = self.factors
+        full = self.full_rank if active is None else self.full_rank & active
+        if full.all() and self.is_pose.all():
+            return np.zeros(len(self.fixed), bool)
+        cluster = self.components(full & (f.kind == POSE))
+        held = np.zeros(cluster.max() + 1, bool)
+        held[cluster[self.fixed]] = held[cluster[f.ends[f.kind == GAUGE, 1]]] = True
+        marks = f.ends[full & (f.kind == POINT) & ~self.is_pose[f.ends[:, 1]]]
+        held[cluster[marks[held[cluster[marks[:, 0]]], 1]]] = True
+        return firsts(cluster) & ~held[cluster]
+
+    @functools.cached_property
+    def stiffness(self) -> np.ndarray:
+        """For each node, the summed traces of its factors' information."""
+        return np.bincount(self.factors.ends.ravel(), self.traces.repeat(2), self.world + 1)
 
     def components(self, chosen: np.ndarray) -> np.ndarray:
         """Each node's component under the `chosen` factors, numbered by lowest node."""
@@ -63,43 +96,44 @@ class Problem:
         )
         return found.component[inverse(found.order)].astype(np.int64)
 
-    def _nodes(self, ids: np.ndarray) -> np.ndarray:
-        consecutive = self.ids[-1] - len(self.ids) + 1 == self.ids[0]
-        return ids - self.ids[0] if consecutive else np.searchsorted(self.ids, ids)
+    def _nodes(self, ids: np.ndarray, landmarks: bool | None = None) -> np.ndarray:
+        """Of poses, of `landmarks`, or by default of either."""
+        if not self._first_landmark:
+            consecutive = int(self.ids[-1]) - int(self.ids[0]) + 1 == len(self.ids)
+            return ids - self.ids[0] if consecutive else np.searchsorted(self.ids, ids)
+        posed, marked = np.split(self.ids, [self._first_landmark])
+        chosen = np.isin(ids, marked) if landmarks is None else landmarks
+        if landmarks is None and (both := ids[chosen & np.isin(ids, posed)]).size:
+            raise InputError(f"cannot fix {both[0]}: it is the id of both a pose and a landmark")
+        return np.where(
+            chosen, len(posed) + np.searchsorted(marked, ids), np.searchsorted(posed, ids)
+        )
 
     def _number_nodes(self, graph: PoseGraph) -> None:
-        posed = [ids for ids, *_ in (*graph.poses, *graph.edges, *graph.priors)]
-        posed += [seen.ids[:, 0] for seen in graph.observations]
-        marked = [ids for ids, _ in graph.landmarks] + [
-            seen.ids[:, 1] for seen in graph.observations
-        ]
+        posed = graph.pose_ids()
+        marked = [ids for ids, _ in graph.landmarks]
+        marked += [seen.ids[:, 1] for seen in graph.observations]
         if not sum(ids.size for ids in posed):
             raise InputError("the graph has no poses")
-        everything = np.concatenate(
-            [*posed, *marked, *(m.ids for m in graph.position_fixes)], axis=None
-        )
-        low, span = int(everything.min()), int(everything.max()) - int(everything.min())
-        self.ids = (
-            low + np.flatnonzero(np.bincount(everything - low))
-            if span < 4 * len(everything)
-            else np.unique(everything)
-        )
+        self.ids = distinct_ids([*posed, *marked, *(m.ids for m in graph.position_fixes)])
+        landmarks, self._first_landmark = distinct_ids(marked), 0
+        if len(landmarks) and len(both := np.intersect1d(landmarks, distinct_ids(posed), True)):
+            if not graph.separate_landmark_ids:
+                raise InputError(f"{both[0]} is the id of both a pose and a landmark")
+            self.ids = np.append(np.union1d(np.setdiff1d(self.ids, landmarks), both), landmarks)
+            self._first_landmark = len(self.ids) - len(landmarks)
         self.world = count = len(self.ids)
         self.is_pose, self.fixed, self.guessed = (
             np.ones(count + 1, bool),
             *np.zeros((2, count + 1), bool),
         )
-        for ids in marked:
-            self.is_pose[self._nodes(ids)] = False
-        for ids in posed if marked else ():
-            for clash in ids[~self.is_pose[self._nodes(ids)]][:1]:
-                raise InputError(f"{clash} is the id of both a pose and a landmark")
-        for unknown in np.setdiff1d(graph.fixed, self.ids)[:1] if len(graph.fixed) else ():
-            raise InputError(f"cannot fix {unknown}: there is no such pose or landmark")
+        self.is_pose[self._nodes(landmarks, True)] = False
+        if len(graph.fixed) and len(unknown := np.setdiff1d(graph.fixed, self.ids)):
+            raise InputError(f"cannot fix {unknown[0]}: there is no such pose or landmark")
         self.fixed[self._nodes(graph.fixed)] = self.fixed[count] = True
         self.guess = poses.identity(count + 1, self.dimensions)
         for ids, values in (*graph.poses, *graph.landmarks):
-            nodes = self._nodes(ids)
+            nodes = self._nodes(ids, values.shape[1] == self.dimensions)
             self.guess[nodes], self.guessed[nodes] = poses.to_states(values, self.dimensions), True
 
     def _whiten(self, graph: PoseGraph, half_angle: bool) -> None:
@@ -120,88 +154,86 @@ class Problem:
         )
         self.full_rank, self.clipped, start = np.ones(count, bool), 0, 0
         for (ids, values, information), kind in groups:
-            rows, start, size = (
-                slice(start, start + len(ids)),
-                start + len(ids),
-                information.shape[1],
-            )
-            f.ends[rows, 2 - ids.shape[1] :], f.kind[rows] = self._nodes(ids), kind
-            f.measured[rows], failed = (
-                poses.to_states(values, self.dimensions),
-                np.zeros(len(ids), bool),
-            )
-            residuals.square_roots(
-                np.require(information, requirements=["C", "W"]), f.root[rows], failed
-            )
-            if failed.any():
-                eigenvalues, axes = np.linalg.eigh(information[failed])
-                scale = np.abs(eigenvalues).max(axis=1, keepdims=True)
-                negative = eigenvalues < -1e-13 * scale
-                kept = np.where(
-                    negative, _CLIPPED * scale, eigenvalues * (eigenvalues > 1e-15 * scale)
-                )
-                f.root[rows][failed, :size, :size] = np.sqrt(kept)[..., None] * axes.swapaxes(1, 2)
-                self.clipped += int(negative.any(axis=1).sum())
-                self.full_rank[rows] = ~failed
+            rows, start = slice(start, start + len(ids)), start + len(ids)
+            if ids.shape[1] == 2:
+                f.ends[rows, 0] = self._nodes(ids[:, 0], False)
+            either = kind == POINT and ids.shape[1] == 1
+            f.ends[rows, 1] = self._nodes(ids[:, -1], None if either else kind == POINT)
+            f.kind[rows], f.measured[rows] = kind, poses.to_states(values, self.dimensions)
+            failed, clipped = square_roots(information, f.root[rows])
+            self.full_rank[rows], self.clipped = ~failed, self.clipped + clipped
         if half_angle and self.dimensions == 3:
             f.root[:, :, 3:] /= 2
+        self.traces = np.einsum("kab,kab->k", f.root, f.root)
 
     def _fix_gauge(self) -> None:
         """Fix each component's lowest pose, as far as nothing else holds the component."""
-        f = self.factors
-        absolute = f.ends[:, 0] == self.world
-        component = self.components(~absolute)
+        f, d = self.factors, self.dimensions
+        absolute, weighed = f.ends[:, 0] == self.world, self.traces > 0
+        self.component = component = self.components(~absolute & weighed)
         count = component[self.world]
-        firsts = np.full(count + 1, self.world)
-        np.minimum.at(firsts, component[self.is_pose], np.flatnonzero(self.is_pose))
+        lowest = np.full(count + 1, self.world)
+        np.minimum.at(lowest, component[self.is_pose], np.flatnonzero(self.is_pose))
+        priors = np.flatnonzero(absolute & (f.kind == POSE) & self.full_rank)
+        for axes in (slice(d), slice(d, None)):
+            priors = priors[gauge.measures_all_axes(f.root[priors, :, axes])]
         held, touched = np.zeros((2, count + 1), bool)
-        held[component[self.fixed & self.is_pose]] = True
-        held[component[f.ends[absolute & (f.kind == POSE) & self.full_rank, 1]]] = True
-        touched[component[f.ends[absolute, 1]]] = touched[component[self.fixed]] = True
-        self.anchors = firsts[~touched & (firsts < self.world)].tolist()
-        self.fixed[self.anchors] = True
-        self.fixed[~(touched | (firsts < self.world))[component]] = True  # lone landmarks
-        pins = []
-        for loose in np.flatnonzero(touched & ~held & (firsts < self.world)):
-            inside, anchor = component == loose, firsts[loose]
-            self.adrift.append(np.flatnonzero(inside))
-            rows = self._free_motions(absolute & inside[f.ends[:, 1]], inside & self.fixed)
-            if rows.any():
-                stiffness = _PIN * np.abs(f.root[(f.ends == anchor).any(axis=1)]).max()
-                pins.append(
-                    ([self.world, anchor], GAUGE, self.guess[self.world], stiffness * rows, False)
-                )
-                self.anchors.append(int(anchor))
-        if pins:
-            added = zip(f, zip(*pins, strict=True), strict=True)
-            self.factors = Factors(
-                *(np.concatenate((old, np.array(new, old.dtype))) for old, new in added)
-            )
+        held[component[self.fixed & self.is_pose]] = held[component[f.ends[priors, 1]]] = True
+        touched[component[f.ends[absolute & weighed, 1]]] = touched[component[self.fixed]] = True
+        self._fixed_anchors = lowest[~touched & (lowest < self.world)]
+        self.unobserved = ~(touched | (lowest < self.world))[component]  # landmarks
+        self.fixed[self._fixed_anchors] = self.fixed[self.unobserved] = True
+        self.floating: list[gauge.Floating] = []
+        if (loose := touched & ~held & (lowest < self.world)).any():
+            self._add_floating(loose, lowest)
+        self._find_parts()
 
-    def _free_motions(self, factors: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
-        """Rows that pin the rigid motions of the world which these measurements cannot see."""
-        d, size, f = self.dimensions, self.tangent, self.factors
-        places = np.concatenate((f.measured[factors], self.guess[landmarks]))
-        roots = np.concatenate(
-            (f.root[factors], np.tile(np.diag(np.arange(size) < d), (landmarks.sum(), 1, 1)))
+    def _add_floating(self, loose: np.ndarray, lowest: np.ndarray) -> None:
+        f, component = self.factors, self.component
+        fixed = self.fixed[f.ends]
+        placing = (fixed[:, 0] != fixed[:, 1]) & (self.traces > 0)
+        ends = fixed[:, 0].astype(np.int64)
+        owners = np.where(placing, component[f.ends[np.arange(len(ends)), ends]], -1)
+        node_start, nodes = group_by(np.where(self.fixed, -1, component), len(loose))
+        factor_start, factors = group_by(owners, len(loose))
+        for number in np.flatnonzero(loose & (np.diff(factor_start) > 0)):
+            own = factors[factor_start[number] : factor_start[number + 1]]
+            members = nodes[node_start[number] : node_start[number + 1]]
+            self.floating.append(gauge.Floating(members, int(lowest[number]), own, ends[own]))
+        count = len(self.floating)
+        added = (
+            np.array([[self.world, part.anchor] for part in self.floating], int).reshape(-1, 2),
+            np.full(count, GAUGE, np.uint8),
+            poses.identity(count, self.dimensions),
+            np.zeros((count, self.tangent, self.tangent)),
+            np.zeros(count, bool),
         )
-        arms = places[:, :d] - places[:, :d].mean(axis=0)
-        reach = (
-            np.abs(arms).max() if np.abs(arms).max() > 1e-9 * np.abs(places[:, :d]).max() else 1.0
-        )
-        back, motion = poses.matrices(places).swapaxes(1, 2), np.zeros((len(places), size, size))
-        swing = (
-            (arms[:, ::-1] * [-1, 1])[..., None] if d == 2 else np.cross(arms[:, None], np.eye(3))
-        )
-        motion[:, :d, :d], motion[:, :d, d:] = back, back @ swing / reach
-        motion[:, d:, d:] = (1 if d == 2 else back) / reach
-        seen = (roots @ motion).reshape(-1, size)
-        seen /= np.maximum(np.linalg.norm(seen, axis=1, keepdims=True), 1e-300)
-        strengths, axes = np.linalg.eigh(seen.T @ seen)
-        free, rows = axes[:, strengths <= 1e-10 * strengths[-1]], np.zeros((size, size))
-        if free.size:  # pin turns by their axes, and what is left, the slides, by their directions
-            turns, amounts, mix = np.linalg.svd(free[d:])
-            turning = int((amounts > 1e-6).sum())
-            rows[:turning, d:] = turns[:, :turning].T
-            rows[turning : free.shape[1], :d] = mix[turning:] @ free[:d].T
-        return rows
+        self.factors = Factors(*map(np.concatenate, zip(f, added, strict=True)))
+        self.traces = np.append(self.traces, np.zeros(count))
+        self.full_rank = np.append(self.full_rank, np.ones(count, bool))
+
+    def _find_parts(self) -> None:
+        """Number the components that have something to move; each is optimised on its own terms.
+
+        Fixed nodes, and factors between those, get the number `parts`.
+        """
+        component, ends = self.component, self.factors.ends
+        if self.fixed.sum() > len(self._fixed_anchors) + 1:  # the user's may divide a component
+            component = self.components(~self.fixed[ends].any(axis=1) & (self.traces > 0))
+        moving = np.bincount(component[~self.fixed], minlength=component.max() + 1) > 0
+        self.parts = int(moving.sum())
+        self.part = np.where(self.fixed, self.parts, (np.cumsum(moving) - 1)[component])
+        self.factor_part = np.minimum(self.part[ends[:, 0]], self.part[ends[:, 1]])
+
+
+def firsts(component: np.ndarray) -> np.ndarray:
+    """Flags the first node of each component, if they are numbered by their lowest nodes."""
+    return np.diff(np.maximum.accumulate(component), prepend=-1) > 0
+
+
+def distinct_ids(groups: list[np.ndarray]) -> np.ndarray:
+    """The ids in these arrays, rising."""
+    ids = np.concatenate([np.empty(0, np.int64), *groups], axis=None)
+    if len(ids) and int(ids.max()) - int(low := ids.min()) < 4 * len(ids):
+        return low + np.flatnonzero(np.bincount(ids - low))
+    return np.unique(ids)

@@ -1,4 +1,4 @@
-"""g2o, TORO and Victoria Park files. A line's tag says what it holds, whatever the file's name."""
+"""g2o, TORO, iSAM and Victoria Park files. A line's tag says what it holds, not the file's name."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,10 @@ from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
 from distbp.io.files import PathLike
 from distbp.io.tokens import Tokens
+from distbp.options import choose
+from distbp.slam import dialects, poses
 from distbp.slam.graph import PoseGraph
+from distbp.slam.information import indefinite
 
 
 class Record(NamedTuple):
@@ -17,7 +20,18 @@ class Record(NamedTuple):
     ids: int
     values: int
     matrix: int = 0  # the size of the one whose upper triangle follows
-    offset: bool = False  # whether the id of a sensor offset follows the ids
+    offsets: int = 0  # how many ids of sensor offsets follow the ids
+
+
+class Lines(NamedTuple):
+    """The lines that have one tag."""
+
+    heads: np.ndarray  # the tokens of their tags
+    ids: np.ndarray
+    offsets: np.ndarray  # the tokens that name sensor offsets
+    values: np.ndarray
+    weighted: np.ndarray  # whether a triangle follows
+    upper: np.ndarray  # (weighted lines, entries)
 
 
 G2O = {
@@ -30,75 +44,108 @@ G2O = {
     "VERTEX_SE3:QUAT": Record(3, "poses", 1, 7),
     "VERTEX_TRACKXYZ": Record(3, "landmarks", 1, 3),
     "EDGE_SE3:QUAT": Record(3, "edges", 2, 7, 6),
-    "EDGE_SE3_TRACKXYZ": Record(3, "observations", 2, 3, 3, offset=True),
-    "EDGE_SE3_PRIOR": Record(3, "priors", 1, 7, 6, offset=True),
-    "EDGE_SE3_XYZ_PRIOR": Record(3, "position_fixes", 1, 3, 3, offset=True),
+    "EDGE_SE3_TRACKXYZ": Record(3, "observations", 2, 3, 3, offsets=1),
+    "EDGE_SE3_PRIOR": Record(3, "priors", 1, 7, 6, offsets=1),
+    "EDGE_SE3_XYZ_PRIOR": Record(3, "position_fixes", 1, 3, 3, offsets=1),
 }
-_TORO = {
-    "VERTEX2": G2O["VERTEX_SE2"],
-    "VERTEX": G2O["VERTEX_SE2"],
+_RECORDS = G2O | {
+    "EDGE_SE2_OFFSET": Record(2, "edges", 2, 3, 3, offsets=2),
+    "EDGE_SE2_POINTXY_OFFSET": Record(2, "observations", 2, 2, 2, offsets=1),
+    "EDGE_SE3_OFFSET": Record(3, "edges", 2, 7, 6, offsets=2),
+    "EDGE_POINTXYZ_PRIOR": Record(3, "position_fixes", 1, 3, 3),
+    "EDGE_SE3_PRIORXYZ": Record(3, "position_fixes", 1, 3, 3),
+    "PARAMS_SE2OFFSET": Record(2, "offsets", 1, 3),
+    "PARAMS_SE3OFFSET": Record(3, "offsets", 1, 7),
+    **dict.fromkeys(("VERTEX2", "VERTEX"), G2O["VERTEX_SE2"]),
+    **dict.fromkeys(("EDGE2", "EDGE", "ODOMETRY"), G2O["EDGE_SE2"]),
     "VERTEX3": Record(3, "poses", 1, 6),
+    "EDGE3": Record(3, "edges", 2, 6, 6),
+    "LANDMARK": G2O["EDGE_SE2_XY"],
 }
-_TORO |= {"EDGE2": G2O["EDGE_SE2"], "EDGE": G2O["EDGE_SE2"], "EDGE3": Record(3, "edges", 2, 6, 6)}
-_COVARIANCES = {"ODOMETRY": G2O["EDGE_SE2"], "LANDMARK": G2O["EDGE_SE2_XY"]}
-_RECORDS = G2O | _TORO | _COVARIANCES
-_TORO_ORDER = [0, 1, 4, 2, 5, 3]  # its planar information is xx xy yy tt xt yt
+# Data that g2o attaches to a vertex, its cameras, and the messages of a CARMEN log.
+_SENSOR_DATA = {
+    *("VERTEX_TAG", "VERTEX_ELLIPSE", "PARAMS_CAMERACALIB", "PARAMS_STEREOCAMERACALIB"),
+    *("ROBOTLASER1", "ROBOTLASER2", "RAWLASER1", "RAWLASER2", "RAWLASER3", "RAWLASER4"),
+    *("FLASER", "RLASER", "LASER3", "LASER4", "ODOM", "TRUEPOS", "PARAM", "SYNC"),
+}
 
 
-def read(path: PathLike) -> PoseGraph:
+def read(path: PathLike, dialect: str | None = None) -> PoseGraph:
+    """Read a pose graph from a g2o, TORO, iSAM or Victoria Park file.
+
+    Parameters
+    ----------
+    path
+        The file, which may be compressed.
+    dialect
+        What the numbers after a measurement are, under the tags that programs share: information
+        ("g2o" row by row, "toro" in TORO's order), its square root ("isam"), or a covariance
+        ("victoria"). By default the content decides.
+
+    Returns
+    -------
+    PoseGraph
+        Its `dialect` names the reading that was used.
+
+    Raises
+    ------
+    InputError
+        With the line, if one is malformed or the content does not decide the dialect.
+    """
     import pyarrow.compute as pc
 
+    if dialect is not None:
+        choose("dialect", dialect, dialects.DIALECTS)
     tokens = Tokens(path)
     lengths = np.diff(tokens.line_starts)
     heads, lengths = tokens.line_starts[:-1][lengths > 0], lengths[lengths > 0]
     tokens.require_count(1, "its first pose or edge")
     tags = pc.ascii_upper(tokens.column.take(to_arrow(heads))).dictionary_encode()
-    kinds, graph, others = to_numpy(tags.indices), None, {}
+    kinds, graph, parsed, others = to_numpy(tags.indices), None, {}, {}
     for kind, tag in enumerate(tags.dictionary.to_pylist()):
         lines, sizes = heads[kinds == kind], lengths[kinds == kind]
-        if tag in ("FIX", "EQUIV", "PARAMS_SE3OFFSET"):
+        if tag in ("FIX", "EQUIV", *_SENSOR_DATA):
             others[tag] = (lines, sizes)
             continue
         if tag not in _RECORDS:
             raise tokens.error(lines[0], f"unknown tag {tokens[lines[0]]!r}")
-        graph = graph or PoseGraph(_RECORDS[tag].dimensions)
-        if _RECORDS[tag].dimensions != graph.dimensions:
-            raise tokens.error(lines[0], f"{tag} does not belong in a {graph.dimensions}D graph")
-        _add(graph, tokens, tag, lines, sizes)
+        if _RECORDS[tag].method != "offsets":
+            graph = graph or PoseGraph(_RECORDS[tag].dimensions)
+            if _RECORDS[tag].dimensions != graph.dimensions:
+                raise tokens.error(
+                    lines[0], f"{tag} does not belong in a {graph.dimensions}D graph"
+                )
+        parsed[tag] = _parse(tokens, tag, lines, sizes)
     if graph is None:
         raise tokens.error(0, "the file has no poses or edges")
+    _add(graph, tokens, parsed, dialect)
     graph.equivalences = len(others["EQUIV"][0]) if "EQUIV" in others else 0
+    graph.skipped_lines = sum(len(others[tag][0]) for tag in others.keys() & _SENSOR_DATA)
     if "FIX" in others:
         places = np.concatenate(
             [np.arange(line + 1, line + size) for line, size in zip(*others["FIX"], strict=True)]
         )
         ids = tokens.numbers(places, np.int64)
-        named = [
-            given
-            for given, *_ in (*graph.poses, *graph.landmarks, *graph.edges, *graph.observations)
-        ]
+        named = [lines.ids for tag, lines in parsed.items() if _RECORDS[tag].method != "offsets"]
         tokens.require(
-            np.isin(ids, np.concatenate([ids[:0], *named], axis=None)),
+            np.isin(ids, np.concatenate(named, axis=None)),
             places,
             "FIX needs the id of a pose or a landmark",
         )
         graph.fix(ids)
-    if "PARAMS_SE3OFFSET" in others:
-        lines, sizes = others["PARAMS_SE3OFFSET"]
-        tokens.require(sizes == 9, lines, "a sensor offset takes 8 numbers")
-        places = lines[:, None] + np.arange(2, 8)
-        rule = "only the identity is supported as a sensor offset"
-        tokens.require(np.abs(tokens.numbers(places)) <= 1e-9, places, rule)
     return graph
 
 
-def _add(graph: PoseGraph, tokens: Tokens, tag: str, lines: np.ndarray, sizes: np.ndarray) -> None:
+def _parse(tokens: Tokens, tag: str, heads: np.ndarray, sizes: np.ndarray) -> Lines:
     record = _RECORDS[tag]
-    first, entries = 1 + record.ids + record.offset, record.matrix * (record.matrix + 1) // 2
-    bare = (sizes == first + record.values) & (tag in _TORO)  # TORO may leave the information out
-    for line in np.flatnonzero((sizes != first + record.values + entries) & ~bare)[:1]:
-        wanted = first + record.values + entries - 1
-        raise tokens.error(lines[line], f"{tag} takes {wanted} numbers; found {sizes[line] - 1}")
+    entries = record.matrix * (record.matrix + 1) // 2
+    if tag == "EDGE_SE3_XYZ_PRIOR" and sizes[0] == 2 + record.values + entries:
+        record = record._replace(offsets=0)  # as some versions of g2o write it
+    first = 1 + record.ids + record.offsets
+    weighted = sizes != first + record.values
+    if (wrong := weighted & (sizes != first + record.values + entries)).any():
+        wanted, found = first + record.values + entries - 1, sizes[wrong][0] - 1
+        raise tokens.error(heads[wrong][0], f"{tag} takes {wanted} numbers; found {found}")
 
     def numbers(starts: np.ndarray, count: int) -> np.ndarray:
         places = starts[:, None] + np.arange(count)
@@ -106,14 +153,14 @@ def _add(graph: PoseGraph, tokens: Tokens, tag: str, lines: np.ndarray, sizes: n
         tokens.require(np.abs(found) <= 1e100, places, "numbers must be finite")
         return found
 
-    ids = tokens.numbers(lines[:, None] + np.arange(1, 1 + record.ids), np.int64)
-    values = numbers(lines + first, record.values)
-    if record.ids == 2:
-        tokens.require(ids[:, 0] != ids[:, 1], lines + 1, "an edge must join two different ids")
+    ids = tokens.numbers(heads[:, None] + np.arange(1, 1 + record.ids), np.int64)
+    values = numbers(heads + first, record.values)
+    if record.method == "edges":
+        tokens.require(ids[:, 0] != ids[:, 1], heads + 1, "an edge must join two different ids")
     if record.values == 7:
         tokens.require(
             np.abs(np.linalg.norm(values[:, 3:], axis=1) - 1) <= 0.5,
-            lines + first + 6,
+            heads + first + 6,
             "a quaternion must have a length near 1",
         )
     if record.values == 6:
@@ -127,26 +174,113 @@ def _add(graph: PoseGraph, tokens: Tokens, tag: str, lines: np.ndarray, sizes: n
         twice = order[1:][np.diff(ids[order, 0]) == 0], order[:-1][np.diff(ids[order, 0]) == 0]
         tokens.require(
             (values[twice[0]] == values[twice[1]]).all(axis=1),
-            lines[twice[0]] + 1,
-            "an id has two different vertices",
+            heads[twice[0]] + 1,
+            f"an id has two different {'offsets' if record.method == 'offsets' else 'vertices'}",
         )
-        return getattr(graph, f"add_{record.method}")(ids, values)
-    upper = numbers(lines[~bare] + first + record.values, entries)
-    upper = upper[:, _TORO_ORDER] if tag in _TORO and record.matrix == 3 else upper
-    places = np.zeros((record.matrix, record.matrix), int)
-    places[np.triu_indices(record.matrix)] = np.arange(entries)
-    matrices = upper.take(np.maximum(places, places.T), axis=1)
-    if bare.any():
-        matrices, given = np.tile(np.eye(record.matrix), (len(lines), 1, 1)), matrices
-        matrices[~bare] = given
-    if tag in _COVARIANCES:
+    upper = numbers(heads[weighted] + first + record.values, entries)
+    return Lines(
+        heads, ids, heads[:, None] + np.arange(1 + record.ids, first), values, weighted, upper
+    )
+
+
+def _add(graph: PoseGraph, tokens: Tokens, parsed: dict[str, Lines], dialect: str | None) -> None:
+    triangles = {tag: lines.upper for tag, lines in parsed.items() if len(lines.upper)}
+    methods = {_RECORDS[tag].method for tag in parsed}
+    graph.dialect = dialect or _infer(tokens, parsed, triangles, "poses" in methods)
+    # iSAM numbers landmarks apart from poses, and so does GTSAM, which gives each a vertex.
+    graph.separate_landmark_ids = graph.dialect == "isam" or "landmarks" in methods
+    for tag, lines in parsed.items():
+        record = _RECORDS[tag]
+        if record.method == "offsets":
+            continue
+        if record.method == "observations" and not graph.separate_landmark_ids:
+            rule = "an edge must join two different ids"
+            tokens.require(lines.ids[:, 0] != lines.ids[:, 1], lines.heads + 1, rule)
+        given: tuple[np.ndarray, ...] = (lines.values,)
+        if record.matrix:
+            read_as = dialects.of_tag(tag, graph.dialect, triangles)
+            given = (lines.values, _information(tokens, tag, lines, read_as))
+            graph.missing_information += len(lines.heads) - len(lines.upper)
+        offsets = parsed.get(f"PARAMS_SE{graph.dimensions}OFFSET")
+        if lines.offsets.size and offsets:
+            given = _without_offsets(tokens, record, lines, offsets, given[1])
+        try:
+            getattr(graph, f"add_{record.method}")(lines.ids, *given)
+        except InputError as error:
+            raise tokens.error(lines.heads[0], str(error)) from None
+
+
+def _infer(
+    tokens: Tokens, parsed: dict[str, Lines], triangles: dict[str, np.ndarray], vertices: bool
+) -> str:
+    """The one dialect that fits, or the first of several that give the same matrices."""
+    if not triangles:
+        return "g2o" if parsed.keys().isdisjoint(dialects.TORO_TAGS) else "toro"
+    first, *others = dialects.candidates(triangles, vertices)
+    shared = [tag for tag in triangles if tag in dialects.TORO_TAGS + dialects.VICTORIA_TAGS]
+    for other in others:
+        for tag in shared:
+            planar = _RECORDS[tag] == G2O["EDGE_SE2"]
+            a, b = (dialects.matrices(triangles[tag], name, planar) for name in (first, other))
+            if (differing := (a != b).any(axis=(1, 2))).any():
+                raise tokens.error(
+                    parsed[tag].heads[parsed[tag].weighted][differing][0],
+                    f"the numbers after the measurement fit two dialects; say which with {_NAMING}",
+                )
+    return first
+
+
+_NAMING = (
+    "--dialect (dialect= in Python): isam for square roots of the information, toro for "
+    "information in TORO's order, g2o for information row by row, victoria for covariances"
+)
+
+
+def _information(tokens: Tokens, tag: str, lines: Lines, dialect: str) -> np.ndarray:
+    """(lines, size, size); the identity where a line has none."""
+    record, heads = _RECORDS[tag], lines.heads[lines.weighted]
+    planar = record.method == "edges" and record.dimensions == 2
+    matrices = dialects.matrices(lines.upper, dialect, planar)
+    if dialect == "victoria":
         tokens.require(  # rounding can give a singular matrix positive eigenvalues
             (np.linalg.eigvalsh(matrices)[:, 0] > 1e-99) & (np.linalg.slogdet(matrices)[0] > 0),
-            lines,
+            heads,
             "a covariance must be positive definite",
         )
         matrices = np.linalg.inv(matrices)
-    try:
-        getattr(graph, f"add_{record.method}")(ids, values, matrices)
-    except InputError as error:
-        raise tokens.error(lines[0], str(error)) from None
+    elif (wrong := indefinite(matrices)).sum() > len(wrong) / 2:
+        remedy = f"name the file's dialect with {_NAMING}"
+        if tag not in dialects.TORO_TAGS + dialects.VICTORIA_TAGS:
+            remedy = "each must be an upper triangle, row by row"
+        raise tokens.error(
+            heads[wrong][0],
+            f"{wrong.sum():,} of the {len(wrong):,} information matrices of {tag} have a negative "
+            f"eigenvalue when read as {dialect}; {remedy}",
+        )
+    if lines.weighted.all():
+        return matrices
+    filled = np.tile(np.eye(record.matrix), (len(lines.heads), 1, 1))
+    filled[lines.weighted] = matrices
+    return filled
+
+
+def _without_offsets(
+    tokens: Tokens, record: Record, lines: Lines, offsets: Lines, information: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values and the information in the frame of the pose, from that of its sensor."""
+    d, named = record.dimensions, tokens.numbers(lines.offsets, np.int64)
+    frames, order = poses.to_states(offsets.values, d), np.argsort(offsets.ids[:, 0])
+    turns = poses.matrices(frames)
+    moved = (np.abs(frames[:, :d]) > 1e-9).any(axis=1)
+    moved |= (np.abs(turns - np.eye(d)) > 1e-9).any(axis=(1, 2))
+    if not moved.any():
+        return lines.values, information
+    tokens.require(np.isin(named, offsets.ids), lines.offsets, "no sensor offset has this id")
+    which = order[np.searchsorted(offsets.ids[order, 0], named)]
+    if record.method != "observations":
+        rule = "only the identity is supported as the sensor offset of an edge, a prior or a fix"
+        tokens.require(~moved[which], lines.offsets, rule)
+        return lines.values, information
+    turn, shift = turns[which[:, 0]], frames[which[:, 0], :d]
+    points = shift + (turn @ lines.values[..., None])[..., 0]
+    return points, turn @ information @ turn.swapaxes(1, 2)

@@ -161,6 +161,51 @@ def linearise(
     return cost
 
 
+def blocks(f: Factors, states: np.ndarray) -> np.ndarray:
+    """(factors, tangent, 2 tangent + 1): the whitened [Ji | Jj | -r]."""
+    count, size = f.root.shape[:2]
+    out, raw = np.empty((count, size, 2 * size + 1)), np.zeros((size, 2 * size + 1))
+    given = (np.ones(count, bool), 0, 1.0, raw, np.empty(count), out.ravel())
+    linearise((0,) * (size // 3 + 1), f, states, *given)
+    return out
+
+
+@kernel
+def add_costs(
+    squares: np.ndarray,
+    doubted: np.ndarray,
+    active: np.ndarray,
+    loss: int,
+    scale: float,
+    component: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Add each active factor's cost, from its r' W r, to that of its component."""
+    for k in range(len(squares)):
+        out[component[k]] += _loss(loss * doubted[k], scale, squares[k])[0] / 2 * active[k]
+
+
+@kernel
+def add_gains(
+    rows: np.ndarray,
+    ends: np.ndarray,
+    offsets: np.ndarray,
+    step: np.ndarray,
+    component: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Add each factor's |J step|^2 to that of its component. Nodes past `offsets` are fixed."""
+    size = rows.shape[1]
+    for k in range(len(rows)):
+        for row in range(size):
+            change = 0.0
+            for end in range(2):
+                node = ends[k, end]
+                for m in range(offsets[node + 1] - offsets[node] if node + 1 < len(offsets) else 0):
+                    change += rows[k, row, end * size + m] * step[offsets[node] + m]
+            out[component[k]] += change * change
+
+
 @kernel
 def retract(
     states: np.ndarray, offsets: np.ndarray, step: np.ndarray, scale: float, out: np.ndarray

@@ -11,7 +11,7 @@ from distbp.options import Options
 from distbp.results import Report
 from distbp.slam import poses
 from distbp.slam.graph import PoseGraph
-from distbp.slam.newton import Loss, Newton
+from distbp.slam.newton import Loss, Newton, not_determined
 from distbp.slam.problem import Problem
 
 
@@ -20,24 +20,23 @@ class Estimate(Tabular):
 
     `anchors` are the poses that were held, wholly or in part, because nothing else held their
     component. `rejected` has the id pairs of the false loop closures, which `cost` leaves out.
+    `undetermined` and `undetermined_landmarks` are the ids that the measurements leave free to
+    move in some direction, even with the anchors held. In that direction they keep their start.
     """
 
     def __init__(
         self,
         graph: PoseGraph,
-        problem: Problem,
-        analysis: Analysis,
-        options: Options,
+        solved: tuple[Problem, Analysis, Options],
         guess: np.ndarray,
-        states: np.ndarray,
-        loss: Loss,
-        active: np.ndarray,
+        point: tuple[np.ndarray, Loss, np.ndarray],
+        undetermined: np.ndarray,
         half_angle: bool,
         report: Report,
     ) -> None:
         self.graph, self.report, self.half_angle = graph, report, half_angle
-        self._solved = (problem, analysis, options)
-        self._point, self._guess = (states, loss, active), guess
+        self._solved, self._point, self._guess = solved, point, guess
+        problem, (states, loss, active), self._undetermined = solved[0], point, undetermined
         self._posed = posed = np.flatnonzero(problem.is_pose[:-1])
         self._marked = marked = np.flatnonzero(~problem.is_pose)
         self.ids, self.poses = problem.ids[posed], poses.from_states(states[posed])
@@ -45,13 +44,17 @@ class Estimate(Tabular):
             problem.ids[marked],
             states[marked, : problem.dimensions],
         )
-        self.anchors = np.sort(problem.ids[problem.anchors])
+        self.anchors = problem.ids[problem.anchors(states)]
+        self.undetermined = self.ids[undetermined[posed]]
+        self.undetermined_landmarks = self.landmark_ids[(undetermined | problem.unobserved)[marked]]
         self.rejected_edges = np.flatnonzero(~active)  # counted in the order of their adding
         self.rejected = problem.ids[problem.factors.ends[self.rejected_edges]]
         self.cost = problem.evaluate(states, *loss, active)[0]
 
     def __repr__(self) -> str:
-        return f"Estimate({len(self.ids):,} poses, cost={self.cost:.8g}; {self.report})"
+        free = len(self.undetermined) + len(self.undetermined_landmarks)
+        note = f", {free:,} undetermined" if free else ""
+        return f"Estimate({len(self.ids):,} poses{note}, cost={self.cost:.8g}; {self.report})"
 
     def rows(self, count: int) -> Rows:
         shown = zip(self.ids[:count], self.poses, strict=False)
@@ -76,6 +79,8 @@ class Estimate(Tabular):
 
     @functools.cached_property
     def _covariances(self) -> np.ndarray:
+        if self._undetermined.any():
+            raise not_determined(self._solved[0], int(self._undetermined.argmax()))
         with Newton(*self._solved) as newton:
             return newton.covariances(*self._point)
 
@@ -85,6 +90,11 @@ class Estimate(Tabular):
             "landmarks": len(self.landmark_ids),
             "weighting": "half-angle" if self.half_angle else "full-angle",
             "anchors": self.anchors.tolist(),
+            "undetermined": self.undetermined.tolist(),
+            "undetermined_landmarks": self.undetermined_landmarks.tolist(),
+            "dialect": self.graph.dialect,
+            "missing_information": self.graph.missing_information,
+            "skipped_lines": self.graph.skipped_lines,
             "clipped_information": self._solved[0].clipped,
             "equiv_lines": self.graph.equivalences,
             "rejected": self.rejected.tolist(),

@@ -9,7 +9,7 @@ from distbp.gaussian.fronts import Rows
 from distbp.gaussian.tree_shard import TreeShard
 from distbp.kernels.layout import padded
 from distbp.slam import poses, residuals
-from distbp.slam.residuals import Factors
+from distbp.slam.residuals import GAUGE, Factors
 
 
 class PosePiece(NamedTuple):
@@ -17,17 +17,29 @@ class PosePiece(NamedTuple):
     factors: Factors  # on local nodes: the tree's variables, then the fixed ones
     is_pose: np.ndarray  # (variables,)
     dimensions: int
+    part: np.ndarray  # of each local node; see `Problem`
+    parts: int
 
 
 class PoseShard(TreeShard):
     def __init__(self, number: int, given: PosePiece) -> None:
         super().__init__(given.tree)
-        self._factors, self._is_pose, self._dimensions = given[1:]
+        self._factors, self._is_pose, self._dimensions, self._part, self._parts = given[1:]
+        ends, self._gauges = self._factors.ends, np.flatnonzero(self._factors.kind == GAUGE)
+        self._factor_part = np.minimum(self._part[ends[:, 0]], self._part[ends[:, 1]])
+        if len(self._gauges):
+            self._factors = self._factors._replace(root=self._factors.root.copy())
         self._tangent, self._variables = 3 * (self._dimensions - 1), len(self._is_pose)
         self._squares, self._shaped = np.empty(len(self._factors.kind)), False
 
     def own_states(self) -> np.ndarray:
-        return self._states[: self.piece.own]
+        """The best so far."""
+        return self._best[: self.piece.own]
+
+    def own_spreads(self) -> np.ndarray:
+        """For each own variable, the squared length of R^-1 times random signs."""
+        offsets = self.fronts.offsets[: self.piece.own + 1]
+        return np.add.reduceat(self.fronts.solution[-1, : offsets[-1]] ** 2, offsets[:-1])
 
     def relax(
         self, states: np.ndarray, turning: bool, weights: np.ndarray, held: np.ndarray
@@ -88,39 +100,69 @@ class PoseShard(TreeShard):
         return states
 
     def start(
-        self, states: np.ndarray, active: np.ndarray, ridge: np.ndarray, loss: int, scale: float
-    ) -> float:
-        """Linearise the `active` factors at these states. Returns their cost."""
+        self,
+        states: np.ndarray,
+        active: np.ndarray,
+        ridge: np.ndarray,
+        pins: np.ndarray,
+        loss: int,
+        scale: float,
+    ) -> np.ndarray:
+        """Linearise the `active` factors at these states. Returns their cost in each part."""
         if not self._shaped:
-            self._new_rows(self._tangent, 1)
+            self._blocks = self._new_rows(self._tangent, 1)
             self.shape(np.where(self._is_pose, self._tangent, self._dimensions), 1)
             self._shaped = True
+        self.pin(pins)
         self._states = self._best = self._origin = np.array(states)
         self._active, self._loss, self.fronts.ridge[:] = np.array(active), (loss, scale), ridge
         return self._linearise()
 
-    def stiffen(self, ridge: float) -> None:
+    def pin(self, roots: np.ndarray) -> None:
+        """Set the roots of the GAUGE factors, from the next linearisation on."""
+        if len(roots):
+            self._factors.root[self._gauges] = roots
+
+    def stiffen(self, ridge: np.ndarray) -> None:
         np.maximum(self.fronts.ridge, ridge, out=self.fronts.ridge)
 
-    def move(self, scale: float, from_best: bool) -> float:
-        """Take that share of the step, which starts at the best states if `from_best`."""
-        if from_best:
-            self._best = self._origin if scale < 1 else self._states
-        self._origin = self._best if from_best else self._states
-        self._states = self._origin.copy()
-        residuals.retract(
-            self._origin, self.fronts.offsets, self.fronts.solution[0], scale, self._states
-        )
+    def gains(self) -> np.ndarray:
+        """|J step|^2 in each part: twice what the step is expected to remove from its cost."""
+        out, step = np.zeros(self._parts), (self.fronts.offsets, self.fronts.solution[0])
+        residuals.add_gains(self._blocks, self._factors.ends, *step, self._factor_part, out)
+        return out
+
+    def move(self, shares: np.ndarray) -> np.ndarray:
+        """Take that share of the step in each part. Returns the costs."""
+        offsets, step, share = self.fronts.offsets, self.fronts.solution[0], float(shares[0])
+        if (shares != share).any():
+            step, share = step * shares[self._part[: self._variables]].repeat(np.diff(offsets)), 1.0
+        moved = self._origin.copy()
+        residuals.retract(self._origin, offsets, step, share, moved)
+        self._states = self._choose(shares > 0, moved, self._origin)
         return self._linearise()
 
-    def retreat(self) -> float:
-        self._states = self._best
-        return self._linearise()
+    def settle(self, improved: np.ndarray, retreating: np.ndarray) -> None:
+        """End a step: some parts have their best states now, and some go back to theirs."""
+        self._best = self._choose(improved, self._states, self._best)
+        self._states = self._origin = self._choose(retreating, self._best, self._states)
+        if retreating.any():
+            self._linearise()
 
-    def _linearise(self) -> float:
-        raw = np.zeros((self._tangent, 2 * self._tangent + 1))
+    def _choose(self, parts: np.ndarray, chosen: np.ndarray, others: np.ndarray) -> np.ndarray:
+        if parts.all() or not parts.any():
+            return chosen if parts.all() else others
+        return np.where(np.append(parts, False)[self._part, None], chosen, others)
+
+    def _linearise(self) -> np.ndarray:
+        f, raw = self._factors, np.zeros((self._tangent, 2 * self._tangent + 1))
         given = (self._states, self._active, *self._loss, raw, self._squares, self.rows.values)
-        return residuals.linearise((0,) * self._dimensions, self._factors, *given)
+        total = residuals.linearise((0,) * self._dimensions, f, *given)
+        if self._parts == 1:
+            return np.array([total])
+        costs, weights = np.zeros(self._parts), (f.doubted, self._active, *self._loss)
+        residuals.add_costs(self._squares, *weights, self._factor_part, costs)
+        return costs
 
     def _new_rows(self, size: int, sides: int) -> np.ndarray:
         ends, width = self._factors.ends, 2 * size + sides

@@ -1,17 +1,16 @@
 """Where Gauss-Newton starts: the guess, the chordal relaxation, or a graph that grows."""
 
-import itertools
-
 import numpy as np
 
-from distbp.exact.trees import group_by
-from distbp.slam import poses, residuals
+from distbp.exact.trees import group_by, inverse
+from distbp.slam import gauge, residuals
 from distbp.slam.newton import Loss, Newton
-from distbp.slam.problem import Problem
+from distbp.slam.problem import Problem, firsts
 from distbp.slam.residuals import GAUGE, POINT, POSE
 from partitioner.jit import kernel
 
 _STAGES, _STAGE_STEPS = 40, 4
+_PARTIAL = 1e-3  # the chordal weight left to an edge that measures only some axes
 
 
 def is_odometry(problem: Problem) -> np.ndarray:
@@ -30,6 +29,7 @@ class Forest:
     def __init__(self, problem: Problem) -> None:
         f, count = problem.factors, problem.world + 1
         classes = np.where(f.kind == POSE, ~is_odometry(problem), 2)
+        classes[~problem.full_rank] = 2
         classes[(f.kind == GAUGE) | (f.ends[:, 0] == problem.world) & (f.kind == POINT)] = 3
         roots = np.concatenate(
             [
@@ -101,6 +101,7 @@ def guess(problem: Problem) -> np.ndarray:
     if not problem.guessed[:-1].all():
         f, forest = problem.factors, Forest(problem)
         priors = np.flatnonzero((f.ends[:, 0] == problem.world) & (f.kind == POSE))
+        priors = priors[problem.full_rank[priors]]
         priors = priors[~problem.guessed[f.ends[priors, 1]] & ~problem.fixed[f.ends[priors, 1]]]
         states[f.ends[priors, 1]] = f.measured[priors]
         residuals.extend(f, forest.order[~problem.guessed[forest.order]], forest.via, states)
@@ -111,71 +112,79 @@ def chordal(newton: Newton, states: np.ndarray) -> np.ndarray:
     """Rotation matrices by linear least squares, made orthogonal; then the positions."""
     problem, f, d = newton.problem, newton.problem.factors, newton.problem.dimensions
     # A measured position says nothing until the rotations fit the world: `align` uses those.
-    placed = (f.kind == POINT) & ((f.ends[:, 0] == problem.world) | problem.fixed[f.ends[:, 1]])
+    absolute = f.ends[:, 0] == problem.world
+    placed = (f.kind == POINT) & (absolute | problem.fixed[f.ends[:, 1]])
+    uneven = np.flatnonzero((absolute | ~problem.full_rank) & (f.kind != GAUGE) & ~placed)
+    floating = np.isin(problem.component, problem.component[f.ends[f.kind == GAUGE, 1]])
     last: tuple[np.ndarray, np.ndarray] | None = None
     for turning in (True, False):
         columns = f.root[:, :, d:] if turning else f.root[:, :, :d]
         weights = np.sqrt(np.einsum("kab,kab->k", columns, columns)) * ((f.kind != GAUGE) & ~placed)
+        # One weight serves all axes, and the measured value on an axis without weight is arbitrary.
+        partial = uneven[~gauge.measures_all_axes(columns[uneven])]
+        weights[partial] *= _PARTIAL * ~absolute[partial]
+        if not turning and problem.floating:
+            weights[absolute & floating[f.ends[:, 1]]] = 0
         weights /= weights.max(initial=0) or 1
         if last is None or not np.array_equal(last[0], weights > 0):
             component = problem.components(weights > 0)
-            held = (
-                np.diff(np.maximum.accumulate(component), prepend=-1) > 0
-            )  # each one's first node
-            last = weights > 0, held & ~np.isin(component, component[problem.fixed])
+            last = weights > 0, firsts(component) & ~np.isin(component, component[problem.fixed])
         states = newton.relax(states, turning, weights, last[1])
     return align(problem, states)
 
 
 def align(problem: Problem, states: np.ndarray) -> np.ndarray:
-    """Move each component that only measured positions hold onto them (Kabsch)."""
-    f, d = problem.factors, problem.dimensions
-    for nodes in problem.adrift:
-        inside = np.isin(f.ends[:, 1], nodes)
-        world = f.ends[:, 0] == problem.world
-        fixes, seen = (
-            inside & world & (f.kind == POINT),
-            inside & ~world & problem.fixed[f.ends[:, 1]],
-        )
-        if not (fixes | seen).any() or (inside & world & (f.kind == POSE)).any():
-            continue
-        observers = states[f.ends[seen, 0]]
-        sighted = (
-            observers[:, :d] + (poses.matrices(observers) @ f.measured[seen, :d, None])[..., 0]
-        )
-        here = np.concatenate((states[f.ends[fixes, 1], :d], sighted))
-        there = np.concatenate((f.measured[fixes, :d], states[f.ends[seen, 1], :d]))
-        spread = (there - there.mean(axis=0)).T @ (here - here.mean(axis=0))
-        u, _, vt = np.linalg.svd(
-            spread + (1e-9 * np.abs(spread).max() + 1e-300) * np.eye(d)
-        )  # ties turn least
-        u[:, -1] *= np.linalg.det(u @ vt)
-        turn, nodes = u @ vt, nodes[~problem.fixed[nodes]]
-        states[nodes, :d] = (states[nodes, :d] - here.mean(axis=0)) @ turn.T + there.mean(axis=0)
-        posed = nodes[problem.is_pose[nodes]]
-        states[posed, d:] = poses.nearest_rotations(turn @ poses.matrices(states[posed]))
+    """Move each floating component onto its priors, position fixes and fixed landmarks."""
+    for part in problem.floating:
+        gauge.place(problem.factors, part, states, problem.is_pose, problem.dimensions)
     return states
 
 
+def cheapest(problem: Problem, candidates: list[np.ndarray], loss: Loss) -> np.ndarray:
+    """For each part, the candidate's states that cost least there."""
+    if len(candidates) == 1:
+        return candidates[0]
+    winners = np.argmin([problem.costs(states, *loss) for states in candidates], axis=0)
+    if problem.parts == 1:
+        return candidates[winners[0]]
+    return np.choose(np.append(winners, 0)[problem.part, None], candidates)
+
+
 def needs_growth(problem: Problem) -> bool:
-    """Whether loops close mostly through landmarks, which the chordal rotations cannot see."""
-    kinds, count = problem.factors.kind, problem.is_pose.sum()
-    landmarks = len(problem.is_pose) - count
-    return bool(
-        landmarks and (kinds == POSE).sum() - count < ((kinds == POINT).sum() - landmarks) / 10
+    """Whether a component closes its loops mostly by landmarks, which the chordal start ignores."""
+    if problem.is_pose.all():
+        return False
+    f, component = problem.factors, problem.component
+    owners, size = component[f.ends[:, 1]], component[-1] + 1
+    count, landmarks, edges, seen = (
+        np.bincount(members, minlength=size)
+        for members in (
+            component[problem.is_pose],
+            component[~problem.is_pose],
+            owners[f.kind == POSE],
+            owners[f.kind == POINT],
+        )
     )
+    growing = (landmarks > 0) & (count > 0) & (edges - count - 1 < (seen - landmarks) / 10)
+    # A few poses drift too little to be worth the stages, which solve the whole graph.
+    return bool((growing & (count >= min(_STAGES / 4, count.sum() / 2))).any())
 
 
 def grown(newton: Newton, states: np.ndarray, loss: Loss) -> np.ndarray:
     """Add the poses in stages, each placed by odometry from the optimum of those before."""
     problem, forest, states = newton.problem, Forest(newton.problem), states.copy()
-    births = forest.birth[problem.factors.ends].max(axis=1)
-    bounds = np.unique(np.linspace(0, forest.birth.max() + 1, _STAGES + 1).astype(int))
-    for first, last in itertools.pairwise(bounds):
-        new = (forest.birth[forest.order] >= first) & (forest.birth[forest.order] < last)
-        residuals.extend(problem.factors, forest.order[new], forest.via, states)
-        states = newton.descend(
-            states, loss, births < last, forest.birth >= last, _STAGE_STEPS, 0.05
-        ).states
+    # Each component grows by equal shares of its own poses.
+    component = problem.component
+    order = np.lexsort((~problem.is_pose, forest.birth, component))
+    passed = np.cumsum(problem.is_pose[order])[inverse(order)]
+    count = np.bincount(component[problem.is_pose], minlength=component[-1] + 1)
+    age = np.maximum(passed - 1 - (np.cumsum(count) - count)[component], 0)
+    stage = ((age + 1) * _STAGES - 1) // np.maximum(count, 1)[component]
+    stage[problem.world] = stage[:-1].min()
+    stages = stage[problem.factors.ends].max(axis=1)
+    for now in np.unique(stage):
+        new = forest.order[stage[forest.order] == now]
+        residuals.extend(problem.factors, new, forest.via, states)
+        states = newton.descend(states, loss, stages <= now, stage > now, _STAGE_STEPS, 0.05).states
     newton.rooted = False
     return states

@@ -11,6 +11,7 @@ from distbp.io.answers import write_columns
 from distbp.io.files import PathLike, check_output, ending, writing
 from distbp.io.tokens import write_rows
 from distbp.slam.graph import PoseGraph
+from distbp.slam.problem import distinct_ids
 from distbp.slam.reading import G2O
 from distbp.slam.result import Estimate
 
@@ -35,13 +36,42 @@ def write(what: PoseGraph | Estimate, path: PathLike, covariances: bool = False)
     with writing(path) as file:
         if isinstance(what, PoseGraph) or ending(path) == ".g2o":
             _g2o(file, what)
-        elif what.graph.dimensions == 3:
-            write_rows(file, what.ids, what.poses)
         else:
-            half, zeros = what.poses[:, 2:] / 2, np.zeros((len(what.ids), 3))
-            write_rows(
-                file, what.ids, np.hstack((what.poses[:, :2], zeros, np.sin(half), np.cos(half)))
-            )
+            _tum(file, what, path)
+
+
+def check_times(graph: PoseGraph, path: PathLike) -> None:
+    """Refuse, before a solve, a TUM file that could not tell the graph's poses apart."""
+    if ending(path) in (".tum", ".txt"):
+        _times(distinct_ids(graph.pose_ids()), path)
+
+
+def _times(ids: np.ndarray, path: PathLike) -> tuple[np.ndarray, str]:
+    """The rising ids as times that differ as float64, and the letter that was dropped, if any.
+
+    A GTSAM symbol has a letter in its top byte, and an index in the rest.
+    """
+    if np.diff(ids.astype(np.float64)).all():
+        return ids, ""
+    indices, letter = ids & (1 << 56) - 1, int(ids[0] >> 56)
+    # Times in nanoseconds have the same top byte too, but no small index.
+    if ids[-1] >> 56 == letter > 0 and chr(letter).isalpha() and indices[-1] < 2**48:
+        return indices, chr(letter)
+    first = int(np.argmin(np.diff(ids.astype(np.float64))))
+    raise InputError(
+        f"{path}: TUM tools read times as float64, in which the ids {ids[first]} and "
+        f"{ids[first + 1]} are the same; write .csv, .parquet or .g2o, which keep every id"
+    )
+
+
+def _tum(file: IO[bytes], estimate: Estimate, path: PathLike) -> None:
+    (times, letter), rows = _times(estimate.ids, path), estimate.poses
+    if letter:
+        file.write(f"# The time n stands for the GTSAM symbol {letter}n.\n".encode())
+    if estimate.graph.dimensions == 2:
+        half, zeros = rows[:, 2:] / 2, np.zeros((len(rows), 3))
+        rows = np.hstack((rows[:, :2], zeros, np.sin(half), np.cos(half)))
+    write_rows(file, times, rows)
 
 
 def _g2o(file: IO[bytes], what: PoseGraph | Estimate) -> None:
@@ -60,12 +90,12 @@ def _g2o(file: IO[bytes], what: PoseGraph | Estimate) -> None:
                 ]
             ]
     records = {tag: record for tag, record in G2O.items() if record.dimensions == graph.dimensions}
-    if any(record.offset and groups[record.method] for record in records.values()):
+    if any(record.offsets and groups[record.method] for record in records.values()):
         file.write(b"PARAMS_SE3OFFSET 0 0 0 0 0 0 0 1\n")
     for tag, record in records.items():
         for ids, values, *information in groups[record.method]:
             upper = [matrices[(..., *np.triu_indices(record.matrix))] for matrices in information]
-            write_rows(file, tag, ids, *["0"] * record.offset, values, *upper)
+            write_rows(file, tag, ids, *["0"] * record.offsets, values, *upper)
     write_rows(file, "FIX", graph.fixed)
 
 

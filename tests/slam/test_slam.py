@@ -263,7 +263,7 @@ def test_formats_agree_and_round_trip(command, tmp_path):
     assert (second["equiv_lines"], second["weighting"]) == (1, "full-angle")
     table = pq.read_table(tmp_path / "d.parquet").to_pydict()
     assert (table["id"][1], len(table["covariance"][1])) == (6989586621679009795, 9)
-    assert (tmp_path / "e.tum").read_text().startswith("6989586621679009793 1 0 0 0 0 0 1\n")
+    assert (tmp_path / "e.tum").read_text().splitlines()[1] == "1 1 0 0 0 0 0 1"
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -279,7 +279,11 @@ def test_indefinite_information_is_clipped_and_counted(tmp_path):
         ("FIX 6989586621679009793", "FIX 7", ":4: FIX needs"),
         (" 2 1 0.4", " 2 0.4", ":3: EDGE_SE2 takes 11 numbers; found 10"),
         ("FIX 6989586621679009793", "FIX 6.989586621679009793e18", ":4: .*plain digits"),
-        ("FIX 6989586621679009793", "PARAMS_SE3OFFSET 0 nan 0 0 0 0 0 1", ":4: only the identity"),
+        (
+            "FIX 6989586621679009793",
+            "PARAMS_SE3OFFSET 0 nan 0 0 0 0 0 1",
+            ":4: numbers must be finite",
+        ),
         ("FIX 6989586621679009793", "LANDMARK 1 2 0 0 1 3 9", ":4: .*positive definite"),
         ("0.5", "nan", ":2: numbers must be finite"),
         ("795 1 0", "793 1 0", ":2: an edge must join"),

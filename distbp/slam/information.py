@@ -1,0 +1,41 @@
+"""Information matrices that may be singular, or indefinite."""
+
+import numpy as np
+
+from distbp.slam import residuals
+
+_ROUNDING = 3e-5  # of the largest eigenvalue: six entries in a row, each rounded to six digits
+_CLIPPED = 1e-9  # an eigenvalue below that becomes this share of the largest
+
+
+def square_roots(information: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, int]:
+    """Fill the corners of `root` with U, where U' U is the information.
+
+    Returns which matrices lack full rank, and how many had a negative eigenvalue.
+    """
+    failed, size = _cholesky(information, root), information.shape[1]
+    if not failed.any():
+        return failed, 0
+    eigenvalues, axes = np.linalg.eigh(information[failed])
+    scale = np.abs(eigenvalues).max(axis=1, keepdims=True)
+    kept = np.where(
+        eigenvalues < -_ROUNDING * scale,
+        _CLIPPED * scale,
+        eigenvalues * (eigenvalues > 1e-15 * scale),
+    )
+    root[failed, :size, :size] = np.sqrt(kept)[..., None] * axes.swapaxes(1, 2)
+    return failed, int((eigenvalues < -1e-13 * scale).any(axis=1).sum())
+
+
+def indefinite(information: np.ndarray) -> np.ndarray:
+    """Which matrices have a negative eigenvalue that rounding cannot explain."""
+    failed = _cholesky(information, np.empty(information.shape))
+    eigenvalues = np.linalg.eigvalsh(information[failed])
+    failed[failed] = eigenvalues[:, 0] < -_ROUNDING * np.abs(eigenvalues).max(axis=1)
+    return failed
+
+
+def _cholesky(information: np.ndarray, root: np.ndarray) -> np.ndarray:
+    failed = np.zeros(len(information), bool)
+    residuals.square_roots(np.require(information, requirements=["C", "W"]), root, failed)
+    return failed
