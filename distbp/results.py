@@ -1,5 +1,6 @@
 """What a solve returns."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from distbp.display import Rows, Tabular
+from distbp.errors import InputError
+from distbp.model.arrays import rectangular
 from distbp.model.graph import FactorGraph
 from distbp.model.parity import Expanded
 from distbp.runtime.worker import Usage
@@ -61,13 +64,18 @@ class Report:
 
 
 class Beliefs(Tabular):
-    """The variables' distributions, indexed by an id, a name, a slice or an array of them.
+    """The variables' distributions, indexed by an id, a name, a node, a slice or an array.
 
     beliefs[x] has the shape (*x.shape, states), padded with zeros to the largest count in x.
+    Without `by_node`, an array of numbers holds ids even in a graph whose nodes are other numbers.
     """
 
-    def __init__(self, graph: FactorGraph, values: np.ndarray) -> None:
-        self._graph, self._width = graph, graph.uniform_states
+    def __init__(self, graph: FactorGraph, values: np.ndarray, by_node: bool = False) -> None:
+        self._graph, self._width, self._by_id = (
+            graph,
+            graph.uniform_states,
+            not by_node and graph.numbers_are_nodes,
+        )
         self.offsets = graph.offsets
         self.values = values[: self.offsets[-1]]  # v has values[offsets[v] : offsets[v + 1]]
 
@@ -75,10 +83,17 @@ class Beliefs(Tabular):
         return len(self.offsets) - 1
 
     def __iter__(self) -> Any:
-        return (self[variable] for variable in range(len(self)))
+        return map(self.at, range(len(self)))
 
     def __getitem__(self, variables: Any) -> np.ndarray:
-        ids = _ids(self._graph, variables, len(self))
+        if isinstance(variables, slice):
+            return self.at(np.arange(*variables.indices(len(self))))
+        if self._by_id and isinstance(variables, np.ndarray) and variables.dtype.kind in "iu":
+            return self.at(variables.astype(np.int64))
+        return self.at(_ids(self._graph, variables, len(self)))
+
+    def at(self, ids: Any) -> np.ndarray:
+        """The distributions of the variables at these positions."""
         if self._width:
             return self.values.reshape(-1, self._width).take(ids, axis=0)
         starts = self.offsets[ids][..., None]
@@ -93,7 +108,7 @@ class Beliefs(Tabular):
         """The first variables, each with its most probable states."""
         rows = [("variable", "probabilities")]
         for variable in range(min(len(self), count)):
-            belief, titles = self[variable], self._graph.state_titles(variable)
+            belief, titles = self.at(variable), self._graph.state_titles(variable)
             shown = np.sort(np.argsort(-belief, kind="stable")[:_SHOWN_STATES])
             cells = [f"{titles[state]}: {belief[state]:<8.6f}" for state in shown]
             cells += ["..."] * (len(belief) > _SHOWN_STATES)
@@ -105,29 +120,97 @@ class Beliefs(Tabular):
 
 
 def _ids(graph: FactorGraph, variables: Any, count: int) -> np.ndarray:
-    if isinstance(variables, slice):
-        return np.arange(*variables.indices(count))
-    return graph.ids(variables)
+    """Ids among the first `count`, which the graph had when it was solved."""
+    ids = graph.ids(variables)
+    if graph.num_variables > count and ids.max(initial=-1) >= count:
+        raise InputError(f"variable {graph.title(int(ids.max()))} was added after this solve")
+    return ids
 
 
 class States(np.ndarray):
-    """An array with a state for each variable, which names can index too."""
+    """An array with a state for each variable, which names and nodes can index too.
+
+    Slices, copies and pickles keep the names. What is computed from it is a plain array.
+    """
 
     _graph: FactorGraph | None = None
-
-    def __getitem__(self, index: Any) -> Any:
-        listed = isinstance(index, str | list | np.ndarray)
-        if self._graph is not None and listed and np.asarray(index).dtype.kind in "UO":
-            index = self._graph.ids(index)
-        return self.view(np.ndarray)[index]
+    _ids = range(0)  # of the variables that it holds
 
     @classmethod
-    def of(cls, graph: FactorGraph, states: np.ndarray) -> np.ndarray:
-        if not graph.has_names:
+    def of(cls, graph: FactorGraph | None, states: np.ndarray, ids: range | None = None) -> Any:
+        if graph is None or not graph.has_names:
             return states
         named = states.view(cls)
-        named._graph = graph
+        named._graph, named._ids = graph, range(len(states)) if ids is None else ids
         return named
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.view(np.ndarray)[self._positions(index)]
+        if isinstance(index, slice):
+            return self.of(self._graph, found, self._ids[index])
+        return found
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.view(np.ndarray)[self._positions(index)] = value
+
+    def _positions(self, index: Any) -> Any:
+        """`index`, with names and nodes replaced by their places in this array."""
+        graph = self._graph
+        if graph is None or index is None or index is ... or isinstance(index, slice):
+            return index
+        if graph.nodes is None and isinstance(index, int | np.integer | tuple):
+            return index
+        if not (graph.nodes and graph.nodes.is_key(index)):
+            parts = index if isinstance(index, tuple) else ()
+            if any(part is None or part is ... or isinstance(part, slice) for part in parts):
+                return index
+            flags = isinstance(index, list) and len(index) and isinstance(index[0], bool | np.bool_)
+            if flags or getattr(getattr(index, "dtype", None), "kind", None) == "b":
+                return index
+            if graph.nodes is None and rectangular(index, "variables").dtype.kind not in "UO":
+                return index
+            if not graph.numbers_are_nodes and isinstance(index, int | np.integer):
+                return index
+        ids = graph.ids(index)
+        places, off = np.divmod(ids - self._ids.start, self._ids.step)
+        if (absent := (off != 0) | (places < 0) | (places >= len(self))).any():
+            raise InputError(f"these states do not include {graph.title(int(ids[absent][0]))}")
+        return places
+
+    def __iter__(self) -> Any:
+        return iter(self.view(np.ndarray))
+
+    def __reversed__(self) -> Any:
+        return iter(self.view(np.ndarray)[::-1])
+
+    def __repr__(self) -> str:
+        return "States" + repr(self.view(np.ndarray)).removeprefix("array")
+
+    def __str__(self) -> str:
+        return str(self.view(np.ndarray))
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(np.ndarray)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy's own functions index by position."""
+        plain = tuple(arg.view(np.ndarray) if isinstance(arg, States) else arg for arg in args)
+        return super().__array_function__(func, types, plain, kwargs)
+
+    def copy(self, order: Any = "C") -> Any:
+        return self.of(self._graph, self.view(np.ndarray).copy(order), self._ids)
+
+    def astype(self, *args: Any, **options: Any) -> Any:
+        return self.of(self._graph, self.view(np.ndarray).astype(*args, **options), self._ids)
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.of(copy.deepcopy(self._graph, memo), self.view(np.ndarray).copy(), self._ids)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return States.of, (self._graph, self.view(np.ndarray), self._ids)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -154,7 +237,7 @@ class Marginals(Tabular):
         """From the per-state column of the graph that was solved."""
         if joints is not None and isinstance(solved, Expanded):
             joints = solved.original_beliefs(joints)
-        beliefs = Beliefs(solved.original, values)
+        beliefs = Beliefs(solved.original, values, by_node=True)
         return cls(solved.original, beliefs, log_z, report, joints, log_z_reason)
 
     def summary(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from distbp.errors import InputError
 from distbp.gaussian.fronts import Rows
 from distbp.model import flat
-from distbp.model.arrays import finite
+from distbp.model.arrays import finite, real
 from distbp.model.graph import FactorGraph, checked_scopes
 
 
@@ -65,8 +65,9 @@ class GaussianGraph:
         A graph of measurements alone can be solved in the more accurate square-root form.
         """
         ids, width = self._scopes(scopes)
-        height = finite(matrix, "the matrix").shape[-2] if np.ndim(matrix) > 1 else 1
-        a = finite(np.atleast_2d(matrix), "the matrix", (len(ids), height, width))
+        a = np.atleast_2d(real(matrix, "the matrix", copy=False))
+        height = a.shape[-2]
+        a = finite(a, "the matrix", (len(ids), height, width))
         given = finite(values, "the values")
         b = finite(
             given.reshape(-1, 1) if height == 1 and given.ndim < 2 else given,

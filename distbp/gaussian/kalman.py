@@ -29,7 +29,7 @@ class StateSpace:
     """x(t + 1) = transition x(t) + noise and y(t) = observation x(t) + noise.
 
     `mean` and `covariance` are the prior of the first state. Observations are (steps, outputs),
-    with NaN or a mask where one is missing.
+    with NaN, None, a null or a mask where one is missing.
     """
 
     transition: ArrayLike

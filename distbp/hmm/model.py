@@ -14,7 +14,8 @@ from distbp.hmm.sequences import Sequences
 from distbp.kernels.algebra import Algebra
 from distbp.kernels.layout import padded
 from distbp.kernels.simd import MAX_LANES
-from distbp.model.arrays import real
+from distbp.model.alignment import axes_of, row_order, state_order
+from distbp.model.arrays import number, real
 from distbp.model.bayesian import distributions
 from distbp.options import Options, settled
 from distbp.runtime.team import cores, in_parallel
@@ -29,15 +30,24 @@ class HMM:
 
     Each query takes `obs`, a sequence of symbols or a list of sequences; or `log_likelihoods`, an
     array (steps, states) or a list of them. `lengths` splits one long array into a batch instead.
-    A list gives a list. Without `emission`, only log-likelihoods work.
+    A list gives a list. Without `emission`, only log-likelihoods work. A step that is masked, null
+    or None was not observed. Series and DataFrames are ordered by the first index of states.
     """
 
     def __init__(
         self, start: ArrayLike, transition: ArrayLike, emission: ArrayLike | None = None
     ) -> None:
-        self.start = _distributions(start, "start", 1)
-        self.transition = _distributions(transition, "transition", 2)
-        self.emission = None if emission is None else _distributions(emission, "emission", 2)
+        given = (start, transition, emission)
+        self._keys = next((axes[0] for axes in map(axes_of, given) if axes and axes[0]), None)
+        if self._keys and set(self._keys) == set(range(len(self._keys))):
+            self._keys = sorted(self._keys)
+        self.start = _distributions(self._ordered(start, 0), "start", 1)
+        self.transition = _distributions(self._ordered(transition, 0, 1), "transition", 2)
+        self.emission = None
+        if emission is not None:
+            self.emission = _distributions(self._ordered(emission, 0), "emission", 2)
+            symbols = (axes_of(emission) or [None])[-1]
+            self.emission = self.emission[:, state_order(symbols, None, "emission")]
         count = len(self.start)
         if self.transition.shape != (count, count) or (
             self.emission is not None and len(self.emission) != count
@@ -103,7 +113,7 @@ class HMM:
         `tolerance` of the log-likelihood. `log_likelihoods` then has that before each step.
         """
         Options(tolerance=tolerance, max_iterations=max_iterations)
-        if not 0 <= pseudo_count < math.inf:
+        if not 0 <= number(pseudo_count, "the pseudo-count") < math.inf:
             raise InputError(f"the pseudo-count must be 0 or more; got {pseudo_count}")
         data, count = self._sequences(obs, lengths=lengths), len(self.start)
         out, firsts = self._output(data), data.bounds[:-1][np.diff(data.bounds) > 0]
@@ -119,12 +129,28 @@ class HMM:
             starts = out[: data.steps * count].reshape(-1, count)[firsts].sum(axis=0)
             self.start = _normalised(starts + pseudo_count, self.start)
             self.transition = _normalised(moves + pseudo_count, self.transition)
+            emitted = emitted[: len(emitted) - data.has_gaps]
             self.emission = _normalised(emitted.T + pseudo_count, self.emission)
             if settled(history, tolerance):
                 break
         return self
 
+    def _ordered(self, table: Any, *state_axes: int) -> Any:
+        """`table` with these axes in the order of the states, where they have the states' keys."""
+        for axis, keys in enumerate(axes_of(table)):
+            wanted = self._keys or range(len(keys or ()))
+            if axis in state_axes and keys and set(keys) == set(wanted):
+                values = real(table, "a table of an HMM", missing=np.nan)
+                table = np.ma.masked_array(values, np.isnan(values))
+                table = table.take(row_order(keys, wanted), axis)
+        return table
+
     def _sequences(self, obs: Any, **given: Any) -> Sequences:
+        logs = given.get("log_likelihoods")
+        if isinstance(logs, list) and logs and axes_of(logs[0]):
+            given["log_likelihoods"] = [self._ordered(one, 1) for one in logs]
+        elif logs is not None:
+            given["log_likelihoods"] = self._ordered(logs, 1)
         symbols = None if self.emission is None else self.emission.shape[1]
         return Sequences(len(self.start), symbols, obs, **given)
 
@@ -156,7 +182,9 @@ class HMM:
 
         if data.logs is None:
             assert self.emission is not None
-            emission = widened(self.emission.T)
+            table = self.emission.T
+            # A missing symbol has the likelihood 1 in every state.
+            emission = widened(np.vstack((table, np.ones(count))) if data.has_gaps else table)
         else:
             logs, removed = data.scaled
             emission = widened(logs, in_logs=True)

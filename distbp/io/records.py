@@ -6,7 +6,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import pyarrow as pa
 from distbp.columns import to_numpy
 from distbp.errors import InputError
 from distbp.io.files import PathLike, ending, read_text
+from distbp.model.arrays import is_null, is_pandas, states_or_missing
 from distbp.model.graph import MAX_STATES
 from distbp.model.names import NUMBER, Names, folded
 
@@ -22,6 +23,7 @@ MISSING = ("", "?", "*", "NA", "N/A", "#N/A", "NaN", "null")
 _SEPARATORS = ",;\t| "
 _AFFIRMATIVE = ("yes", "true", "on", "present")
 _SHORT_WORDS = ("y", "n", "no", "t", "f", "m", "on", "ok", "up")  # in others, case may matter
+_INTERVAL = re.compile(r"[(\[](-?(?:inf|[\d.]*\d(?:e[+-]?\d+)?)), [^,]+[)\]]")  # of pandas.cut
 _TITLE_LINES = 100  # the most before the header
 
 
@@ -29,21 +31,24 @@ class Records:
     """The columns for some variables. A variable without a column is hidden."""
 
     def __init__(self, data: Any, names: Sequence[str], missing: Collection[str]) -> None:
-        marks = [missing] if np.isscalar(missing) else missing
+        single = isinstance(missing, str) or not isinstance(missing, Iterable)
+        marks = [missing] if single else list(missing)
         self._names, self._missing = names, {folded(str(mark)) for mark in marks}
         self._marks = set(map(str, marks))
-        named, self._indices = isinstance(data, str | os.PathLike), isinstance(data, np.ndarray)
+        named = isinstance(data, str | os.PathLike)
+        self._indices = isinstance(data, np.ndarray | list | tuple)
         if self._indices:
-            if data.shape[1:] != (len(names),) or data.dtype.kind not in "iu":
+            states = states_or_missing(data, "an array of states")
+            if states.shape[1:] != (len(names),):
                 raise InputError(f"an array needs whole numbers in the shape (rows, {len(names)})")
-            data = {name: pa.array(c, mask=c == -1) for name, c in zip(names, data.T, strict=True)}
+            data = {n: pa.array(c, mask=c == -1) for n, c in zip(names, states.T, strict=True)}
         self._source = str(data) if named else "the data"
         self.prefix = f"{self._source}, row "  # a row is named by this and its entry of `lines`
         if named and ending(data) != ".parquet":
             table, self.lines = self._read_text(data)
             self.prefix = f"{data}:"
         else:
-            table = self._read_table(data, named)
+            table = self._read_table(data if named else self._from_columns(data), named)
             self.lines = np.arange(table.num_rows)
         self._columns: dict[int, Any] = {}
         others, variables = [], Names("variable", names)
@@ -84,6 +89,9 @@ class Records:
                     "or two; give its states"
                 )
         numeric = all(map(NUMBER.fullmatch, keys))
+        if all(intervals := [_INTERVAL.fullmatch(key) for key in keys]):
+            starts = {found[0]: float(found[1]) for found in intervals if found}
+            return [kept[key] for key in sorted(keys, key=lambda key: (starts[key], key))]
         return sorted(keys, key=float) if numeric else [kept[key] for key in sorted(keys)]
 
     def states(self, variable: int, labels: Sequence[str]) -> np.ndarray:
@@ -108,14 +116,43 @@ class Records:
 
     def _encode(self, title: str, column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
         """The distinct values as text, and each row's index among them; -1 for a null."""
+        import pyarrow.compute as pc
+
         try:
             if pa.types.is_dictionary(column.type) or pa.types.is_null(column.type):
                 column = column.cast(pa.string())
+            if pa.types.is_floating(column.type):
+                column = pc.if_else(pc.is_nan(column), None, column)
             encoded = column.dictionary_encode().combine_chunks()
             texts = encoded.dictionary.cast(pa.string()).to_pylist()
         except pa.ArrowException:
             raise InputError(f"{self._source}: the column {title!r} holds {column.type}") from None
         return texts, to_numpy(encoded.indices.fill_null(-1))
+
+    def _from_columns(self, data: Any) -> Any:
+        """A DataFrame or a mapping of columns as an Arrow table; anything else as it is."""
+        if is_pandas(data) and data.ndim == 2:
+            if any(name is not None and name not in data.columns for name in data.index.names):
+                data = data.reset_index(allow_duplicates=True)
+        elif not isinstance(data, Mapping):
+            return data
+        titles, columns, index = [], [], None
+        for title, column in data.items():
+            if is_pandas(column):
+                index = column.index if index is None else index
+                if not column.index.equals(index):
+                    if not (
+                        index.is_unique
+                        and len(column) == len(index)
+                        and set(column.index) == set(index)
+                    ):
+                        raise InputError(f"the column {title!r} has another index than the first")
+                    column = column.reindex(index)
+            titles.append(str(title))
+            columns.append(_column(column, f"the column {title!r}"))
+        if len(set(map(len, columns))) > 1:
+            raise InputError("the data: not a readable table: its columns differ in length")
+        return pa.table(columns, titles)
 
     def _read_table(self, data: Any, named: bool) -> pa.Table:
         import pyarrow.parquet as pq
@@ -178,3 +215,26 @@ class Records:
                 ) from None
             raise InputError(f"{path}: {error}") from None
         return table.rename_columns(titles), used[: table.num_rows] + 1
+
+
+def _column(values: Any, what: str) -> Any:
+    """One column in Arrow. What Arrow has no plain type for, such as an interval, becomes text."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    try:
+        column = pa.array(values, from_pandas=True)
+        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+        if not isinstance(kind, pa.BaseExtensionType):
+            return column
+    except (TypeError, ValueError, OverflowError, pa.ArrowException):
+        pass  # it mixes types, or holds masked entries
+    if hasattr(values, "factorize") and values.dtype != object:
+        codes, distinct = values.factorize()
+        return pa.array(list(map(str, distinct)), pa.string()).take(pa.array(codes, mask=codes < 0))
+    if not isinstance(values, Collection) or isinstance(values, str | Mapping | set):
+        raise InputError(f"{what} must be a list of cells, not {type(values).__name__}")
+    return pa.array([None if _is_gap(cell) else str(cell) for cell in values], pa.string())
+
+
+def _is_gap(cell: Any) -> bool:
+    return cell != cell if isinstance(cell, float) else is_null(cell)

@@ -18,7 +18,7 @@ from distbp.ldpc import decoder
 from distbp.ldpc.decoder import Frames
 from distbp.ldpc.encoder import Encoder
 from distbp.model import flat
-from distbp.model.arrays import integers, rectangular, sparse_matrix
+from distbp.model.arrays import integers, number, rectangular, sparse_matrix, with_mask, writeable
 from distbp.options import Options, choose
 from distbp.runtime.team import cores, in_parallel
 
@@ -90,6 +90,10 @@ class Code:
         blocks = integers(punctured, "block columns").reshape(-1, 1).clip(-1, shifts.shape[1])
         return cls(matrix, blocks * lifting + steps)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(writeable(state))
+        self.matrix = self.matrix.copy()  # SciPy sorts its indices in place
+
     def __repr__(self) -> str:
         return f"Code({self.n:,} bits, {self.checks:,} checks)"
 
@@ -107,10 +111,12 @@ class Code:
         return len(self.information)
 
     def encode(self, messages: ArrayLike) -> np.ndarray:
+        messages = rectangular(messages, "messages")
         words = self._encoder.encode(_bits(messages, self.k, "messages"))
         return words[0] if np.ndim(messages) == 1 else words
 
     def syndrome(self, words: ArrayLike) -> np.ndarray:
+        words = rectangular(words, "words")
         found = (self.matrix @ _bits(words, self.n, "words").T).T & 1
         return found[0] if np.ndim(words) == 1 else found
 
@@ -127,9 +133,18 @@ class Code:
     ) -> Decoded:
         """`llr` is (frames, n) or (n,): positive for a zero, 0 for an erasure, infinite if certain.
 
-        It may leave out the punctured bits. With `syndrome`, the checks must sum to that, not to
-        zero; one `llr` then serves all frames. `normalisation` scales min-sum's messages.
+        A masked or null ratio is an erasure too. The punctured bits may be left out. With
+        `syndrome`, the checks must sum to that, not to zero; one `llr` then serves all frames.
+        `normalisation` scales min-sum's messages.
         """
+        llr, erased = with_mask(llr, "llr")
+        if erased is not None:
+            llr = (
+                np.zeros(llr.shape)
+                if erased.all()
+                else np.where(erased, np.zeros((), llr.dtype), llr)
+            )
+        syndrome = None if syndrome is None else rectangular(syndrome, "syndromes")
         ratios = self._ratios(llr)
         wanted = (
             np.empty((len(ratios), 0), np.uint8)
@@ -157,7 +172,13 @@ class Code:
         self, ratios: np.ndarray, wanted: np.ndarray, settings: _Settings, workers: int | None
     ) -> Frames:
         count = len(ratios)
-        algebra, *how = _settings(*settings, workers, count > 4)
+        try:
+            algebra, *how = _settings(*settings, workers, count > 4)
+        except TypeError:  # the cache cannot hash a list or an array
+            raise InputError(
+                "rule and schedule are strings, and the other settings are numbers; "
+                f"got {(*settings, workers)}"
+            ) from None
         results = (np.empty_like(ratios), np.empty(count, bool), np.empty(count, np.int64))
         frames = Frames(ratios, wanted, *results)
         worthwhile = min(count // 16, count * len(self._edges[1]) // _THREAD_WORK)
@@ -174,8 +195,8 @@ class Code:
             in_parallel(run, list(map(Frames, *pieces)), threads)
         return frames
 
-    def _ratios(self, llr: ArrayLike) -> np.ndarray:
-        given = np.array(rectangular(llr, "llr"), copy=None, ndmin=2)
+    def _ratios(self, llr: np.ndarray) -> np.ndarray:
+        given = np.array(llr, copy=None, ndmin=2)
         if given.dtype.kind not in "fi":
             raise InputError(f"llr must be signed log-likelihood ratios, not {given.dtype.name}")
         if given.shape[1:] not in ((self.n,), (self.n - len(self.punctured),)):
@@ -231,15 +252,15 @@ def _settings(
     choose("rule", rule, RULES)
     choose("schedule", schedule, SCHEDULES)
     maximising = rule == "min-sum"
-    if scale is not None and not (maximising and 0 < scale <= 1):
+    if scale is not None and not (maximising and 0 < number(scale, "the normalisation") <= 1):
         raise InputError("the normalisation is for min-sum, and lies above 0 and up to 1")
     algebra = Algebra(32, 16 if many else 4, maximising, maximising)
     scale = float(scale or NORMALISATION) if maximising else 1.0
     return algebra, scale, schedule == "layered", min(int(limit), 2**24)
 
 
-def _bits(given: ArrayLike, width: int, what: str) -> np.ndarray:
-    bits = np.atleast_2d(rectangular(given, what))
+def _bits(given: np.ndarray, width: int, what: str) -> np.ndarray:
+    bits = np.atleast_2d(given)
     if (
         bits.shape[1:] != (width,)
         or bits.dtype.kind not in "biuf"

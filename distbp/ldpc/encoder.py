@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distbp.errors import InputError
+from distbp.model.arrays import writeable
 from partitioner.jit import kernel, uint64
 
 # Spare checks times free bits: up to which the message stays in the first bits, and at most.
@@ -41,6 +42,10 @@ class Encoder:
         self._ties, self._tied = self._tie(matrix[order.spare])
         self._carrying = np.delete(np.arange(len(self._free)), self._tied)
         self.positions = self._free[self._carrying]
+        self.positions.flags.writeable = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(writeable(state))
         self.positions.flags.writeable = False
 
     def encode(self, messages: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from distbp.runtime.team import cores, in_parallel
 
 CHANNELS = {"awgn": "Eb/N0 (dB)", "bsc": "flip probability"}
 _RANGES = {"awgn": (-100, 100), "bsc": (0, 0.5)}
+_DECODING = ("rule", "max_iterations", "schedule", "normalisation")
 _BATCH_BITS = 1 << 20
 
 
@@ -55,7 +56,15 @@ def simulate(
     With `shards`, that many batches at a time run as Ray tasks. `progress` gets each new point.
     """
     Options(seed=seed, shards=shards, workers=workers, address=address)
-    choose("channel", channel, CHANNELS)
+    if not isinstance(code, Code):
+        raise InputError(f"expected a Code, not {type(code).__name__}")
+    if not (progress is None or callable(progress)):
+        raise InputError(f"progress must be a function, not {progress!r}")
+    if unknown := sorted(set(decoding) - set(_DECODING)):
+        raise InputError(
+            f"simulate has no option {unknown[0]}; decoding takes {', '.join(_DECODING)}"
+        )
+    choose("channel", channel, tuple(CHANNELS))
     listed, (low, high) = finite(levels, "the levels").ravel().tolist(), _RANGES[channel]
     if not all(low <= level <= high for level in listed):
         raise InputError(f"for {channel} a level is the {CHANNELS[channel]}, from {low} to {high}")

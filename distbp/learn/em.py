@@ -7,7 +7,7 @@ table, so the row's missing cells form a small graph, whose log Z is the row's l
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from distbp.io.records import MISSING, Records
 from distbp.learn.objective import BATCH_VARIABLES, Objective, runs, settings
 from distbp.learn.result import Fit
 from distbp.model import flat
+from distbp.model.arrays import number
 from distbp.model.bayesian import BayesianNetwork
 from distbp.model.graph import FactorGraph
 from distbp.options import settled
@@ -43,7 +44,7 @@ def em(
     values in the data. It ends when steps gain less than `tolerance` of the objective.
     """
     checked = settings(tolerance, max_iterations, options)
-    if not 0 <= pseudo_count < math.inf:
+    if not 0 <= number(pseudo_count, "the pseudo-count") < math.inf:
         raise InputError(f"the pseudo-count must be 0 or more; got {pseudo_count}")
     if isinstance(network, FactorGraph):
         if states is not None:
@@ -51,14 +52,15 @@ def em(
         network = BayesianNetwork.of(network)
         records = Records(data, list(map(network.title, range(network.num_variables))), missing)
     else:
-        parents = _parents(network)
-        if isinstance(data, np.ndarray) and len(parents) > len(network):
+        parents, nodes = _parents(network)
+        if isinstance(data, np.ndarray | list | tuple) and len(parents) > len(network):
             raise InputError("for an array, give each variable a key, in the order of the columns")
-        if not isinstance(states or {}, Mapping):
+        if not isinstance(states, Mapping | None):
             raise InputError("states must be a mapping from names to labels or counts")
         states = {str(name): given for name, given in (states or {}).items()}
         records, random_start = Records(data, list(parents), missing), True
         network = _uniform(parents, records, states)
+        network.use_nodes(nodes)
     tables = _Tables(network)
     rows = np.stack([records.states(v, network.state_titles(v)) for v in range(len(tables))])
     hidden = rows.max(axis=1) < 0
@@ -116,6 +118,7 @@ class _Tables:
             zip(self.families, np.split(theta, self.starts[1:-1]), strict=True)
         ):
             new.set_table(v, table.reshape(self.states[family]), family[:-1].tolist())
+        new.use_nodes(old.nodes)
         return new
 
     def places(self, variable: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -217,18 +220,23 @@ def _summarise(
     return counts, batches
 
 
-def _parents(structure: Any) -> dict[str, list[str]]:
-    """With an entry for each variable, also for those named only as parents."""
+def _parents(structure: Any) -> tuple[dict[str, list[str]], list[Hashable]]:
+    """The parents by name, also of variables that are named only as parents; and their nodes."""
     given = getattr(structure, "pred", structure)
     if not isinstance(given, Mapping) or not given:
         raise InputError("expected a BayesianNetwork, a networkx DiGraph, or parents by name")
-    parents = {
-        str(child): [above] if isinstance(above, str) else list(map(str, above or ()))
-        for child, above in given.items()
-    }
-    return parents | {
-        name: [] for above in parents.values() for name in above if name not in parents
-    }
+    parents, nodes = dict[str, list[str]](), {str(node): node for node in given}
+    if len(nodes) < len(given):
+        raise InputError("two nodes of the structure have the same name as text")
+    for child, above in given.items():
+        single = isinstance(above, str) or not isinstance(above, Iterable)
+        listed = [] if above is None else [above] if single else list(above)
+        if not all(isinstance(node, Hashable) for node in listed):
+            raise InputError(f"the parents of {child} must be a list of names, not {above!r}")
+        parents[str(child)] = list(map(str, listed))
+        for node in listed:
+            nodes.setdefault(str(node), node)
+    return {name: parents.get(name, []) for name in nodes}, list(nodes.values())
 
 
 def _uniform(
@@ -239,6 +247,8 @@ def _uniform(
     labels = {}
     for variable, name in enumerate(parents):
         given = states[name] if name in states else records.values(variable)
+        if not isinstance(given, int | np.integer | Iterable):
+            raise InputError(f"the states of {name} are a count or a list of labels, not {given!r}")
         labels[name] = list(
             map(str, range(given) if isinstance(given, int | np.integer) else given)
         )

@@ -5,6 +5,7 @@ through `with_mask`, so they mean the same. Their libraries are recognised witho
 """
 
 import itertools
+import numbers
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def with_mask(values: Any, what: str) -> Masked:
 
     Missing are masked entries, nulls, None, and what pandas counts as missing. A missing row is
     a row of missing entries. The array holds anything under the mask, and may share memory with
-    `values`. Text mixed with numbers gives an array of objects.
+    `values`. Text in a list gives an array of objects.
     """
     if type(values) is np.ndarray and values.dtype.kind != "O":
         return values, None
@@ -51,24 +52,38 @@ def _convert(values: Any) -> Masked:
         values = values.detach().cpu()
     elif isinstance(values, pa.Scalar):
         return _convert(values.as_py())
-    elif not from_pandas and is_arrow(values):
-        return _convert(to_masked(pa.chunked_array(values) if _streams(values) else values))
+    elif not from_pandas and _is_arrow(values):
+        return _convert(unpacked(values))
     if isinstance(values, np.ma.MaskedArray):
         array, mask = np.asarray(values.data), np.ma.getmaskarray(values)
     else:
         array = np.asarray(values)
         mask = np.isnan(array) if from_pandas and array.dtype.kind == "f" else None
-    if array.dtype.kind not in "OT":
+    if array.dtype.kind not in "OT" or not array.size:
         return array, mask
     items = (array if mask is None else np.where(mask, None, array)).ravel().tolist()  # type: ignore[call-overload]
     if array.ndim == 0 and items[0] is values:  # not an array of any kind
-        return (np.zeros((), int), np.ones((), bool)) if _is_null(values) else (array, None)
+        return (np.zeros((), int), np.ones((), bool)) if is_null(values) else (array, None)
     inner, mask = _convert(items)
     shape = array.shape + inner.shape[1:]
     return inner.reshape(shape), None if mask is None else mask.reshape(shape)
 
 
-def is_arrow(values: Any) -> bool:
+def is_pandas(values: Any) -> bool:
+    """Whether `values` is a Series or a DataFrame."""
+    return hasattr(values, "iloc")
+
+
+def unpacked(values: Any) -> Any:
+    """Return a column of objects or of lists as a list, which may be ragged; else `values`."""
+    if getattr(getattr(values, "dtype", None), "kind", None) == "O" and values.ndim == 1:
+        return list(values)
+    if not hasattr(values, "isna") and _is_arrow(values):
+        return to_masked(pa.chunked_array(values) if _streams(values) else values)
+    return values
+
+
+def _is_arrow(values: Any) -> bool:
     """Whether `values` is a column or table that Arrow can read, such as those of Polars."""
     return isinstance(values, pa.Array) or _streams(values)
 
@@ -89,7 +104,8 @@ def _only_numbers(items: Any) -> bool:
     raise ValueError
 
 
-def _is_null(item: Any) -> bool:
+def is_null(item: Any) -> bool:
+    """Whether `item` is None, `numpy.ma.masked`, or pandas' NA or NaT."""
     return type(item).__name__ in _NULLS
 
 
@@ -99,7 +115,7 @@ def _from_items(items: Any) -> Masked:
     nulls = {kind for kind in kinds if kind.__name__ in _NULLS}
     texts = {kind for kind in kinds if issubclass(kind, str)}
     if kinds == texts:
-        return np.asarray(items), None
+        return np.array(items, object), None
     gaps = np.fromiter(map(nulls.__contains__, map(type, items)), bool, len(items))
     if kinds - nulls - texts <= _NUMBERS:
         cells = np.fromiter(items, object, len(items))
@@ -108,8 +124,8 @@ def _from_items(items: Any) -> Masked:
             return cells, gaps | (cells != cells)  # NaN is how pandas marks a gap in text
         return np.asarray(cells.tolist()), gaps
     arrays, masks = zip(*map(_convert, itertools.compress(items, ~gaps)), strict=True)
-    mixed = len({array.dtype.kind == "U" for array in arrays}) > 1
-    rows = np.stack(arrays, dtype=object if mixed else None)
+    numeric = all(array.dtype.kind in "biufc" for array in arrays)
+    rows = np.stack(arrays, dtype=None if numeric else object)
     array = np.zeros((len(items), *rows.shape[1:]), rows.dtype)
     mask = np.ones(array.shape, bool)
     array[~gaps], none = rows, np.zeros(rows.shape[1:], bool)
@@ -138,12 +154,14 @@ def _type_name(array: np.ndarray) -> str:
     return type(array.flat[0]).__name__ if array.dtype == object else array.dtype.name
 
 
-def states_or_missing(values: Any, what: str) -> np.ndarray:
-    """Return states as int64, with -1 for each that is missing or NaN. May share memory.
+def states_or_missing(values: Any, what: str, missing: int = -1) -> np.ndarray:
+    """Return states as int64, with `missing` for each gap or NaN. May share memory.
 
     Booleans and whole floats count as integers, since a column with gaps often arrives as floats.
     """
     array, mask = with_mask(values, what)
+    if mask is not None and mask.all():
+        return np.full(array.shape, missing, np.int64)
     if mask is not None:
         array = np.where(mask, np.zeros((), array.dtype), array)
         array = rectangular(array, what)  # objects may all be numbers now
@@ -156,7 +174,7 @@ def states_or_missing(values: Any, what: str) -> np.ndarray:
     elif array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
         raise InputError(f"{what} must be below 2^63, not {array.max()}")
     states = array.astype(np.int64) if array.dtype.kind in "bf" else integers(array, what)
-    return states if mask is None else np.where(mask, -1, states)
+    return states if mask is None else np.where(mask, missing, states)
 
 
 def real(values: Any, what: str, copy: bool = True, missing: float | None = None) -> np.ndarray:
@@ -172,6 +190,13 @@ def real(values: Any, what: str, copy: bool = True, missing: float | None = None
         raise InputError(f"{what} must be an array of real numbers: {error}") from None
 
 
+def number(value: Any, what: str) -> float:
+    """Return one real number as a float."""
+    if not isinstance(value, numbers.Real):
+        raise InputError(f"{what} must be a number, not {value!r}")
+    return float(value)
+
+
 def finite(values: Any, what: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
     """A float64 copy, broadcast to `shape` along leading axes only."""
     array = real(values, what)
@@ -180,6 +205,20 @@ def finite(values: Any, what: str, shape: tuple[int, ...] | None = None) -> np.n
     if shape is not None and array.shape not in (shape, shape[1:], (1, *shape[1:])):
         raise InputError(f"{what} must have the shape {shape[1:]} or {shape}, not {array.shape}")
     return array if shape is None else np.broadcast_to(array, shape)
+
+
+def writeable(value: Any) -> Any:
+    """Return `value` with a copy of each read-only array in it, through tuples and dicts.
+
+    Arrays that come back from Ray are read-only, which the compiled kernels do not expect.
+    """
+    if isinstance(value, np.ndarray):
+        return value if value.flags.behaved else value.copy()
+    if type(value) is tuple:
+        return tuple(map(writeable, value))
+    if type(value) is dict:
+        return {key: writeable(item) for key, item in value.items()}
+    return value
 
 
 def sparse_matrix(given: Any, what: str, most: int = 2**31 - 1) -> Any:

@@ -8,12 +8,14 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
 from distbp.kernels import rows
-from distbp.model.arrays import integers, rectangular
+from distbp.model import findings
+from distbp.model.alignment import row_order
+from distbp.model.arrays import states_or_missing
 from distbp.model.graph import FactorGraph
-from distbp.model.potentials import LogTable, Table
+from distbp.model.potentials import LogTable
 
 # A mapping from variables to states or likelihoods; a pair (variables, states or a table of
-# likelihoods); or a state for every variable, with -1 for those not observed.
+# likelihoods); a pandas Series or DataFrame; or a state for every variable, with -1 if unobserved.
 Evidence = Mapping[Any, Any] | tuple[ArrayLike, ArrayLike | LogTable] | ArrayLike | None
 
 
@@ -24,18 +26,18 @@ class Observations:
         self._solved, graph = graph, graph.original
         self._graph = graph
         self.likelihoods: list[tuple[np.ndarray, ...]] = []  # ids, logarithms (1 or ids, states)
-        variables, states = self._split(evidence)
-        ids = graph.ids(variables)
-        states = rectangular(states, "observed states")
-        try:
-            given = np.broadcast_to(states, ids.shape).ravel()
-        except ValueError:
-            raise InputError(
-                f"evidence gives states of shape {np.shape(states)} "
-                f"for variables of shape {ids.shape}"
-            ) from None
-        self.variables = ids.ravel()
-        self.states = self._state_indices(given)
+        self.variables = self.states = np.empty(0, np.int64)
+        if evidence is None:
+            return
+        found = findings.split(evidence, graph.num_variables)
+        if found.by_key and graph.has_names and not graph.numbers_are_nodes:
+            findings.refuse_ambiguous(found.keys, graph.named)
+        self.likelihoods = [graph.unary_rows(*given) for given in found.likelihoods]
+        ids, order = found.variables if found.by_id else graph.ids(found.variables), None
+        if found.index is not None:
+            order = row_order(graph.ids(found.index).tolist(), ids.ravel().tolist())
+            order = order.reshape(ids.shape)
+        self.variables, self.states = self._checked(found, *findings.observed(found, ids, order))
 
     def log_unary(self) -> np.ndarray:
         """The per-state column of all one-variable factors and the evidence. Do not change it."""
@@ -67,53 +69,24 @@ class Observations:
         weights = (LogTable.log_values(logs, states[ids]).sum() for ids, logs in self.likelihoods)
         return self._solved.log_value(states) + float(sum(weights))
 
-    def _split(self, evidence: Evidence) -> tuple[Any, Any]:
-        """Record the likelihoods; return the observed variables and their states."""
-        if evidence is None:
-            return [], []
-        if isinstance(evidence, Mapping):
-            observed = {}
-            for variable, value in evidence.items():
-                if isinstance(value, LogTable) or rectangular(value, "likelihoods").ndim > 0:
-                    table = value if isinstance(value, LogTable) else Table(value)
-                    self.likelihoods.append(self._graph.unary_rows(variable, table))
-                else:
-                    observed[variable] = value
-            return list(observed), np.array(list(observed.values()), object)
-        if isinstance(evidence, tuple):
-            if len(evidence) != 2:
-                raise InputError("evidence given as a tuple must be (variables, states)")
-            if not isinstance(evidence[1], LogTable):
-                return evidence
-            self.likelihoods.append(self._graph.unary_rows(evidence[0], evidence[1]))
-            return [], []
-        states = integers(evidence, "observed states").ravel()
-        if len(states) != self._graph.num_variables:
+    def _checked(
+        self, found: findings.Findings, ids: np.ndarray, given: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The observed variables, and their states as numbers."""
+        graph, numbered = self._graph, given
+        if given.dtype.kind in "UO" or (found.by_key and graph.has_labels):
+            numbered = [  # type: ignore[assignment]
+                findings.state_index(state, graph.labels_at(v), graph.title(v), found.by_key)
+                for v, state in zip(ids.tolist(), given.tolist(), strict=True)
+            ]
+        states = states_or_missing(numbered, "observed states")
+        if found.unobserved:
+            ids, states = ids[states != -1], states[states != -1]
+        counts = graph.offsets[ids + 1] - graph.offsets[ids]
+        if (wrong := (states < 0) | (states >= counts)).any():
+            row = wrong.argmax()
             raise InputError(
-                f"an array of evidence needs {self._graph.num_variables} states, "
-                f"with -1 where nothing is observed; got {len(states)}"
-            )
-        return np.flatnonzero(states != -1), states[states != -1]
-
-    def _state_indices(self, given: np.ndarray) -> np.ndarray:
-        if given.dtype.kind in "UO":
-            given = np.array([*map(self._index, self.variables.tolist(), given.tolist())])
-        states = integers(given.view(np.uint8) if given.dtype == bool else given, "observed states")
-        counts = self._graph.offsets[self.variables + 1] - self._graph.offsets[self.variables]
-        for row in np.flatnonzero((states < 0) | (states >= counts))[:1]:
-            raise InputError(
-                f"evidence puts variable {self._graph.title(self.variables[row])} in state "
+                f"evidence puts variable {graph.title(ids[row])} in state "
                 f"{states[row]}, but its states are 0 to {counts[row] - 1}"
             )
-        return states
-
-    def _index(self, variable: int, state: Any) -> Any:
-        if not isinstance(state, str):
-            return state
-        labels = self._graph.labels(variable)
-        if labels is None or state not in labels:
-            known = f"its states are {', '.join(labels)}" if labels else "its states are numbered"
-            raise InputError(
-                f"variable {self._graph.title(variable)} has no state {state!r}: {known}"
-            )
-        return labels.index(state)
+        return ids, states

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distbp.errors import InputError
+from distbp.model.arrays import integers, number, real
 from distbp.model.graph import FactorGraph
 from distbp.model.grids import grid_edges
 from distbp.model.potentials import LogTable, Potts
@@ -17,10 +18,11 @@ def grid(
     shape: Sequence[int], states: int = 2, coupling: float = 0.4, field: float = 0.5, seed: int = 0
 ) -> FactorGraph:
     """A Potts model of weight `coupling`, with normal log unaries of deviation `field`."""
+    shape, states = integers(shape, "the shape").ravel().tolist(), _whole(states, "states")
     _check_size(math.prod(shape) * (states + 2 * len(shape)))
     graph = FactorGraph()
     x = graph.add_variables(shape, states)
-    graph.add_unary(x, _normal(np.random.default_rng(seed), field, (*x.shape, states)))
+    graph.add_unary(x, _normal(_generator(seed), field, (*x.shape, states)))
     graph.add_factors(grid_edges(x), Potts(coupling))
     return graph
 
@@ -38,13 +40,17 @@ def random_graph(
 
     A variable is in `degree` factors on average; its state count is uniform over `states`.
     """
+    variables, arity = _whole(variables, "variables"), _whole(arity, "the arity")
+    degree = number(degree, "the degree")
+    if integers(states, "states").shape != (2,):
+        raise InputError(f"states must be the lowest and the highest count, not {states!r}")
     if not (1 <= arity <= min(variables, 32) and 0 <= degree < math.inf):
         raise InputError("need a finite degree of 0 or more, and an arity from 1 to the variables")
     if not 1 <= states[0] <= states[1]:
         raise InputError(f"state counts must rise from 1 or more, not {states[0]} to {states[1]}")
     factors = round(variables * degree / arity)
     _check_size(variables * states[1] + factors * (arity + states[1] ** arity))
-    random = np.random.default_rng(seed)
+    random = _generator(seed)
     graph = FactorGraph()
     counts = random.integers(states[0], states[1] + 1, variables)
     x = graph.add_variables(variables, counts)
@@ -64,8 +70,21 @@ def random_graph(
     return graph
 
 
+def _whole(value: int, what: str) -> int:
+    if not isinstance(value, int | np.integer):
+        raise InputError(f"{what} must be an integer, not {value!r}")
+    return int(value)
+
+
+def _generator(seed: int) -> np.random.Generator:
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise InputError(f"the seed must be an integer of 0 or more, not {seed!r}") from None
+
+
 def _normal(random: np.random.Generator, deviation: float, shape: tuple[int, ...]) -> LogTable:
-    return LogTable(deviation * random.standard_normal(shape))
+    return LogTable(real(deviation, "a deviation") * random.standard_normal(shape))
 
 
 def _check_size(numbers: int) -> None:

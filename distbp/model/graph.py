@@ -2,8 +2,9 @@
 
 import bisect
 import copy
+import dataclasses
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +12,10 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import ContradictionError, InputError
 from distbp.kernels import rows
-from distbp.model.arrays import integers, rectangular
+from distbp.model.alignment import Axes, axes_of, has_index, row_order, state_order
+from distbp.model.arrays import integers, is_pandas, rectangular, writeable
 from distbp.model.groups import FactorGroup
+from distbp.model.nodes import Nodes
 from distbp.model.potentials import LogTable, Parity, Potential, Truncated
 
 MAX_VARIABLES = 2**31 - 1
@@ -24,7 +27,10 @@ MAX_ARITY = 60  # of a table: NumPy's arrays have up to 64 axes
 class FactorGraph:
     """A product of non-negative factors over discrete variables.
 
-    Variables have the ids 0, 1, ... in the order of their creation, and optionally names.
+    Variables have the ids 0, 1, ... in the order of their creation, and optionally names. Those of
+    a graph from networkx also go by their nodes. If these include numbers other than the ids,
+    every number that is given for a variable means a node. Only `node`, `name`, `title`, `labels`
+    and `state_titles` always take an id.
     """
 
     def __init__(self) -> None:
@@ -37,6 +43,7 @@ class FactorGraph:
         self._ids: dict[str, int] = {}
         self._names: dict[int, str] = {}
         self._labels: list[tuple[int, int, tuple[str, ...]]] = []  # first id, last id + 1, labels
+        self._nodes: Nodes | None = None
 
     @property
     def num_variables(self) -> int:
@@ -71,6 +78,22 @@ class FactorGraph:
         return bool(self._names)
 
     @property
+    def nodes(self) -> Nodes | None:
+        """The networkx nodes that the variables go by, unless names and ids say it all."""
+        return self._nodes
+
+    @property
+    def numbers_are_nodes(self) -> bool:
+        return self._nodes is not None and self._nodes.numbered
+
+    def use_nodes(self, nodes: Sequence[Hashable] | Nodes | None) -> None:
+        """Let the variables go by these nodes, one for each in the order of the ids."""
+        if isinstance(nodes, Sequence):
+            plain = all(isinstance(node, str) or node == at for at, node in enumerate(nodes))
+            nodes = None if plain else Nodes(nodes)
+        self._nodes = nodes
+
+    @property
     def has_labels(self) -> bool:
         return bool(self._labels)
 
@@ -84,10 +107,20 @@ class FactorGraph:
 
     def snapshot(self) -> Self:
         """A copy that later changes do not reach. It shares the arrays that never change."""
-        twin = copy.copy(self)
-        for name, value in vars(self).items():
-            setattr(twin, name, copy.copy(value))
+        twin = object.__new__(type(self))
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
         return twin
+
+    def __copy__(self) -> Self:
+        return self.snapshot()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._offsets, self._log_unary = writeable((self._offsets, self._log_unary))
+        self.groups = [
+            dataclasses.replace(g, scopes=writeable(g.scopes), parameters=writeable(g.parameters))
+            for g in self.groups
+        ]
 
     def add_variables(
         self,
@@ -101,11 +134,13 @@ class FactorGraph:
 
         `states` is one count or an array of counts; without it, the number of labels, or 2.
         `labels` names the states: one list for all, or a list for each variable.
+        Where numbers mean nodes, the result holds new nodes in place of the ids.
         """
         shape = tuple(integers(shape, "the shape").ravel().tolist())
         first, count = self._count, math.prod(shape)
         if min(shape, default=0) < 0 or first + count > MAX_VARIABLES:
             raise InputError(f"a graph holds 0 to {MAX_VARIABLES:,} variables; got shape {shape}")
+        states, labels = (_in_order_of(names, given) for given in (states, labels))
         runs = _label_runs(labels, first, count)
         if states is None:
             lengths = [len(run[2]) for run in runs] or [2]
@@ -132,7 +167,13 @@ class FactorGraph:
         self._ids.update(new_ids)
         self._names.update((variable, name) for name, variable in new_ids.items())
         self._labels += runs
-        return np.arange(first, first + count).reshape(shape)
+        if self._nodes is None or not self._nodes.numbered or self.original is not self:
+            return np.arange(first, first + count).reshape(shape)
+        nodes = np.arange(first, first + count) + self._nodes.shift
+        for variable, name in enumerate(map(str, nodes.tolist()) if names is None else (), first):
+            if self._ids.setdefault(name, variable) == variable:
+                self._names[variable] = name
+        return nodes.reshape(shape)
 
     def add_unary(self, variables: ArrayLike, potential: LogTable) -> None:
         """Multiply variables by a table of shape (states,) or (*variables.shape, states)."""
@@ -170,10 +211,11 @@ class FactorGraph:
         """`shape` is that in which the factors were given."""
         if potential.arity not in (None, narrow.shape[1]):
             raise InputError(f"{type(potential).__name__} joins {potential.arity} variables")
-        parameters = potential.rows(shape, narrow.shape[1])
+        parameters = writeable(potential.rows(shape, narrow.shape[1]))
         kind = LogTable if isinstance(potential, LogTable) else type(potential)
         if kind is LogTable:
             self.check_states(narrow, parameters.shape[1:])
+            parameters = self._in_state_order(narrow, parameters, getattr(potential, "axes", ()))
         elif kind is Parity:
             for variable in narrow[self._offsets[narrow + 1] - self._offsets[narrow] != 2][:1]:
                 raise InputError(f"Parity joins binary variables; {self.title(variable)} is not")
@@ -185,11 +227,23 @@ class FactorGraph:
         return FactorGroup(narrow, kind, parameters)
 
     def ids(self, variables: ArrayLike) -> np.ndarray:
-        """The ids of variables given by id or by name, in the same shape."""
+        """The ids of variables given by id, name or node, in the same shape."""
         ids = self._resolve(variables)
         if np.maximum.reduce(ids.view(np.uint64), None, initial=0) >= self._count and ids.size:
             raise self._unknown(ids.ravel())
         return ids
+
+    def named(self, name: str) -> int | None:
+        """The id of the variable with this name, if there is one."""
+        return self._ids.get(name)
+
+    def node(self, variable: int) -> Hashable:
+        """What the variable with this id goes by: its node, else its name, else the id."""
+        if self._nodes is not None and variable < len(self._nodes.nodes):
+            return self._nodes.nodes[variable]
+        number = int(variable) + (self._nodes.shift if self._nodes else 0)
+        name = self.name(variable)
+        return number if name is None or (self.numbers_are_nodes and name == str(number)) else name
 
     def name(self, variable: int) -> str | None:
         return self._names.get(variable)
@@ -208,12 +262,22 @@ class FactorGraph:
 
     def labels(self, variable: int | str) -> tuple[str, ...] | None:
         """The names of a variable's states, if it has them."""
-        index = int(self.ids(variable))
+        if not isinstance(variable, int | np.integer):
+            return self.labels_at(int(self.ids(variable)))
+        if not 0 <= variable < self._count:
+            raise self._unknown(np.array([variable], np.int64))
+        return self.labels_at(variable)
+
+    def labels_at(self, index: int | np.integer) -> tuple[str, ...] | None:
+        """Like `labels`, for an id that is known to exist."""
         run = bisect.bisect_right(self._labels, index, key=lambda run: run[0]) - 1
         return self._labels[run][2] if run >= 0 and index < self._labels[run][1] else None
 
-    def log_value(self, states: ArrayLike) -> float:
+    def log_value(self, states: Any) -> float:
         """The logarithm of the product of all factors at one assignment."""
+        if is_pandas(states) and states.ndim == 1:
+            order = row_order(self.ids(states.index).tolist(), range(self._count))
+            states = states.iloc[order]
         chosen = integers(states, "states")
         if chosen.shape != (self._count,) or (chosen.view(np.uint64) >= self.states).any():
             raise InputError(f"an assignment needs a valid state for all {self._count} variables")
@@ -248,14 +312,51 @@ class FactorGraph:
         if not isinstance(potential, LogTable):
             raise InputError("wrap the unary potential: Table(values) or LogTable(values)")
         ids = self.ids(variables)
-        tables = potential.rows(ids.shape, 1)
-        self.check_states(ids.reshape(-1, 1), tables.shape[1:])
-        return ids.astype(np.uint32).ravel(), tables
+        axes: Axes = getattr(potential, "axes", ())
+        if len(axes) == 2 and axes[0] and not has_index(variables, axes[0]):
+            order = row_order(self.ids(axes[0]).tolist(), ids.ravel().tolist())
+            potential = LogTable.from_row(potential.parameters[order])
+        tables, scopes = writeable(potential.rows(ids.shape, 1)), ids.reshape(-1, 1)
+        self.check_states(scopes, tables.shape[1:])
+        return ids.astype(np.uint32).ravel(), self._in_state_order(scopes, tables, axes)
+
+    def _in_state_order(self, scopes: np.ndarray, tables: np.ndarray, axes: Axes) -> np.ndarray:
+        """`tables`, (1 or factors, *states), with each axis that has keys ordered by state."""
+        if not (axes and len(scopes)):
+            return tables
+        starts = np.array([run[:2] for run in self._labels], int).ravel()
+        for axis, keys in enumerate(axes[-scopes.shape[1] :]):
+            if keys is None:
+                continue
+            if all(key in self._ids for key in keys) and not self.labels_at(scopes[0, axis]):
+                raise InputError(
+                    f"expected a table by state, but {keys[0]!r} is a variable; "
+                    "evidence is one case, so give one row at a time"
+                )
+            # The variables of one run have the same labels.
+            runs = np.searchsorted(starts, scopes[:, axis], "right")
+            _, firsts, kinds = np.unique(runs, return_index=True, return_inverse=True)
+            states = np.arange(len(keys))
+            orders = np.array(
+                [
+                    states[state_order(keys, self.labels_at(v), self.title(v))]
+                    for v in scopes[firsts, axis].tolist()
+                ]
+            )
+            order = orders[:1] if (orders == orders[0]).all() else orders[kinds]
+            others = [other + 1 for other in range(scopes.shape[1]) if other != axis]
+            tables = np.take_along_axis(tables, np.expand_dims(order, others), axis + 1)
+        return np.ascontiguousarray(tables)
 
     def _resolve(self, variables: Any) -> np.ndarray:
-        if (array := rectangular(variables, "variables")).dtype.kind not in "UO":
-            return integers(array, "variable ids")
-        given = np.asarray(variables, object)
+        if type(variables) is not np.ndarray and _is_view(variables):
+            variables = list(variables)
+        if self._nodes is not None:
+            return integers(self._nodes.ids(variables, self._ids, self._count), "variable ids")
+        if isinstance(variables, str) and variables in self._ids:
+            return np.array(self._ids[variables], np.int64)
+        if (given := rectangular(variables, "variables")).dtype.kind not in "UO":
+            return integers(given, "variable ids")
         try:
             ids = [self._ids[item] if isinstance(item, str) else item for item in given.flat]
         except KeyError as error:
@@ -264,7 +365,10 @@ class FactorGraph:
 
     def _unknown(self, ids: np.ndarray) -> InputError:
         bad = ids[ids.view(np.uint64) >= self._count][0]
-        return InputError(f"there is no variable {bad}: the graph has {self._count:,} variables")
+        hint = f"; for the one named '{bad}', give a string" if str(bad) in self._ids else ""
+        return InputError(
+            f"there is no variable {bad}: the graph has {self._count:,} variables{hint}"
+        )
 
     def check_states(self, scopes: np.ndarray, shape: tuple[int, ...]) -> None:
         if set(shape) == self._state_counts and self.uniform_states:
@@ -281,7 +385,7 @@ class FactorGraph:
     def _new_names(self, names: ArrayLike | None, count: int) -> dict[str, int]:
         if names is None:
             return {}
-        listed = np.asarray(names, object).ravel()
+        listed = rectangular(list(names) if _is_view(names) else names, "names").ravel()  # type: ignore[arg-type]
         if len(listed) != count or not all(isinstance(name, str) for name in listed):
             raise InputError(f"names must be {count} strings, one for each variable")
         ids: dict[str, int] = {}
@@ -290,6 +394,24 @@ class FactorGraph:
                 raise InputError(f"two variables are named {name!r}")
             ids[name] = self._count + len(ids)
         return ids
+
+
+def _is_view(values: Any) -> bool:
+    """Whether `values` are ordered keys that NumPy cannot read: `network.edges` or `d.keys()`."""
+    if isinstance(values, str | int | list | set | frozenset):
+        return False
+    return isinstance(values, Set)
+
+
+def _in_order_of(names: Any, values: Any) -> Any:
+    """A mapping or Series that has an entry for each name, as a list; anything else as it is."""
+    if names is None or not (isinstance(values, Mapping) or is_pandas(values)):
+        return values
+    keys = list(values) if isinstance(values, Mapping) else next(iter(axes_of(values)), None)
+    if not keys or has_index(names, keys) or not all(isinstance(key, str) for key in keys):
+        return values
+    items = list(values.values()) if isinstance(values, Mapping) else values.to_numpy().tolist()
+    return [items[row] for row in row_order(keys, np.ravel(np.array(names, object)).tolist())]
 
 
 def _require_potential(potential: Any) -> None:

@@ -1,12 +1,13 @@
 """The edges of grids."""
 
 import itertools
+import numbers
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
-from distbp.model.arrays import integers
+from distbp.model.arrays import integers, real, with_mask
 
 _SPANS = {0: slice(None), 1: slice(None, -1), -1: slice(1, None)}  # of the cells with such a step
 
@@ -17,17 +18,24 @@ def grid_edges(
     """(edges, 2): the neighbours along axis 0, then along axis 1 and so on, each in C order.
 
     `neighbours` is 4 or 8 in two dimensions, and 6, 18 or 26 in three; diagonal edges come last.
-    With a `mask`, only the cells where it is true are joined.
+    With a `mask`, only the cells where it is true are joined. A cell that is itself masked, in
+    `variables` or in `mask`, is left out too.
     """
-    ids = integers(variables, "a grid's variables")
+    given, absent = with_mask(variables, "a grid's variables")
+    ids = integers(given, "a grid's variables")
+    inside = None if absent is None else ~absent
+    if mask is not None:
+        chosen, unknown = with_mask(mask, "the mask")
+        if chosen.shape != ids.shape:
+            raise InputError(f"the mask has the shape {chosen.shape}, the grid {ids.shape}")
+        if chosen.dtype != bool or unknown is not None:
+            chosen = np.abs(real(mask, "the mask", missing=0)) > 0  # NaN is left out too
+        inside = chosen if inside is None else inside & chosen
     pairs = []
     for step in _steps(ids.ndim, neighbours):
         here, there = (tuple(_SPANS[sign * move] for move in step) for sign in (1, -1))
         first, second = ids[here], ids[there]
-        if mask is not None:
-            inside = np.asarray(mask, bool)
-            if inside.shape != ids.shape:
-                raise InputError(f"the mask has the shape {inside.shape}, the grid {ids.shape}")
+        if inside is not None:
             kept = inside[here] & inside[there]
             first, second = first[kept], second[kept]
         pairs.append((first, second))
@@ -42,6 +50,8 @@ def grid_edges(
 
 def _steps(dimensions: int, neighbours: int | None) -> list[list[int]]:
     """One of each pair of opposite steps, those along fewer axes first."""
+    if not isinstance(neighbours, numbers.Real | None):
+        raise InputError(f"neighbours must be a number, not {neighbours!r}")
     steps: list[list[int]] = []
     counts = []
     for moved in range(1, dimensions + 1):

@@ -1,26 +1,29 @@
 """Factor graphs to and from networkx."""
 
 import itertools
-from collections.abc import Hashable
+import numbers
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 
 from distbp.errors import InputError
+from distbp.model.arrays import real
 from distbp.model.graph import FactorGraph
+from distbp.model.nodes import node_names
 from distbp.model.potentials import LogTable, Potential
 
 
 def to_networkx(graph: FactorGraph) -> Any:
     """A bipartite graph that `from_networkx` turns back into the same model.
 
-    Variables (bipartite=0) go by name or id and carry `states`, `unary` and any `labels`.
+    Variables (bipartite=0) go by node, name or id and carry `states`, `unary` and any `labels`.
     Factors (bipartite=1) are ("factor", number) and carry `scope` and `potential`.
     """
     import networkx
 
     network = networkx.Graph(log_constant=graph.log_constant)
-    nodes = [v if graph.name(v) is None else graph.name(v) for v in range(graph.num_variables)]
+    nodes = list(map(graph.node, range(graph.num_variables)))
     for variable, unary in enumerate(np.split(graph.log_unary, graph.offsets[1:])[:-1]):
         network.add_node(nodes[variable], bipartite=0, states=len(unary), unary=LogTable(unary))
         if labels := graph.labels(variable):
@@ -41,25 +44,34 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
     Nodes may carry `states`, `labels` and `unary`, and edges `potential`; the arguments stand in
     where they do not. An edge's table has its axes in the order of the edge's `scope` if it has
     one, otherwise as `network.edges` lists its ends. Nodes 0 to n - 1 keep their numbers as ids.
-    Any others get ids in the order of `network.nodes`, and str(node) as their name.
+    Any others get ids in the order of `network.nodes`, and str(node) as their name. Evidence,
+    results and later changes go by the node, so a number then never means a position.
     """
+    if not (hasattr(network, "nodes") and hasattr(network, "edges")):
+        raise InputError(f"expected a networkx graph, not {type(network).__name__}")
     factors = {node: data for node, data in network.nodes(data=True) if "scope" in data}
     nodes = [node for node in network if node not in factors]
     if set(nodes) == set(range(len(nodes))):
-        nodes.sort()
+        nodes = list(range(len(nodes)))
     graph = FactorGraph()
-    graph.log_constant = float(network.graph.get("log_constant", 0.0))
+    graph.log_constant = float(real(network.graph.get("log_constant", 0.0), "log_constant"))
     ids = {node: number for number, node in enumerate(nodes)}
+    keyed = any(isinstance(node, numbers.Real) and node != ids[node] for node in nodes)
+    names = dict(zip(nodes, node_names(nodes), strict=True))
 
     def form(node: Hashable) -> tuple[bool, Any]:
         labels = network.nodes[node].get("labels")
-        return node == ids[node], labels if labels is None else list(labels)
+        numbered = not keyed and isinstance(node, numbers.Real)
+        return numbered, list(labels) if isinstance(labels, Iterable) else labels
 
     for (numbered, labels), alike in itertools.groupby(nodes, form):
-        run, default = list(alike), states if labels is None else len(labels)
+        run, default = list(alike), len(labels) if isinstance(labels, list) else states
         counts = [network.nodes[node].get("states", default) for node in run]
         graph.add_variables(
-            len(run), counts, names=None if numbered else list(map(str, run)), labels=labels
+            len(run),
+            counts,
+            names=None if numbered else [names[node] for node in run],
+            labels=labels,
         )
     for node, unary in network.nodes(data="unary"):
         if unary is not None and node in ids:
@@ -80,14 +92,15 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
         sharing.setdefault((own, len(scope)), []).append([ids[node] for node in scope])
     for (own, _), scopes in sharing.items():
         graph.add_factors(scopes, own)
+    graph.use_nodes(nodes)
     return graph
 
 
 def moral_graph(graph: FactorGraph) -> Any:
-    """The variables, by name or id, with an edge between any two that share a factor."""
+    """The variables, by node, name or id, with an edge between any two that share a factor."""
     import networkx
 
-    nodes = [v if graph.name(v) is None else graph.name(v) for v in range(graph.num_variables)]
+    nodes = list(map(graph.node, range(graph.num_variables)))
     network = networkx.empty_graph(nodes)
     for group in graph.groups:
         pairs = group.scopes[:, np.transpose(np.triu_indices(group.arity, 1))].reshape(-1, 2)

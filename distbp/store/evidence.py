@@ -1,14 +1,16 @@
 """Evidence about a store. Names become ids here, by a scan of one batch at a time."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from distbp.errors import InputError
-from distbp.model.arrays import integers
+from distbp.model import findings
+from distbp.model.alignment import has_index, row_order
+from distbp.model.arrays import integers, rectangular
 from distbp.model.observing import Catalogue
 from distbp.model.potentials import LogTable
 from distbp.store import tables, variables
@@ -39,42 +41,55 @@ def portable(store: Store, evidence: Any) -> tuple[np.ndarray, Any] | None:
     """(ids, their states or likelihoods), for each shard to pick its own from."""
     if evidence is None:
         return None
-    if isinstance(evidence, Mapping):
-        if not all(map(np.isscalar, evidence)):
-            raise InputError("for a store, each key of the evidence is one id or name")
-        ids = _ids(store, np.array(list(evidence), object))
-        if len(np.unique(ids)) < len(ids):
-            raise InputError("the evidence names a variable twice")
-        return ids, list(evidence.values())
-    if isinstance(evidence, tuple) and len(evidence) == 2:
-        keys, values = evidence
-        if isinstance(values, LogTable):
-            values = LogTable(values.rows(np.shape(keys), 1))  # (1 or variables, states)
+    found = findings.split(evidence, store.num_variables)
+    if found.by_key:
+        return _entries(store, found)
+    for keys, table in found.likelihoods:
+        ids = _ids(store, keys)
+        if not (axes := getattr(table, "axes", ())):
+            return ids.ravel(), LogTable(table.rows(ids.shape, 1))  # (1 or variables, states)
+        if len(axes) == 2 and axes[0] and not has_index(keys, axes[0]):
+            rows = row_order(_ids(store, axes[0]).tolist(), ids.ravel().tolist())
         else:
-            try:
-                values = np.broadcast_to(values, np.shape(keys)).ravel()
-            except ValueError:
-                raise InputError("the evidence needs a state for each of its variables") from None
-        return _ids(store, keys), values
-    states = integers(evidence, "observed states").ravel()
-    if len(states) != store.num_variables:
-        raise InputError(
-            f"an array of evidence needs {store.num_variables} states, "
-            "with -1 where none is observed"
-        )
-    return np.flatnonzero(states != -1), states[states != -1]
+            rows = np.arange(ids.size) % len(table.rows(ids.shape, 1))
+        return ids.ravel(), [findings.Entry(row, False) for row in findings.each_row(table, rows)]
+    ids, order = _ids(store, found.variables), None
+    if found.index is not None:
+        order = row_order(_ids(store, found.index).tolist(), ids.ravel().tolist())
+        order = order.reshape(ids.shape)
+    return findings.observed(found, ids, order)
 
 
-def _ids(store: Store, keys: Any) -> np.ndarray:
-    if np.asarray(keys).dtype.kind in "UO":
-        keys = np.array(keys, object).ravel().tolist()
-        wanted = {key for key in keys if isinstance(key, str)}
+def _entries(store: Store, found: findings.Findings) -> tuple[np.ndarray, Any]:
+    """Evidence by key. Only the shards know the labels, so they get each value as it was given."""
+    keys = found.keys
+    if not all(map(np.isscalar, keys)):
+        raise InputError("for a store, each key of the evidence is one id or name")
+    everything = _ids(store, keys, by_key=True)
+    if len(np.unique(everything)) < len(everything):
+        raise InputError("the evidence names a variable twice")
+    ids, states = findings.observed(found, everything[: len(found.variables)])
+    if found.unobserved and not found.likelihoods and "labels" not in store.facts["titles"]:
+        return ids[states != -1], states[states != -1]
+    values = states.tolist()
+    for key, table in found.likelihoods:
+        values += findings.each_row(table, slice(None)) if isinstance(key, list) else [table]
+    entries = [findings.Entry(value, found.unobserved) for value in values]
+    return np.append(ids, everything[len(found.variables) :]), entries
+
+
+def _ids(store: Store, given: Any, by_key: bool = False) -> np.ndarray:
+    array = keys = rectangular(given, "variables")
+    if array.dtype.kind in "UO" or (by_key and "name" in store.facts["titles"]):
+        listed = given if by_key else array.ravel().tolist()
+        wanted = {str(key) for key in listed if by_key or isinstance(key, str)}
         named = _scan(store, "name") if wanted else ()
         known = {name: number for number, name in named if name in wanted}
-        for name in sorted(wanted - set(known))[:1]:
-            raise InputError(f"the evidence names {name!r}, which the store does not have")
-        keys = [known.get(key, key) for key in keys]
-    ids = integers(keys, "variable ids").ravel()
-    for stray in ids[(ids < 0) | (ids >= store.num_variables)][:1]:
-        raise InputError(f"the evidence names variable {stray}, which the store does not have")
+        if unknown := [key for key in listed if isinstance(key, str) and key not in known]:
+            raise InputError(f"the evidence names {unknown[0]!r}, which the store does not have")
+        findings.refuse_ambiguous(listed if by_key else (), known.get)
+        keys = rectangular([known.get(key, key) for key in listed], "variables")
+    ids = integers(keys, "variable ids").reshape(array.shape)
+    if len(strays := ids[(ids < 0) | (ids >= store.num_variables)]):
+        raise InputError(f"the evidence names variable {strays[0]}, which the store does not have")
     return ids

@@ -1,0 +1,78 @@
+"""Tables whose axes have keys, such as a pandas index, put in the order of variables and states."""
+
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distbp.errors import InputError
+from distbp.model.arrays import is_pandas
+from distbp.model.names import Names
+
+Axes = tuple[list[Any] | None, ...]  # the keys along each axis; None where there are none
+_BY_POSITION = "to go by position instead, pass a plain array"
+
+
+def axes_of(values: Any) -> Axes:
+    """Return the keys of a Series or table, or () if it has none. A default index has none."""
+    if type(values) in (np.ndarray, list):
+        return ()
+    axes: Axes = ()
+    if is_pandas(values):
+        axes = tuple(None if is_default(index) else index.tolist() for index in values.axes)
+    elif hasattr(values, "schema") and hasattr(values, "columns"):  # Arrow or Polars
+        axes = (None, list(getattr(values, "column_names", values.columns)))
+    return axes if any(axes) else ()
+
+
+def is_default(index: Any) -> bool:
+    """Whether a pandas index is 0, 1, 2, ..., which it also is if nobody gave one."""
+    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+
+
+def label_index(key: Any, labels: Sequence[str]) -> int | None:
+    """Return the state whose label spells `key`, such as "3" for 3 or "yes" for True, or None."""
+    if isinstance(key, str):
+        return labels.index(key) if key in labels else None
+    names = _names(tuple(labels))
+    found = names.find(str(key))
+    if found is None and isinstance(key, bool | np.bool_):
+        return names.find("yes" if key else "no")
+    return found
+
+
+@functools.lru_cache(1024)
+def _names(labels: tuple[str, ...]) -> Names:
+    return Names("state", labels)
+
+
+def state_order(keys: list[Any] | None, labels: Sequence[str] | None, title: str) -> Any:
+    """Return the index that puts an axis with these keys in the order of a variable's states."""
+    if keys is None:
+        return slice(None)
+    numbered = all(isinstance(key, numbers.Real) for key in keys)
+    if not (labels or numbered):
+        return slice(None)  # headings such as p0 and p1 say nothing about unlabelled states
+    for states in ([label_index(key, labels or ()) for key in keys], keys):
+        if set(states) == set(range(len(keys))):
+            return np.argsort(np.array(states, int))
+    known = ", ".join(labels) if labels else "numbered from 0"
+    raise InputError(
+        f"a table of variable {title} has the keys {keys[:20]}, but its states are {known}; "
+        + _BY_POSITION
+    )
+
+
+def row_order(keys: Sequence[Any], wanted: Sequence[Any]) -> np.ndarray:
+    """Return the row of each wanted key. `keys` may hold others too, but none twice."""
+    rows = {key: row for row, key in enumerate(keys)}
+    if len(rows) < len(keys) or not all(key in rows for key in wanted):
+        raise InputError(f"the index must have each of the variables once; {_BY_POSITION}")
+    return np.array([rows[key] for key in wanted], int)
+
+
+def has_index(values: Any, keys: list[Any]) -> bool:
+    """Whether `values` is a column of a table with this index, so that their rows correspond."""
+    return is_pandas(values) and bool(values.index.tolist() == keys)
