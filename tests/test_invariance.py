@@ -223,8 +223,7 @@ def test_an_index_says_what_a_value_is_about(plain, keyed):
 
 @pytest.mark.slow
 def test_a_store_takes_the_same_evidence(tmp_path):
-    distbp.write(weather(), tmp_path / "model")
-    store = distbp.store.partition(tmp_path / "model", tmp_path / "store", 2)
+    store = distbp.store.partition(weather(), 2, tmp_path / "store")
     masked = np.ma.array([1, 1, 0], mask=[0, 1, 0])
     gaps = [(STATES, form) for form in (masked, ([0, 1, 2], masked), STATES | {"lawn": None})]
     for plain, keyed in BY_KEY + gaps:
@@ -342,6 +341,8 @@ def test_kalman_with_missing_observations():
     means = np.linalg.solve(np.linalg.inv(prior) + sensors.T @ sensors, sensors.T @ [1, 0.5, 2.5])
     for form in (through_ray(y), *with_gaps(y)):
         assert_allclose(through_ray(space).smooth(form).means[:, 0], means)
+    named = gaussian.StateSpace(1.0, 0.5, pd.DataFrame([1, 2], ["u", "v"]), np.eye(2), 0.0, 3.0)
+    assert_allclose(named.smooth(pd.DataFrame({"v": y[:, 1], "u": y[:, 0]})).means[:, 0], means)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3)))[::2])

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from distbp.errors import InputError
 from distbp.gaussian import kalman_kernels as kernels
 from distbp.gaussian.graph import symmetric
+from distbp.model.alignment import axes_of, row_order
 from distbp.model.arrays import finite, real
 
 # Ratios of deviations: from which rounding may show, and from which it may pass for knowledge.
@@ -57,6 +58,9 @@ class StateSpace:
             raise InputError(
                 f"need an observation matrix (outputs, {size}) and observations (steps, outputs)"
             )
+        columns, rows = axes_of(observations)[1:], axes_of(self.observation)[:1]
+        if columns and rows and columns[0] and rows[0] and set(columns[0]) == set(rows[0]):
+            y = np.ascontiguousarray(y[:, row_order(columns[0], rows[0])])
         if np.isinf(y).any():
             raise InputError("the observations must be finite, or NaN where one is missing")
         roots = [

@@ -38,7 +38,7 @@ class Sequences:
         parts = _batch(given, axes, what)
         self._listed, self.batch = parts is not None, parts is not None or lengths is not None
         if parts is not None:
-            own = [len(part) for part in parts]
+            own = list(map(len, parts))
             if lengths is not None and integers(lengths, "lengths").tolist() != own:
                 raise InputError("lengths split one long sequence; a list of them has its own")
             given, lengths = _joined(parts, what), own
@@ -116,6 +116,8 @@ def _batch(given: Any, axes: int, what: str) -> list[np.ndarray] | None:
     """The sequences of a batch, or None if `given` is one sequence with this many axes."""
     if not isinstance(given, list | tuple):
         return None
+    if set(map(type, given)) == {np.ndarray} and given[0].ndim >= axes and given[0].size > 1:
+        return list(given) if all(part.ndim for part in given) else None
     firsts = (with_mask(item, what) for item in given)
     first = next((item for item, mask in firsts if item.ndim or mask is None), None)
     if first is None or (first.ndim < axes and first.size):
@@ -131,6 +133,6 @@ def _batch(given: Any, axes: int, what: str) -> list[np.ndarray] | None:
 def _joined(parts: list[np.ndarray], what: str) -> np.ndarray:
     filled = [part for part in parts if len(part)] or [np.empty(0)]
     try:
-        return (np.ma if any(map(np.ma.isMaskedArray, filled)) else np).concatenate(filled)
+        return (np.ma if np.ma.MaskedArray in set(map(type, filled)) else np).concatenate(filled)
     except (TypeError, ValueError):
         raise InputError(f"the {what} of a batch must agree in all but length") from None

@@ -12,6 +12,7 @@ from distbp.model.arrays import is_pandas
 from distbp.model.names import Names
 
 Axes = tuple[list[Any] | None, ...]  # the keys along each axis; None where there are none
+_ANSWERS = {"True": "yes", "False": "no"}
 _BY_POSITION = "to go by position instead, pass a plain array"
 
 
@@ -36,16 +37,14 @@ def label_index(key: Any, labels: Sequence[str]) -> int | None:
     """Return the state whose label spells `key`, such as "3" for 3 or "yes" for True, or None."""
     if isinstance(key, str):
         return labels.index(key) if key in labels else None
-    names = _names(tuple(labels))
-    found = names.find(str(key))
-    if found is None and isinstance(key, bool | np.bool_):
-        return names.find("yes" if key else "no")
-    return found
+    return _spelled(str(key), tuple(labels))
 
 
-@functools.lru_cache(1024)
-def _names(labels: tuple[str, ...]) -> Names:
-    return Names("state", labels)
+@functools.lru_cache(4096)
+def _spelled(text: str, labels: tuple[str, ...]) -> int | None:
+    names = Names("state", labels)
+    found = names.find(text)
+    return names.find(_ANSWERS[text]) if found is None and text in _ANSWERS else found
 
 
 def state_order(keys: list[Any] | None, labels: Sequence[str] | None, title: str) -> Any:

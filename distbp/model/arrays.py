@@ -44,8 +44,10 @@ def with_mask(values: Any, what: str) -> Masked:
 def _convert(values: Any) -> Masked:
     if type(values) in _NUMBERS:
         return np.asarray(values), None
-    if isinstance(values, list | tuple):
-        return (np.asarray(values), None) if _only_numbers(values) else _from_items(values)
+    if isinstance(values, (list, tuple)):
+        return _from_lists(values)
+    if isinstance(values, str):
+        return np.array(values, object), None
     mask: np.ndarray | None
     from_pandas = hasattr(values, "isna")
     if hasattr(values, "detach") and hasattr(values, "cpu"):  # a tensor that may track gradients
@@ -92,15 +94,25 @@ def _streams(values: Any) -> bool:
     return hasattr(values, "__arrow_c_stream__")
 
 
-def _only_numbers(items: Any) -> bool:
-    """Whether NumPy would lose nothing of these nested lists."""
+def _from_lists(values: Any) -> Masked:
+    """Nested lists. NumPy converts them in one call unless it would lose something."""
+    items = values
     for _ in range(_MAX_AXES):
         kinds = set(map(type, items))
         if kinds <= _NUMBERS:
-            return True
-        if not kinds <= _LISTS:
-            return kinds == {np.ndarray} and all(item.dtype.kind in "biuf" for item in items)
-        items = items[0] if len(items) == 1 else list(itertools.chain.from_iterable(items))
+            return np.asarray(values), None
+        if kinds <= _LISTS:
+            items = items[0] if len(items) == 1 else list(itertools.chain.from_iterable(items))
+        elif (
+            kinds == {str}
+            and (array := np.array(values, object)).size == len(items)
+            and isinstance(array.flat[0], str)
+        ):
+            return array, None
+        elif kinds == {np.ndarray} and all(item.dtype.kind in "biuf" for item in items):
+            return np.asarray(values), None
+        else:
+            return _from_items(values)
     raise ValueError
 
 
@@ -114,8 +126,6 @@ def _from_items(items: Any) -> Masked:
     kinds = set(map(type, items))
     nulls = {kind for kind in kinds if kind.__name__ in _NULLS}
     texts = {kind for kind in kinds if issubclass(kind, str)}
-    if kinds == texts:
-        return np.array(items, object), None
     gaps = np.fromiter(map(nulls.__contains__, map(type, items)), bool, len(items))
     if kinds - nulls - texts <= _NUMBERS:
         cells = np.fromiter(items, object, len(items))

@@ -184,7 +184,7 @@ def observed(found: Findings, ids: np.ndarray, rows: Any = None) -> tuple[np.nda
 
 def state_index(state: Any, labels: Sequence[str] | None, title: str, by_key: bool) -> Any:
     """Return the number of a state that is given by label or by number."""
-    if not isinstance(state, str | int | float | np.generic):
+    if not isinstance(state, (str, int, float, np.generic)):
         state = str(state)  # such as an interval of pandas.cut
     if not (isinstance(state, str) or (by_key and labels)):
         return state

@@ -140,7 +140,7 @@ class FactorGraph:
         first, count = self._count, math.prod(shape)
         if min(shape, default=0) < 0 or first + count > MAX_VARIABLES:
             raise InputError(f"a graph holds 0 to {MAX_VARIABLES:,} variables; got shape {shape}")
-        states, labels = (_in_order_of(names, given) for given in (states, labels))
+        states, labels = _in_order_of(names, states), _in_order_of(names, labels)
         runs = _label_runs(labels, first, count)
         if states is None:
             lengths = [len(run[2]) for run in runs] or [2]
@@ -398,14 +398,16 @@ class FactorGraph:
 
 def _is_view(values: Any) -> bool:
     """Whether `values` are ordered keys that NumPy cannot read: `network.edges` or `d.keys()`."""
-    if isinstance(values, str | int | list | set | frozenset):
+    if isinstance(values, (str, int, list, set, frozenset)):
         return False
     return isinstance(values, Set)
 
 
 def _in_order_of(names: Any, values: Any) -> Any:
     """A mapping or Series that has an entry for each name, as a list; anything else as it is."""
-    if names is None or not (isinstance(values, Mapping) or is_pandas(values)):
+    if names is None or values is None or type(values) is list:
+        return values
+    if not (isinstance(values, Mapping) or is_pandas(values)):
         return values
     keys = list(values) if isinstance(values, Mapping) else next(iter(axes_of(values)), None)
     if not keys or has_index(names, keys) or not all(isinstance(key, str) for key in keys):
