@@ -23,7 +23,7 @@ from partitioner.jit import kernel
 log = logging.getLogger(__name__)
 
 DIALECTS = ("standard", "pgmpy", "pyagrum")
-PYAGRUM_MARKOV = r"#\s*nbr\s+nodes"
+PYAGRUM_MARKOV = r"#\W*nbr\W+nodes"
 NEEDS_TEXT = rf"(?i)bayes|{PYAGRUM_MARKOV}"  # the start of a file whose comments and spaces count
 _PGMPY_TOLERANCE = 0.01 + 1e-9  # pgmpy takes rows whose sum is this near to one
 _SIX_DIGITS = 1e-5  # rows printed with six digits miss a sum of one by less
@@ -111,17 +111,19 @@ def _by_comments(file: Listing) -> tuple[str, bool] | None:
     """pyAgrum's rows sum to one in UAI's order too, so only the text can show it.
 
     It puts the child's name in a comment after each scope, then two empty lines, then each row
-    on an indented line that ends in a space. A file with only some of this is in doubt.
+    on an indented line. A file with only some of this is in doubt.
     """
     text, count = file.tokens.text, len(file.states)
-    indented = re.search(rb"\n\n\n\d+\n  \S.*", text)
-    comments = re.findall(rb"\d([ \t]*#.*)", text) if b"#" in text else []
-    if indented and sum(comment.startswith(b"   # ") for comment in comments) >= count:
+    table = file.tokens.line(int(file.table_starts[0]))  # the line of the first count
+    around = text.split(b"\n", table + 1)[max(table - 3, 0) : table + 1]
+    indented = re.match(rb" *\n *\n\d+ *\n  \d", b"\n".join(around))
+    comments = re.findall(rb"\d([ \t,;]*+#.*)", text) if b"#" in text else []
+    spaced = len({comment for comment in comments if comment.startswith(b"   # ")}) >= count
+    if indented and spaced:
         return "pyagrum", True
-    spaced = indented and indented[0].endswith(b" ")
     # People comment the header too, or write P(c | a, b), or the same words on every line.
-    named = len(set(comments)) == len(comments) == count and b"|" not in b"".join(comments)
-    if not (spaced or named):
+    named = spaced or len(set(comments)) == len(comments) == count
+    if not (indented or (named and not re.search(rb"[|(]", b"".join(comments)))):
         return None
     children = file.states[file.variables[file.scope_starts[1:] - 1]]
     on_first_line = np.diff(file.tokens.line_starts)[file.tokens.lines(file.table_starts + 1) - 1]

@@ -38,7 +38,7 @@ def test_files_give_the_posteriors_of_the_program_that_wrote_them(tmp_path, name
 
 @pytest.mark.parametrize("name", UAI)
 @pytest.mark.parametrize(
-    ("old", "new"), [("\n", "\n\n"), ("\n+", "\n"), (" +", "\t"), ("(?m)^ +", ""), ("^", "# a\n")]
+    ("old", "new"), [("\n", "\n\n"), ("\n", " \n"), ("\n", " # a\n"), (" +", ";"), ("\n+", "\n"), (" +", "\t"), ("(?m)^ +", ""), ("^", "# a\n")]
 )
 def test_a_file_that_was_respaced_is_read_right_or_asks_for_the_dialect(tmp_path, name, old, new):
     text = re.sub(old, new, (PEERS / name).read_text())
@@ -96,3 +96,14 @@ def test_standard_files_are_used_as_written(tmp_path, flavour, comment):
 def test_pgmpy_tables_that_were_rounded(tmp_path):
     text = "BAYES\n2\n2 3\n2\n1 0\n2 0 1\n\n2\n1.0 0.0\n6\n0.3 0.8 0.3 0.1 0.3 0.1"
     np.testing.assert_allclose(distbp.marginals(read(tmp_path, text)).beliefs[1], [1 / 3] * 3)
+
+
+def test_the_commands_take_a_dialect(command, tmp_path):
+    (path := tmp_path / "m.uai").write_text(SHIFT)
+    assert command("solve", path)[0] == command("info", path)[0] == 2
+    assert command("info", path, "--dialect", "standard")[0] == 0
+    assert command("convert", path, tmp_path / "out.uai", "--dialect", "pgmpy")[0] == 0
+    for words in ((path, "--dialect", "pgmpy"), (tmp_path / "out.uai",)):
+        assert command("solve", *words, "--out", tmp_path / "a.MAR")[0] == 0
+        written = (tmp_path / "a.MAR").read_text().split()[-3:]
+        np.testing.assert_allclose(np.array(written, float), [0.3, 0.2, 0.5])
