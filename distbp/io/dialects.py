@@ -87,7 +87,7 @@ def detect(file: Listing) -> str:
 
 def _commented(file: Listing, scopes: np.ndarray) -> np.ndarray:
     """pyAgrum lists a scope in any order, and the table's axes in a comment: `12 # {2, 1, 3}`."""
-    found = re.findall(rb"\d[ \t]*#[ \t]*\{([\d,\s]*)\}", file.tokens.text)
+    found = re.findall(rb"\d[ \t,;]*#[ \t,;]*\{([\d,;\s]*)\}", file.tokens.text)
     listed = np.array(re.findall(rb"\d{1,18}", b" ".join(found)), "S18").astype(np.int64)
     if len(listed) != len(scopes) or not np.array_equal(
         listed[np.lexsort((listed, scopes))], file.variables[np.lexsort((file.variables, scopes))]
@@ -114,9 +114,8 @@ def _by_comments(file: Listing) -> tuple[str, bool] | None:
     on an indented line. A file with only some of this is in doubt.
     """
     text, count = file.tokens.text, len(file.states)
-    table = file.tokens.line(int(file.table_starts[0]))  # the line of the first count
-    around = text.split(b"\n", table + 1)[max(table - 3, 0) : table + 1]
-    indented = re.match(rb" *\n *\n\d+ *\n  \d", b"\n".join(around))
+    scopes_end, table = file.tokens.lines(file.table_starts[0] - np.array([1, 0])).tolist()
+    indented = table - scopes_end == 3 and re.match(rb"  \d", text.split(b"\n", table)[-1])
     comments = re.findall(rb"\d([ \t,;]*+#.*)", text) if b"#" in text else []
     spaced = len({comment for comment in comments if comment.startswith(b"   # ")}) >= count
     if indented and spaced:

@@ -27,10 +27,10 @@ _MAX_RATIO, _ANY_RATIO = 2**13, 2**26
 def expansion_limit(characters: int) -> int:
     """How many numbers a file of this length may stand for without listing them.
 
-    Any file may take 32 MB. An equality of two variables of 1,000 states is a sparse table with
+    Any file may take 8 MB. An equality of two variables of 1,000 states is a sparse table with
     110 entries for each character; the 5G and DVB-S2 codes have under 2^19 ones.
     """
-    return 2**22 + 128 * characters
+    return 2**20 + 128 * characters
 
 
 def _compression(path: PathLike) -> str:

@@ -25,12 +25,9 @@ def test_without_an_estimate_of_log_z(command, tmp_path, monkeypatch):
     assert not (tmp_path / "a.PR").exists()
 
 
-@pytest.mark.parametrize("nodes", [[2, 0, 1], [10, -1, 0], [(0, 1), (0, 0), "a"]])
+@pytest.mark.parametrize("nodes", [[1, 2, 3], [10, -1, 0], [(0, 1), (0, 0), "a"]])
 def test_results_are_written_under_the_nodes(tmp_path, nodes):
-    network = networkx.Graph()
-    for place, node in enumerate(nodes):
-        network.add_node(node, log_unary=[0.0, float(place)])
-    graph = distbp.from_networkx(network)
+    graph = distbp.from_networkx(networkx.path_graph(nodes), potential=distbp.Potts(1.0))
     for result in (distbp.marginals(graph), distbp.map_assignment(graph)):
         distbp.write_result(result, tmp_path / "a.parquet")
         distbp.write_result(result, tmp_path / "a.csv")

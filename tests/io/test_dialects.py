@@ -38,7 +38,17 @@ def test_files_give_the_posteriors_of_the_program_that_wrote_them(tmp_path, name
 
 @pytest.mark.parametrize("name", UAI)
 @pytest.mark.parametrize(
-    ("old", "new"), [("\n", "\n\n"), ("\n", " \n"), ("\n", " # a\n"), (" +", ";"), ("\n+", "\n"), (" +", "\t"), ("(?m)^ +", ""), ("^", "# a\n")]
+    ("old", "new"),
+    [
+        ("\n", "\n\n"),
+        ("\n", " \n"),
+        ("\n", " # a\n"),
+        (" +", ";"),
+        ("\n+", "\n"),
+        (" +", "\t"),
+        ("(?m)^ +", ""),
+        ("^", "# a\n"),
+    ],
 )
 def test_a_file_that_was_respaced_is_read_right_or_asks_for_the_dialect(tmp_path, name, old, new):
     text = re.sub(old, new, (PEERS / name).read_text())

@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 
 import distbp
 from distbp.vision import read_image, write_image
+from distbp.vision.scenes import scene
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "f2", "f4", "f8"]
 
@@ -118,3 +119,23 @@ def test_denoising_keeps_the_units_of_a_tiff(command, tmp_path, dtype, low, high
         picture = read_image(tmp_path / out)
         assert picture[:9].max() < picture[11:].min()
     assert (tifffile.imread(tmp_path / "b.tif").reshape(clean.shape) - clean).std() < noise / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "scale", "offset"),
+    [("i1", 1, -128), ("u2", 257, 0), ("f8", 1 / 255, 0), ("u4", 2**24, 0)],
+)
+def test_stereo_and_segmentation_of_deep_tiffs(command, tmp_path, dtype, scale, offset):
+    left, right, truth = scene(40, 80, 8)
+    halves = np.random.default_rng(0).normal(np.repeat([80, 160], 40), 5, (40, 80))
+    for name, picture in (("l.tif", left), ("r.tif", right), ("h.tif", halves)):
+        write_image((picture * float(scale) + offset).astype(dtype), tmp_path / name)
+    strokes = np.zeros((40, 80, 3), np.uint8)
+    strokes[10:30, 8:13, 2] = strokes[10:30, 65:70, 0] = 255
+    write_image(strokes, tmp_path / "s.png")
+    out = ("--out", tmp_path / "out.tif")
+    assert command("stereo", tmp_path / "l.tif", tmp_path / "r.tif", *out)[0] == 0
+    assert (np.abs(np.load(tmp_path / "out.npy") - truth) <= 1).mean() > 0.9
+    assert command("segment", tmp_path / "h.tif", tmp_path / "s.png", *out)[0] == 0
+    assert np.bincount(np.load(tmp_path / "out.npy").ravel()).tolist() == [1600, 1600]

@@ -9,11 +9,13 @@ import pytest
 from PIL import Image
 
 import distbp
-from tests.io import test_networks, test_uai
+from tests.io import test_dialects, test_networks, test_uai
 from tests.slam import test_slam
 
 SAMPLES = {
     "m.uai": test_uai.CLEAN,
+    "b.uai": test_dialects.SHIFT,
+    "a.uai": "MARKOV\n2 # nbr Nodes\n2 2\n1\n2 1 0\n\n4 # {1, 0}\n  1 2\n  3 4\n",
     "m.bif": test_networks.BIF,
     "j.bif": test_networks.JAVA_BIF,
     "m.net": test_networks.NET,
