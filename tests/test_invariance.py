@@ -211,6 +211,7 @@ BY_KEY = [
     (([0, 2], [1, 0]), pl.DataFrame({"gear": ["1"], "lawn": [None], "road": [1]})),
     (([0, 2], [1, 0]), pa.table({"gear": [0], "road": [1]})),
     (([2], [1]), {"gear": 2}),
+    (([2], [1]), {2: 1}),
     (([1], [1]), pd.DataFrame({"lawn": ["dry"]}, [2])),
 ]
 
@@ -226,6 +227,8 @@ def test_a_store_takes_the_same_evidence(tmp_path):
     store = distbp.store.partition(weather(), 2, tmp_path / "store")
     masked = np.ma.array([1, 1, 0], mask=[0, 1, 0])
     gaps = [(STATES, form) for form in (masked, ([0, 1, 2], masked), STATES | {"lawn": None})]
+    with pytest.raises(InputError, match="1 could be the label"):
+        distbp.marginals(store, {"gear": 1})
     for plain, keyed in BY_KEY + gaps:
         expected = distbp.marginals(weather(), plain).beliefs[:]
         assert_allclose(distbp.marginals(store, keyed).beliefs[:], expected, atol=1e-5)

@@ -31,7 +31,8 @@ class Observations:
             return
         found = findings.split(evidence, graph.num_variables)
         if found.by_key and graph.has_names and not graph.numbers_are_nodes:
-            findings.refuse_ambiguous(found.keys, graph.named)
+            names = map(graph.name, range(graph.num_variables))
+            findings.refuse_ambiguous(found.keys, graph.named, names)
         self.likelihoods = [graph.unary_rows(*given) for given in found.likelihoods]
         ids, order = found.variables if found.by_id else graph.ids(found.variables), None
         if found.index is not None:
@@ -75,8 +76,15 @@ class Observations:
         """The observed variables, and their states as numbers."""
         graph, numbered = self._graph, given
         if given.dtype.kind in "UO" or (found.by_key and graph.has_labels):
+            # Who gives a named variable by its id also gives its state by position.
+            by_id = found.given_as_numbers() if found.by_key and not graph.numbers_are_nodes else ()
             numbered = [  # type: ignore[assignment]
-                findings.state_index(state, graph.labels_at(v), graph.title(v), found.by_key)
+                findings.state_index(
+                    state,
+                    graph.labels_at(v),
+                    graph.title(v),
+                    found.by_key and not (v in by_id and graph.name(v)),
+                )
                 for v, state in zip(ids.tolist(), given.tolist(), strict=True)
             ]
         states = states_or_missing(numbered, "observed states")

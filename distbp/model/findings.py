@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Entry:
 
     value: Any
     unobserved: bool  # as in `Findings`
+    was_name: bool = False  # of the key
 
     @property
     def parameters(self) -> Any:
@@ -39,6 +40,12 @@ class Findings:
     by_key: bool = False  # they were keys of a mapping, so a number may spell a name or a label
     index: list[Any] | None = None  # the variables that `states` are in the order of, if others
     unobserved: bool = False  # whether -1 means missing
+    were_names: Collection[int] = ()  # ids among `variables` that the user gave as names
+
+    def given_as_numbers(self) -> set[int]:
+        """The variables of states that the user gave as numbers, if they came `by_key`."""
+        numbers = {key for key in self.variables if isinstance(key, (int, np.integer))}
+        return numbers.difference(self.were_names)  # type: ignore[return-value]
 
     @property
     def keys(self) -> list[Any]:
@@ -71,7 +78,8 @@ def split(evidence: Any, count: int) -> Findings:
 def _from_items(keys: list[Any], values: list[Any]) -> Findings:
     if values and isinstance(values[0], Entry):
         found = _from_items(list(np.array(keys)), [entry.value for entry in values])
-        return dataclasses.replace(found, unobserved=values[0].unobserved)
+        named = [key for key, entry in zip(keys, values, strict=True) if entry.was_name]
+        return dataclasses.replace(found, unobserved=values[0].unobserved, were_names=named)
     if set(map(type, values)) <= _PLAIN:
         return Findings(keys, values, by_key=True)
     found = Findings([], [], by_key=True)
@@ -206,14 +214,15 @@ def state_index(state: Any, labels: Sequence[str] | None, title: str, by_key: bo
     return state if found is None else found
 
 
-def refuse_ambiguous(keys: Any, named: Callable[[str], int | None]) -> None:
-    """Refuse a key that is one variable's id and spells another's name.
+def refuse_ambiguous(keys: Any, named: Callable[[str], int | None], names: Iterable[Any]) -> None:
+    """Refuse a key that is one variable's id and spells another's name, if all `names` are numbers.
 
-    NumPy's integers pass, since those are what `add_variables` returns.
+    Such names were nodes before the model was saved. NumPy's integers pass as ids, since those are
+    what `add_variables` returns.
     """
-    for key in keys:
-        if type(key) is int and named(str(key)) not in (None, key):
-            raise InputError(
-                f"the evidence has the key {key}, which could be an id or the name '{key}'; "
-                "write the name as a string, or give ids as (ids, states)"
-            )
+    key = next((k for k in keys if type(k) is int and named(str(k)) not in (None, k)), None)
+    if key is not None and all(name is None or name.lstrip("-").isdecimal() for name in names):
+        raise InputError(
+            f"the evidence has the key {key}, which could be an id or the name '{key}'; "
+            "write the name as a string, or give ids as (ids, states)"
+        )

@@ -74,8 +74,10 @@ def _entries(store: Store, found: findings.Findings) -> tuple[np.ndarray, Any]:
     values = states.tolist()
     for key, table in found.likelihoods:
         values += findings.each_row(table, slice(None)) if isinstance(key, list) else [table]
-    entries = [findings.Entry(value, found.unobserved) for value in values]
-    return np.append(ids, everything[len(found.variables) :]), entries
+    ids = np.append(ids, everything[len(found.variables) :])
+    named = {v for v, key in zip(everything.tolist(), keys, strict=True) if isinstance(key, str)}
+    pairs = zip(ids.tolist(), values, strict=True)
+    return ids, [findings.Entry(value, found.unobserved, v in named) for v, value in pairs]
 
 
 def _ids(store: Store, given: Any, by_key: bool = False) -> np.ndarray:
@@ -87,7 +89,8 @@ def _ids(store: Store, given: Any, by_key: bool = False) -> np.ndarray:
         known = {name: number for number, name in named if name in wanted}
         if unknown := [key for key in listed if isinstance(key, str) and key not in known]:
             raise InputError(f"the evidence names {unknown[0]!r}, which the store does not have")
-        findings.refuse_ambiguous(listed if by_key else (), known.get)
+        names = (name for _, name in _scan(store, "name"))
+        findings.refuse_ambiguous(listed if by_key else (), known.get, names)
         keys = rectangular([known.get(key, key) for key in listed], "variables")
     ids = integers(keys, "variable ids").reshape(array.shape)
     if len(strays := ids[(ids < 0) | (ids >= store.num_variables)]):
