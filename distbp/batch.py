@@ -14,13 +14,16 @@ import pyarrow as pa
 
 from distbp import inference
 from distbp.errors import DistbpError, InputError, legible
-from distbp.io import answers, places
+from distbp.io import answers, dialects, models, places
 from distbp.io.files import PathLike, ending, writing
 from distbp.io.places import Place
 from distbp.options import Options, choose
 from distbp.store import manifest
 
 _POSE_GRAPHS = (".g2o", ".graph", ".toro", ".txt")
+_REFUSED = {"shards", "placement_timeout", "checkpoint", "checkpoint_interval"}
+_OPTIONS = vars(Options()).keys() - _REFUSED
+_DEFAULTS = {"task": "marginals", "robust": False, "dialect": None, **vars(Options())}
 _FIGURES = ("log_z", "log_value", "bound", "cost", "energy", "residual", "seconds")
 _SCHEMA = pa.schema(
     [(name, pa.string()) for name in ("input", "status", "output", "error", "method")]
@@ -34,6 +37,7 @@ def run(
     *,
     task: str = "marginals",
     robust: bool = False,
+    dialect: str | None = None,
     workers: int | None = None,
     address: str | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -41,25 +45,63 @@ def run(
 ) -> pa.Table:
     """Solve each input, a path or a pair of pictures, on one thread, into the folder `out`.
 
-    Returns the summary, which is also `out`/summary.csv. A status is converged, not converged or
-    failed. An input whose content and options are unchanged, and whose outputs are too, is skipped.
+    An input whose content and options are unchanged, and whose outputs are too, is skipped. Each
+    option applies to the inputs that can honour it.
+
+    Parameters
+    ----------
+    inputs
+        Model files and folders, pose graph files, and (left, right) pictures.
+    out
+        A folder on a file system that all nodes share.
+    task
+        For models: "marginals", "logz" or "map".
+    robust
+        For pose graphs: whether to reject false loop closures.
+    dialect
+        A dialect of UAI files or of pose graph files. By default, each file's content decides.
+    workers, address
+        The most tasks that run at once, and the Ray cluster.
+    progress
+        Called with the numbers of finished inputs and of all inputs.
+    **options
+        Those of `distbp.Options`, except for shards, placement and checkpoints.
+
+    Returns
+    -------
+    pyarrow.Table
+        The summary, which is also `out`/summary.csv. A status is converged,
+        not converged or failed.
+
+    Raises
+    ------
+    InputError
+        If an option is invalid, or no input can honour it.
     """
     from distbp.runtime.tasks import Tasks
 
     choose("task", task, answers.ENDINGS)
-    if "shards" in options or "checkpoint" in options:
-        raise InputError("a batch takes no shards and no checkpoint: a rerun skips what is done")
-    Options(workers=workers, **options)
+    Options.of(options | {"workers": workers}, "a batch", _OPTIONS)
+    if "://" in os.fspath(out):
+        raise InputError("a batch writes to a folder on a shared file system, not to an address")
     if isinstance(inputs, str | os.PathLike):
         inputs = [inputs]
     listed = ([given] if isinstance(given, str | os.PathLike) else given for given in inputs)
     jobs = list(dict.fromkeys(tuple(map(os.path.abspath, paths)) for paths in listed))
+    given = {"task": task, "robust": robust, "dialect": dialect, **options}
+    changed = {name: value for name, value in given.items() if value != _DEFAULTS[name]}
+    # A limit at its default value is still passed on, since pose graphs have other defaults.
+    settings = [
+        {name: value for name, value in (options | changed).items() if _honours(paths, name, value)}
+        for paths in jobs
+    ]
+    if jobs and (refused := sorted(set(changed).difference(*settings))):
+        raise InputError(f"no input of this batch can honour {refused[0]}={given[refused[0]]!r}")
     folder, tasks = Place.of(os.fspath(out)), Tasks(address, workers)
     with places.visible(folder, required=True) as probe:
         places.require_seen(folder, tasks.on_every_node(probe.exists))
-    settings = {"task": task, "robust": robust, **options}
     stems = _stems(jobs, Path(folder.path))
-    work = ((paths, stem, settings) for paths, stem in zip(jobs, stems, strict=True))
+    work = zip(jobs, stems, settings, strict=True)
     rows: list[dict[str, Any]] = [{"input": _title(paths), "skipped": False} for paths in jobs]
     for done, (number, outcome) in enumerate(tasks.outcomes(_solve, work), 1):
         rows[number] |= (
@@ -73,6 +115,31 @@ def run(
     with writing(Path(folder.path, "summary.csv")) as file:
         answers.write_csv(file, {name: table[name].combine_chunks() for name in _SCHEMA.names})
     return table
+
+
+def _is_pose_graph(paths: tuple[str, ...]) -> bool:
+    return len(paths) == 1 and ending(paths[0]) in _POSE_GRAPHS and not os.path.isdir(paths[0])
+
+
+def _honours(paths: tuple[str, ...], name: str, value: Any) -> bool:
+    """Return whether this input can honour an option with this value."""
+    pose_graph, pair = _is_pose_graph(paths), len(paths) != 1
+    match name:
+        case "task":
+            return not pose_graph and (value == "map" or not pair)
+        case "robust":
+            return pose_graph
+        case "dialect" if pose_graph:
+            from distbp.slam.dialects import DIALECTS
+
+            return value in DIALECTS
+        case "dialect":
+            return not pair and ending(paths[0]) in (".uai", ".lg") and value in dialects.DIALECTS
+        case "method":
+            return not pose_graph or value in ("auto", "exact")
+        case "schedule" | "damping":
+            return not pose_graph
+    return name in _OPTIONS
 
 
 def _title(paths: tuple[str, ...]) -> str:
@@ -137,6 +204,9 @@ def _solve(paths: tuple[str, ...], stem: Path, settings: dict[str, Any]) -> dict
     facts = _compute(paths, outputs[0], **settings).summary()
     row = {name: facts.get(name) for name in ("method", *_FIGURES)}
     row["status"] = "converged" if facts["converged"] else "not converged"
+    if settings.get("task") == "logz" and row["log_z"] is None:
+        error = f"no estimate of log Z: {facts.get('log_z_reason')}"
+        row |= {"status": "not converged", "error": error}
     row |= {"output": str(outputs[0]), "seconds": time.perf_counter() - start}
     _record(stem).write_json(
         "distbp-batch",
@@ -145,7 +215,14 @@ def _solve(paths: tuple[str, ...], stem: Path, settings: dict[str, Any]) -> dict
     return row
 
 
-def _compute(paths: tuple[str, ...], output: Path, task: str, robust: bool, **options: Any) -> Any:
+def _compute(
+    paths: tuple[str, ...],
+    output: Path,
+    task: str = "marginals",
+    robust: bool = False,
+    dialect: str | None = None,
+    **options: Any,
+) -> Any:
     result: Any
     if len(paths) == 2:
         from distbp import vision
@@ -154,13 +231,14 @@ def _compute(paths: tuple[str, ...], output: Path, task: str, robust: bool, **op
         result = vision.stereo(vision.read_image(paths[0]), vision.read_image(paths[1]), **options)
         write_labels(result.labels, output.with_suffix(".npy"))
         vision.write_image(result.picture, output)
-    elif ending(paths[0]) in _POSE_GRAPHS:
+    elif _is_pose_graph(paths):
         from distbp import slam
 
-        result = slam.optimize(slam.read(paths[0]), robust=robust, **options)
+        result = slam.optimize(slam.read(paths[0], dialect), robust=robust, **options)
         slam.write(result, output)
     else:
         solve = inference.map_assignment if task == "map" else inference.marginals
-        result = solve(inference.read(paths[0]), **options)
+        graph = models.read(paths[0], dialect) if dialect else inference.read(paths[0])
+        result = solve(graph, **options)
         answers.write_result(result, output)
     return result

@@ -5,10 +5,12 @@ import signal
 import sys
 
 import click
+import pyarrow as pa
 
 from distbp.cli import terminal
 from distbp.errors import DistbpError, InputError
 from distbp.io.places import StorageError
+from distbp.runtime.cpus import cores
 from distbp.runtime.signals import exit_on_signals
 
 _COMMANDS = (
@@ -46,6 +48,7 @@ def distbp() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    pa.set_cpu_count(min(pa.cpu_count(), cores()))  # Arrow knows of no container's quota
     handled = exit_on_signals()
     try:
         with terminal.notices():

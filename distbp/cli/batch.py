@@ -15,6 +15,12 @@ from distbp.io.answers import ENDINGS
 @click.option("--out", metavar="FOLDER", required=True, help="For the results and summary.csv.")
 @click.option("--task", type=click.Choice(list(ENDINGS)), default="marginals", help="For models.")
 @click.option("--robust", is_flag=True, help="For pose graphs: reject false loop closures.")
+@click.option(
+    "--dialect",
+    type=str.lower,
+    metavar="NAME",
+    help="As for solve or slam.  [default: what each file shows]",
+)
 @common.options(
     "method", "tolerance", "max_iterations", "time_limit", "memory_limit", "workers", "address"
 )
@@ -40,7 +46,7 @@ def command(
     for row in rows:
         if row["error"]:
             terminal.say(
-                f"failed: {row['error']}"
+                f"{row['status']}: {row['error']}"
                 + f" ({row['input']})" * (row["input"] not in row["error"])
             )
     counts = collections.Counter(row["status"].replace(" ", "_") for row in rows)

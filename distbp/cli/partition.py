@@ -12,6 +12,7 @@ from distbp.cli import common, terminal
 @click.option(
     "--out", metavar="STORE", required=True, help="A new folder, local or such as s3://..."
 )
+@common.dialect
 @common.options("workers", "address", "seed")
 @common.as_json
 def command(model: str, shards: int, out: str, as_json: bool, **options: Any) -> None:

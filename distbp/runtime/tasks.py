@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from distbp.errors import ClusterError, DistbpError
 from distbp.runtime import cluster
 
-_CANCELLING = 5.0  # seconds: half of what Docker allows between SIGTERM and SIGKILL
+_GRACE = 2.5  # seconds; twice this is half of what Docker allows between SIGTERM and SIGKILL
 
 
 @ray.remote(max_retries=2)
@@ -43,10 +43,7 @@ class Tasks:
                 yield running.pop(done), _outcome(done)
         finally:
             if running and ray.is_initialized():
-                for call in running:
-                    ray.cancel(call, force=True)
-                # The caller removes what they wrote, so they must have stopped writing.
-                ray.wait(list(running), num_returns=len(running), timeout=_CANCELLING)
+                _stop(list(running))
 
     def map(self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> list[Any]:
         """After a failure the running jobs finish, so the caller can remove what they wrote."""
@@ -83,6 +80,17 @@ def _pair(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     except DistbpError as error:
         return error, None
+
+
+def _stop(calls: list[Any]) -> None:
+    """Return once these tasks have stopped writing, so that the caller can remove their files.
+
+    Short tasks may finish: Ray aborts the driver if a task is cancelled just as its reply arrives.
+    """
+    if late := ray.wait(calls, num_returns=len(calls), timeout=_GRACE)[1]:
+        for call in late:
+            ray.cancel(call, force=True)
+        ray.wait(late, num_returns=len(late), timeout=_GRACE)
 
 
 def _outcome(call: Any) -> Any:

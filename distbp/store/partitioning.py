@@ -23,6 +23,7 @@ from distbp.store.model import Model, ModelWriter
 from distbp.store.output import OutputFolder
 from partitioner.streaming import partition_stream
 
+_OPTIONS = ("shards", "workers", "address", "seed")
 _FILES = rf"rows/\d{{7,}}\.arrow|(model|checks)/(model\.json|{folders.FILES})"
 Assigned = tuple[
     np.ndarray, np.ndarray
@@ -30,28 +31,58 @@ Assigned = tuple[
 
 
 def partition(
-    model: Any, shards: int, out: Any, *, filesystem: Any = None, **options: Any
+    model: Any,
+    shards: int,
+    out: Any,
+    *,
+    filesystem: Any = None,
+    dialect: str | None = None,
+    **options: Any,
 ) -> Store:
     """Split a model folder, a model file or a `FactorGraph` into a store in the new folder `out`.
 
-    `filesystem` is a `pyarrow.fs` one for both paths; `options` may be workers, address and seed.
+    Parameters
+    ----------
+    model
+        A path, the address of a model folder, or a graph.
+    shards
+        The number of parts: a few for each core that will solve the model.
+    out
+        A new or empty folder, or one that an interrupted call left.
+    filesystem
+        A `pyarrow.fs` file system for both folders.
+    dialect
+        The order of a UAI file's tables. By default, the file's content decides.
+    **options
+        `workers`, `address` and `seed`, as in `distbp.Options`.
+
+    Returns
+    -------
+    Store
+
+    Raises
+    ------
+    InputError
+        If the model or an option is invalid, or `out` holds anything else.
     """
     from distbp.runtime.tasks import Tasks
 
-    settings, folder = Options(shards=shards, **options), Place.of(out, filesystem)
+    settings = Options.of(options | {"shards": shards}, "partition", _OPTIONS)
+    folder = Place.of(out, filesystem)
     source = None if isinstance(model, FactorGraph) else Place.of(model, filesystem)
-    if source is not None and not source.names_a_folder():
-        model, source = models.read(model), None
-    described = None if source is None else Model(source)
+    from_file = source is not None and not source.names_a_folder()
+    if dialect is not None and not from_file:
+        raise InputError("only a model file has a dialect; leave that out")
     if source is not None and folder.holds(source):
         raise InputError(f"{folder} holds the model; name a new folder for the store")
     output = OutputFolder(folder, _FILES)
     output.clear()
     try:
         output.begin()
+        described = None if source is None or from_file else Model(source)
         if described is None:
             with ModelWriter(folder / "model") as writer:
-                writer.add_graph(model)
+                writer.add_graph(models.read(model, dialect) if from_file else model)
             described = Model(folder / "model")
         visible = described.variables
         described.split_checks(folder / "checks")

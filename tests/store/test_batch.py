@@ -1,5 +1,6 @@
 import csv
 import json
+import lzma
 import os
 import subprocess
 import sys
@@ -109,3 +110,40 @@ def test_a_name_that_is_not_utf_8(tmp_path):
     assert (ended.returncode, b"Traceback" in ended.stderr) == (2, False)
     assert first_probability(tmp_path / "out" / "caf\\xe9.uai.parquet") == pytest.approx(0.25)
     assert "missing\\xe9" in (tmp_path / "out" / "summary.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("m.uai.xz", {"robust": True}),
+        ("m.uai", {"dialect": "toro"}),
+        ("m.uai", {"checkpoint_interval": 1}),
+        ("m.bif", {"dialect": "pgmpy"}),
+        ("g.g2o.bz2", {"task": "map"}),
+        ("g.g2o", {"method": "loopy"}),
+        ("g.g2o", {"damping": 0.5}),
+    ],
+)
+def test_an_option_that_no_input_can_honour_is_refused(tmp_path, name, option):
+    with pytest.raises(distbp.InputError, match=f"honour {next(iter(option))}"):
+        distbp.batch.run([tmp_path / name], tmp_path / "out", **option)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_packed_inputs_take_the_options_that_fit_them(command, tmp_path):
+    model, city, out = tmp_path / "m.uai.xz", tmp_path / "city.g2o.bz2", tmp_path / "out"
+    # P(parent) = (0.3, 0.7), and the child changes slowest: P(child = 0) = 0.3 * 0.9 + 0.7 * 0.2.
+    model.write_bytes(lzma.compress(b"BAYES 2 2 2 2 1 0 2 0 1 2 .3 .7 4 .9 .2 .1 .8"))
+    distbp.slam.write(distbp.slam.city(50)[0], city)
+    options = ("--dialect", "pgmpy", "--method", "loopy", "--robust")
+    assert command("batch", model, city, *options, "--out", out)[0] == 0
+    rows = csv.DictReader((out / "summary.csv").read_text().splitlines())
+    assert [row["method"] for row in rows] == ["loopy", "gauss-newton"]
+    words = ("--shards", 2, "--out", tmp_path / "store")
+    assert command("partition", model, "--dialect", "pgmpy", *words)[0] == 0
+    for child in (
+        pq.read_table(out / "m.uai.xz.parquet")["probabilities"][1].as_py(),
+        distbp.marginals(distbp.read(tmp_path / "store")).beliefs[1],
+    ):
+        assert child[0] == pytest.approx(0.41)
