@@ -55,7 +55,11 @@ def private_settings() -> Iterator[None]:
 def init(address: str | None, **settings: Any) -> None:
     """Ray names the job after the command line, and fails if a file's name there is not UTF-8."""
     name = legible(utils.get_entrypoint_name())
-    with mock.patch.object(utils, "get_entrypoint_name", lambda: name):
+    with (
+        mock.patch.object(utils, "get_entrypoint_name", lambda: name),
+        # Its crash handler would answer SIGTERM with a stack trace.
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
         ray.init(address=address, logging_level=logging.ERROR, **settings)
 
 

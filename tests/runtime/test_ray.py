@@ -93,6 +93,7 @@ def test_an_interrupted_solve_leaves_no_process(number, send):
         assert process.stdout.readline()
         family = psutil.Process(process.pid).children(recursive=True)
         send(process.pid, number)
+        assert "SIGTERM received" not in process.communicate(timeout=60)[1]
     assert len(family) > 3
     assert not [
         left for left in psutil.wait_procs(family, timeout=5)[1] if left.status() != "zombie"
