@@ -45,10 +45,13 @@ class StoredResult:
     log_z: float | None = None
     log_value: float | None = None
     bound: float | None = None
+    log_z_reason: str | None = None  # why marginals have no log_z
 
     def __repr__(self) -> str:
         name = "log_z" if self.log_value is None else "log_value"
-        return f"StoredResult({self.folder}, {name}={getattr(self, name):.8g}; {self.report})"
+        value = getattr(self, name)
+        shown = f"None ({self.log_z_reason})" if value is None else f"{value:.8g}"
+        return f"StoredResult({self.folder}, {name}={shown}; {self.report})"
 
     def dataset(self) -> Any:
         import pyarrow.dataset
@@ -57,7 +60,8 @@ class StoredResult:
 
     def summary(self) -> dict[str, Any]:
         if self.log_value is None:
-            return self.report.summary(log_z=self.log_z)
+            reason = {"log_z_reason": self.log_z_reason} if self.log_z is None else {}
+            return self.report.summary(log_z=self.log_z) | reason
         gap = None if self.bound is None else self.bound - self.log_value
         return self.report.summary(log_value=self.log_value, bound=self.bound, gap=gap)
 
@@ -159,7 +163,7 @@ class StoreSource:
             return variables.graph_of([batch for part in parts for batch in part[0]])[1], parts
 
     def _write(
-        self, team: Team, out: Place, maximising: bool, finish: Finish, **values: float | None
+        self, team: Team, out: Place, maximising: bool, finish: Finish, **values: Any
     ) -> StoredResult:
         assert self._output is not None
         with self._clock.phase("write"):

@@ -221,3 +221,10 @@ def test_the_same_command_resumes_a_solve_that_a_limit_ended(command, tmp_path):
     expected = distbp.marginals(graph, method="loopy").beliefs[:]
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert "not empty" in command(*words, *saved)[2]
+
+
+def test_a_stored_result_says_why_it_has_no_log_z(tmp_path):
+    report = distbp.marginals(distbp.generate.grid((2, 2))).report
+    result = store.StoredResult(tmp_path, report, log_z_reason="not converged")
+    assert "log_z=None (not converged)" in repr(result)
+    assert result.summary()["log_z_reason"] == "not converged"
