@@ -10,6 +10,7 @@ from partitioner.jit import int64, kernel, uint64
 from partitioner.traversal import root_of, sort_by, unite
 
 _STIFF = 1000  # a row with this many times the coupling of the light ones has a stiff link
+_ALIKE = 3  # components whose diagonals are within 2^3 are not worth a scaled copy
 
 
 class Balance:
@@ -26,8 +27,9 @@ class Balance:
         self.count = _label(*rows, self.component)
         self.scale: Any = 1.0
         if self.count > 1:
-            sizes = np.bincount(self.component)
-            exponents = np.rint(self.sums(np.log2(self._diagonal)) / sizes)
+            exponents = np.rint(self.sums(np.log2(self._diagonal)) / np.bincount(self.component))
+            if np.ptp(exponents) <= _ALIKE:
+                return
             self.scale = self.by_row(2.0**exponents)
             values = matrix.data / self.scale.repeat(np.diff(matrix.indptr))
             self.matrix = type(matrix)((values, matrix.indices, matrix.indptr), matrix.shape)
@@ -42,7 +44,8 @@ class Balance:
     def norms(self, values: np.ndarray) -> np.ndarray:
         """The Euclidean norm in each component, at any scale."""
         tops = largest(values, self.component, self.count)
-        return tops * np.sqrt(self.sums((values / self.by_row(np.where(tops > 0, tops, 1))) ** 2))
+        scaled = values / self.by_row(np.where(tops > 0, tops, 1))
+        return tops * np.sqrt(self.sums(np.square(scaled, out=scaled)))
 
     def by_row(self, values: np.ndarray) -> np.ndarray:
         """From a value for each component to what broadcasts over the rows."""

@@ -39,8 +39,13 @@ class Course:
         order: Any,
         bounds: np.ndarray,
         accelerated: bool,
+        patience: float,
     ) -> None:
-        """Shard s has the rows order[bounds[s] : bounds[s + 1]] of `balance.matrix`."""
+        """Shard s has the rows order[bounds[s] : bounds[s + 1]] of `balance.matrix`.
+
+        A side ends after `patience` iterations. The probe gets twice that for its further digits.
+        """
+        self._patience = patience
         self._sides = [side / balance.scale for side in system.information.T]
         self._order, self._cuts, self._given = order, bounds[1:-1], len(self._sides)
         self._balance, self._options, self._accelerated = balance, options, accelerated
@@ -124,7 +129,8 @@ class Course:
         self._residual = residual
         if options.progress:
             options.progress(Progress(residual, self.iterations, 1))
-        return options.ending(residual, self.iterations, self._deadline)
+        tired = self.iterations >= self._patience * (1 + self.probing)
+        return options.ending(residual, math.inf if tired else self.iterations, self._deadline)
 
     def end(self, team: Team, reason: str) -> None:
         self._note(team, last=reason != "converged")

@@ -14,6 +14,7 @@ from distbp.model.arrays import finite, real
 
 # Ratios of deviations: from which rounding may show, and from which it may pass for knowledge.
 _NARROWING, _MOST_NARROWING = 1e10, 1e12
+_NUDGES = (1e-6, -3e-7)  # two, since roundings are so few that a pair can agree by chance
 _TOO_WIDE = (
     "a state's variance gets too wide, beside what is observed, for the precision of a float; "
     "narrow the prior"
@@ -71,9 +72,10 @@ class StateSpace:
         step = self._square("transition", size).copy()
         chain = kernels.Chain(step, sensor.copy(), np.array(roots), sensing.copy(), exact)
         found, narrowing = _pass(chain, y, mean, smoothing)
-        if narrowing > _NARROWING:
-            # Beside such variances a nudge to the prior changes nothing but the rounding.
-            nudged = chain._replace(roots=chain.roots * [[[1 + 1e-9 / 3]], [[1]]])
+        # Beside such variances a nudge to the prior changes nothing but the rounding.
+        for nudge in _NUDGES if narrowing > _NARROWING else ():
+            scales = 1 + np.multiply.outer([nudge, 0], np.sqrt(np.arange(size) + 2))
+            nudged = chain._replace(roots=chain.roots * scales[..., None])
             if not _agree(found, _pass(nudged, y, mean, smoothing)[0]):
                 raise InputError(_TOO_WIDE)
         return found
@@ -85,7 +87,7 @@ class StateSpace:
 def _pass(
     chain: kernels.Chain, y: np.ndarray, mean: np.ndarray, smoothing: bool
 ) -> tuple[Estimates, float]:
-    """Also the largest ratio of a state's deviation to an observation's, in the latter's units."""
+    """Also the largest ratio of a state's deviation to an observation's, or to its own least."""
     size, outputs = len(mean), y.shape[1]
     side = 2 * size + outputs
     vectors = map(np.zeros, (side, side, outputs, outputs, size, size))
@@ -126,7 +128,24 @@ def _pass(
         covariances = roots.swapaxes(1, 2) @ roots
     if not (np.isfinite(means).all() and np.isfinite(covariances).all()):
         raise InputError("the states or their covariances grow past the range of a float")
-    return Estimates(means, covariances), narrowing(work.widest)
+    return Estimates(means, covariances), max(
+        narrowing(work.widest), _vagueness(chain, work.widest, covariances)
+    )
+
+
+def _vagueness(chain: kernels.Chain, widest: np.ndarray, covariances: np.ndarray) -> float:
+    """How far a state's deviation has shrunk, but no more than the widest ones exceed a noise.
+
+    Without that bound, the rounding that an exact observation leaves would count as a deviation.
+    """
+    spreads = np.append(widest, np.abs(chain.observation) @ widest)
+    noises = np.append(*(np.linalg.norm(root, axis=0) for root in (chain.roots[1], chain.sensing)))
+    with np.errstate(over="ignore"):
+        if (ratio := (spreads[noises > 0] / noises[noises > 0]).max(initial=0)) <= _NARROWING:
+            return float(ratio)
+        variances = np.einsum("tii->it", covariances)
+        least = np.sqrt(variances.min(axis=1, initial=np.inf, where=variances > 0))
+        return float(min(ratio, (widest / least).max()))
 
 
 def _agree(a: Estimates, b: Estimates) -> bool:
@@ -137,13 +156,16 @@ def _agree(a: Estimates, b: Estimates) -> bool:
 
 
 def _narrower(chain: kernels.Chain) -> list[kernels.Chain]:
-    """With only the sensors' noise; with one step's too; with all but the prior.
+    """With only the sensors' noise; with one step's too; with all but the prior; and with a
+    prior that is nowhere wider than in its narrowest direction.
 
     What has spread in one of these has it in the chain, where a wide variance may hide it.
     """
     known = chain._replace(roots=chain.roots * [[[0.0]], [[1.0]]])
     forgetful = known._replace(transition=0 * chain.transition)
-    return [forgetful._replace(roots=0 * chain.roots), forgetful, known]
+    widths, even = np.linalg.norm(chain.roots[0], axis=1), chain.roots.copy()
+    even[0, widths > 0] *= widths.min(initial=np.inf, where=widths > 0) / widths[widths > 0, None]
+    return [forgetful._replace(roots=0 * chain.roots), forgetful, known, chain._replace(roots=even)]
 
 
 def _root(covariance: np.ndarray) -> np.ndarray:

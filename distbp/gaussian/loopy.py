@@ -37,12 +37,12 @@ def residual(system: System, means: np.ndarray) -> float:
 
 
 def solve(
-    system: System, options: Options, accelerate: bool, clock: Stopwatch
+    system: System, options: Options, accelerate: bool, clock: Stopwatch, patience: float = math.inf
 ) -> tuple[np.ndarray, Report]:
     with clock.phase("partition"):
         balance = Balance(system.precision)
         matrix, order, bounds = _divide(balance.matrix, options)
-        course = Course(system, balance, options, order, bounds, accelerate)
+        course = Course(system, balance, options, order, bounds, accelerate, patience)
     with clock.phase("start"):
         team = launch.start(
             len(bounds) - 1, 50 * matrix.nnz + 150 * matrix.shape[0], *options.placement

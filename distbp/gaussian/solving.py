@@ -127,10 +127,8 @@ class Solver:
         if options.method == "loopy":
             return *loopy.solve(system, options, self._accelerate, clock), None
         if options.method == "auto" and _is_large(system):
-            limit = min(_PATIENCE, options.max_iterations)
-            trial = dataclasses.replace(options, max_iterations=limit)
-            means, report = loopy.solve(system, trial, self._accelerate, clock)
-            if report.reason in ("converged", "time limit") or limit == options.max_iterations:
+            means, report = loopy.solve(system, options, self._accelerate, clock, _PATIENCE)
+            if report.reason in ("converged", "time limit") or options.max_iterations <= _PATIENCE:
                 return means, report, None
         try:
             with clock.phase("order"):

@@ -60,7 +60,8 @@ _RECORDS = G2O | {
     **dict.fromkeys(("EDGE2", "EDGE", "ODOMETRY"), G2O["EDGE_SE2"]),
     "VERTEX3": Record(3, "poses", 1, 6),
     "EDGE3": Record(3, "edges", 2, 6, 6),
-    "LANDMARK": G2O["EDGE_SE2_XY"],
+    **dict.fromkeys(("LANDMARK", "LANDMARK2"), G2O["EDGE_SE2_XY"]),
+    "POINT2": G2O["VERTEX_XY"],
 }
 # Data that g2o attaches to a vertex, its cameras, and the messages of a CARMEN log.
 _SENSOR_DATA = {
@@ -107,6 +108,9 @@ def read(path: PathLike, dialect: str | None = None) -> PoseGraph:
         if tag in ("FIX", "EQUIV", *_SENSOR_DATA):
             others[tag] = (lines, sizes)
             continue
+        if tag in ("BR", "EDGE_BEARING_SE2_XY"):
+            remedy = "give each landmark's x and y in the pose's frame, as EDGE_SE2_XY"
+            raise tokens.error(lines[0], f"bearings ({tag}) are not supported; {remedy}")
         if tag not in _RECORDS:
             raise tokens.error(lines[0], f"unknown tag {tokens[lines[0]]!r}")
         if _RECORDS[tag].method != "offsets":
@@ -185,10 +189,14 @@ def _parse(tokens: Tokens, tag: str, heads: np.ndarray, sizes: np.ndarray) -> Li
 
 def _add(graph: PoseGraph, tokens: Tokens, parsed: dict[str, Lines], dialect: str | None) -> None:
     triangles = {tag: lines.upper for tag, lines in parsed.items() if len(lines.upper)}
-    methods = {_RECORDS[tag].method for tag in parsed}
-    graph.dialect = dialect or _infer(tokens, parsed, triangles, "poses" in methods)
-    # iSAM numbers landmarks apart from poses, and so does GTSAM, which gives each a vertex.
-    graph.separate_landmark_ids = graph.dialect == "isam" or "landmarks" in methods
+    posed, marked = (
+        [lines.ids for tag, lines in parsed.items() if _RECORDS[tag].method == method]
+        for method in ("poses", "landmarks")
+    )
+    graph.dialect = dialect or _infer(tokens, parsed, triangles, bool(posed))
+    # iSAM and CPL-SLAM number landmarks apart from poses. So does GTSAM, as its vertices show.
+    twice = bool(posed and marked and np.isin(np.vstack(marked), np.vstack(posed)).any())
+    graph.separate_landmark_ids = graph.dialect == "isam" or "LANDMARK2" in parsed or twice
     for tag, lines in parsed.items():
         record = _RECORDS[tag]
         if record.method == "offsets":

@@ -90,6 +90,8 @@ def _g2o(file: IO[bytes], what: PoseGraph | Estimate) -> None:
                 ]
             ]
     records = {tag: record for tag, record in G2O.items() if record.dimensions == graph.dimensions}
+    if what is graph and graph.separate_landmark_ids and graph.dimensions == 2:
+        records["LANDMARK2"] = records.pop("EDGE_SE2_XY")  # with no vertices, only the tag says so
     if any(record.offsets and groups[record.method] for record in records.values()):
         file.write(b"PARAMS_SE3OFFSET 0 0 0 0 0 0 0 1\n")
     for tag, record in records.items():

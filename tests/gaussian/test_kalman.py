@@ -140,6 +140,27 @@ def is_answered(seed):
     return False
 
 
+@pytest.mark.parametrize("seed", [101, 206, 408, 457, 721, 769, 805])
+def test_deviations_beside_a_very_vague_prior_are_refused_or_right(seed):
+    random, size, outputs = np.random.default_rng(seed), 2 + seed % 2, 1 + seed // 2 % 2
+    f, h = (random.integers(-2, 3, (rows, size)) / 2 for rows in (size, outputs))
+    g, v = random.integers(-2, 3, (size, size)) * (random.random(size) < 0.6) * 1.0, np.eye(outputs)
+    if seed // 4 % 3 == 0:
+        v = random.integers(-2, 3, v.shape) * (random.random(outputs) < 0.6) * 1.0
+    root = np.diag(2.0 ** (random.choice([30, 40, 44, 50, 60, 100]) * (random.random(size) < 0.8)))
+    state, y = random.integers(-3, 4, size), np.empty((4, outputs))
+    for row in y:
+        row[:] = h @ state + v @ random.integers(-3, 4, outputs)
+        state = f @ state + g @ random.integers(-3, 4, size)
+    y[random.random(y.shape) < 0.2] = np.nan
+    wanted = np.sqrt(np.einsum("tii->ti", rational_smoother(f, g, h, v, root, y)[1]))
+    with contextlib.suppress(distbp.InputError):
+        found = gaussian.StateSpace(f, g @ g.T, h, v @ v.T, np.zeros(size), root @ root).smooth(y)
+        np.testing.assert_allclose(
+            np.einsum("tii->ti", found.covariances) ** 0.5, wanted, 2e-3, 1e-6
+        )
+
+
 def test_masked_observations_are_missing():
     y = np.ma.array([1, -999.0, 1], mask=[0, 1, 0])
     found = gaussian.StateSpace(1, 1, 1, 1, [0], 1).filter(y)

@@ -75,10 +75,13 @@ def test_isam_files_reach_their_least_costs(data, tmp_path, name, cost):
 
 def test_a_landmark_may_share_its_id_with_a_pose(read, tmp_path):
     graph = read("EDGE2 0 1 1 0 0 10 0 0 20 0 30\nLANDMARK 1 1 0 2 5 0 5\nLANDMARK 0 7 3 3 5 0 5")
-    slam.write(slam.optimize(graph), tmp_path / "b.g2o")
+    slam.write(graph, tmp_path / "a.g2o")
+    slam.write(slam.optimize(slam.read(tmp_path / "a.g2o")), tmp_path / "b.g2o")
     result = slam.optimize(slam.read(tmp_path / "b.g2o"))
     assert (result.ids.tolist(), result.landmark_ids.tolist()) == ([0, 1], [1, 7])
     np.testing.assert_allclose(result.landmarks, [[1, 2], [3, 3]], atol=1e-12)
+    with pytest.raises(distbp.InputError, match="both a pose and a landmark"):
+        slam.optimize(read("VERTEX_XY 1 0 0\nEDGE_SE2 0 1 1 0 0"))
     graph.fix([1])
     with pytest.raises(distbp.InputError, match="both a pose and a landmark"):
         slam.optimize(graph)
