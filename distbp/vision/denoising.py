@@ -9,19 +9,25 @@ from numpy.typing import ArrayLike
 
 from distbp.model.arrays import integers
 from distbp.model.potentials import TruncatedLinear
-from distbp.vision import labelling
+from distbp.vision import labelling, lines
 from distbp.vision.labelling import Labelling
 
 # The most that one pixel costs: less than three edges if it stands alone, else more than four.
 _LONE, _OUTLIER = 8.0, 14.0
+# From this share, specks form clumps, whose pixels may have only one edge each to pay for them.
+_CLUMPING, _CLUMPED = 0.08, 2.0
 _APART = 5  # spreads of its neighbours
 _SPECKLED = 0.003  # the share of isolated pixels; photographs and text have about a third of it
+_LINE = 3.0  # in deviations: the least contrast of a line; the model keeps one from about 4.4
 _EDGE = 6.0  # in deviations: larger steps cost no more
 _LEVELS_PER_DEVIATION = 3
 _LEVELS, _MOST_LEVELS = 256, 2**20  # by default: in one model, and in windows
 _WINDOW = 96  # levels; a quarter of it is 8 deviations, past which pixels hardly pull each other
 _BLANK, _MARGIN = 2, 21  # sides of a square without detail, and of what is skipped around it
 _GRAINY = 0.02  # the least share of a picture that tells its noise; less may be a drawing's lines
+# Specks in a fifth of the details raise their median by a quarter. Leaving out the largest values
+# of Gaussian noise, as if they were specks, lowers it by less than that.
+_CROWDED, _INFLATED = 0.2, 0.7
 
 
 def denoise(
@@ -33,15 +39,37 @@ def denoise(
     confidence: bool = False,
     **options: Any,
 ) -> Labelling:
-    """Smooth each channel and keep its edges. The picture has the image's shape and type.
+    """Smooth each channel and keep its edges and thin lines.
 
-    `noise` is the deviation in the image's own units, estimated if not given. The labels number
-    `levels` evenly spaced values over the image's range; by default they are finer than the noise.
+    Parameters
+    ----------
+    image
+        (height, width) or (height, width, 1 to 4), of any real type.
+    noise
+        Its deviation in the image's own units. The default is an estimate.
+    levels
+        The number of evenly spaced values over the image's range; by default finer than the noise.
+    smoothness
+        The cost of a change between neighbours.
+    confidence
+        Whether to compute a map of confidence.
+    **options
+        Those of `distbp.map_assignment`, except checkpoints. All solves share the `time_limit`.
+
+    Returns
+    -------
+    Labelling
+        The `picture` has the image's shape and type, and the `labels` number its levels.
+
+    Raises
+    ------
+    InputError
+        For a picture with masked or infinite values, or an option that cannot be honoured.
     """
     levels = None if levels is None else int(integers(levels, "levels"))
     labelling.positive(noise=noise, levels=levels, smoothness=smoothness)
     colours, alpha = labelling.split_alpha(image)
-    values = colours.astype(np.float32)
+    values = colours.astype(np.result_type(colours, np.float32))
     low, span = float(values.min()), float(np.ptp(values)) or 1.0
     whole = colours.dtype.kind != "f"
     if not (deviation := noise):
@@ -55,6 +83,8 @@ def denoise(
     shades = np.linspace(low, low + span, levels)
     palette = (np.rint(shades) if whole else shades).astype(colours.dtype)
     step = span / max(levels - 1, 1) / deviation
+    solves = values.shape[2] * (1 + deep) * (1 + confidence)
+    options = labelling.for_each_solve(options, "denoise", solves, checkpoints=False)
     model = _Model(shades, palette, deviation, step, smoothness * step, confidence, options)
     channels = map(model.in_windows if deep else model.at_once, values.transpose(2, 0, 1))
     result = functools.reduce(_stack, channels)
@@ -99,10 +129,11 @@ class _Model:
 
     def in_windows(self, seen: np.ndarray) -> Labelling:
         """Of two tilings of the range, each pixel follows the one in which it is more central."""
-        places = (seen - self.shades[0]) / (self.step * self.deviation)
-        firsts = [(places + shift) // _WINDOW * _WINDOW - shift for shift in (0, _WINDOW // 2)]
         most = self._most(seen)
-        parts = [self._solve(seen, most, first) for first in firsts]
+        mended = self._mended(seen, most < _OUTLIER)
+        places = (mended - self.shades[0]) / (self.step * self.deviation)
+        firsts = [(places + shift) // _WINDOW * _WINDOW - shift for shift in (0, _WINDOW // 2)]
+        parts = [self._solve(mended, most, first) for first in firsts]
         central = np.abs(places % _WINDOW - _WINDOW / 2) <= _WINDOW / 4
         chosen = np.where(central, firsts[0] + parts[0].labels, firsts[1] + parts[1].labels)
         chosen = chosen.clip(0, len(self.shades) - 1).astype(np.int32)
@@ -117,12 +148,32 @@ class _Model:
     def _cost(self, errors: np.ndarray, most: np.ndarray) -> np.ndarray:
         return np.minimum((errors / self.deviation) ** 2 / 2, most)
 
-    def _most(self, seen: np.ndarray) -> np.ndarray:
-        """A speck is far from its neighbours, for how much they differ; a thin line is not.
+    def _mended(self, seen: np.ndarray, possible: np.ndarray) -> np.ndarray:
+        """With the median of their surroundings for `possible` specks that no window joins to it.
 
-        Where specks abound they also touch and lie in texture, so any pixel may be one.
+        All eight neighbours must be far nearer to that median. Where specks abound, and most
+        pixels are `possible`, it is enough that three of the four nearest agree.
         """
-        from scipy.ndimage import rank_filter
+        around, (rows, columns) = np.pad(seen, 1, "reflect"), np.nonzero(possible)
+        patches = np.lib.stride_tricks.sliding_window_view(around, (3, 3))[rows, columns]
+        patches = patches.reshape(-1, 9)
+        medians = np.partition(patches, 4)[:, 4]
+        steps = np.abs(patches - medians[:, None]) / self.deviation
+        agreed = (_APART * steps < steps[:, 4:5]).sum(axis=1) == 8
+        if possible.mean() > 0.5:
+            agreed |= (steps[:, 1::2] < _EDGE / 2).sum(axis=1) >= 3
+        far = steps[:, 4] > _WINDOW / 4 * self.step
+        mended = seen.copy()
+        mended[possible] = np.where(far & agreed, medians, patches[:, 4])
+        return mended
+
+    def _most(self, seen: np.ndarray) -> np.ndarray:
+        """The most that each pixel costs: less if it may be a speck, which no line's pixel is.
+
+        A speck is far from its neighbours, for how much they differ. Where specks abound they
+        also touch and lie in texture, so any pixel may be one.
+        """
+        from scipy.ndimage import median_filter, rank_filter
 
         def apart(rank: int, spreads: float) -> np.ndarray:
             """From all but `rank` - 1 of the eight neighbours."""
@@ -131,20 +182,40 @@ class _Model:
             return np.asarray(np.maximum(seen - high, low - seen) > least)
 
         lone = np.ones(seen.shape, bool) if apart(1, 1).mean() > _SPECKLED else apart(2, _APART)
-        return np.maximum(np.where(lone, _LONE, _OUTLIER), self.step**2)
+        lone &= ~lines.on_lines(seen, _LINE * self.deviation, lone)
+        most, reach = np.where(lone, _LONE, _OUTLIER), max(np.ptp(seen) / 4, 4 * self.deviation)
+        if (lone & _stands_out(seen, reach)).mean() > _CLUMPING:
+            most[lone & (np.abs(seen - median_filter(seen, 5, mode="mirror")) > reach)] = _CLUMPED
+        return np.maximum(most, self.step**2)
+
+
+def _stands_out(seen: np.ndarray, reach: float) -> np.ndarray:
+    """Whether a pixel is brighter, or darker, than three of its four neighbours by `reach`."""
+    low, high = lines.middle_neighbours(seen)
+    return np.asarray(np.maximum(seen - high, low - seen) > reach)
 
 
 def _estimate_noise(values: np.ndarray) -> float:
-    """From the median diagonal detail, which edges hardly move, away from blank areas."""
+    """From the median diagonal detail, which edges hardly move, away from blank areas.
+
+    Many specks do move it. Then it is taken between them.
+    """
     from scipy.ndimage import maximum_filter
 
-    detail = values
+    detail, reach = values, np.ptp(values) / 4
+    specked = np.dstack([_stands_out(channel, reach) for channel in values.transpose(2, 0, 1)])
     for axis in np.flatnonzero(np.greater(values.shape[:2], 1)):
         detail = np.diff(detail, axis=axis) / np.float32(2**0.5)
+        specked = np.delete(specked, 0, axis) | np.delete(specked, -1, axis)
     detail = np.abs(detail)
     blank = maximum_filter(detail, _BLANK, axes=(0, 1)) == 0
-    grainy = detail[~maximum_filter(blank, _MARGIN, axes=(0, 1))]
-    return float(np.median(grainy if grainy.size > _GRAINY * detail.size else detail)) / 0.6745
+    used = ~maximum_filter(blank, _MARGIN, axes=(0, 1))
+    used |= used.mean() <= _GRAINY
+    found = float(np.median(detail[used]))
+    if (used & specked).sum() > _CROWDED * used.sum() and (rest := detail[used & ~specked]).size:
+        between = float(np.median(rest))
+        found = between if between < _INFLATED * found else found
+    return found / 0.6745
 
 
 def _stack(first: Labelling, second: Labelling) -> Labelling:

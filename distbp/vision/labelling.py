@@ -13,11 +13,13 @@ from distbp.model.arrays import rectangular
 from distbp.model.graph import FactorGraph
 from distbp.model.grids import grid_edges
 from distbp.model.potentials import LogTable, Potential
+from distbp.options import Options
 from distbp.results import Report
 
 MAX_COSTS = 2**30  # pixels times labels
 TOLERANCE = 1e-4  # the default here: the last digits of the energy do not show in a picture
 _STRAY = 1e-3  # the share of pixels at each end of the range that may be dead or hot
+_CHECKPOINTS = {"checkpoint", "checkpoint_interval"}
 _SLAB = 1 << 20  # costs made at a time
 
 Costs = Callable[[slice], np.ndarray]  # for some rows of the picture: (rows, width, labels)
@@ -68,6 +70,9 @@ def grey_levels(*images: ArrayLike) -> list[np.ndarray]:
         colours = [(c @ weights).astype(c.dtype) if c.shape[2] == 3 else c for c in colours]
     if all(image.dtype == np.uint8 for image in colours):
         return [image.astype(np.float32) for image in colours]
+    colours = [
+        c if c.dtype == np.uint8 else c.astype(np.result_type(c, np.float32)) for c in colours
+    ]
     deep = next(image for image in colours if image.dtype != np.uint8)
     colours = [  # an 8-bit picture takes the brightness of the other
         image * (deep.mean() / (image.mean() or 1) if image.dtype == np.uint8 else 1.0)
@@ -128,11 +133,21 @@ def solve(
     labels, confidence = best.states.reshape(shape[:2]).astype(np.int32), None
     if reach is not None:
         rough: dict[str, Any] = {"method": "auto", "tolerance": 1e-2, "max_iterations": 30}
+        rough |= {name: getattr(Options, name) for name in _CHECKPOINTS}
         beliefs = marginals(graph, **options | rough).beliefs.values.reshape(*shape[:2], -1)
         near = np.abs(np.arange(beliefs.shape[2], dtype=np.int32) - labels[..., None]) <= reach
         confidence = np.minimum(beliefs.sum(axis=2, where=near), 1)
     bound = None if best.bound is None else -best.bound
     return Labelling(labels, paint(labels), -best.log_value, bound, confidence, best.report)
+
+
+def for_each_solve(
+    options: dict[str, Any], what: str, solves: int, checkpoints: bool = True
+) -> dict[str, Any]:
+    """Check the options of the call `what`, and divide its time limit among its solves."""
+    takes = {field.name for field in dataclasses.fields(Options)}
+    limit = Options.of(options, what, takes if checkpoints else takes - _CHECKPOINTS).time_limit
+    return options if limit is None else options | {"time_limit": limit / solves}
 
 
 def positive(**values: float | None) -> None:

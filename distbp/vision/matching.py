@@ -29,7 +29,32 @@ def stereo(
     confidence: bool = False,
     **options: Any,
 ) -> Labelling:
-    """Match a rectified pair. Labels are 0 to `disparities` - 1, by default as many as needed."""
+    """Match a rectified pair.
+
+    Parameters
+    ----------
+    left, right
+        Pictures of one size: (height, width) or (height, width, 1 to 4), of any real type.
+    disparities
+        How many, from 0. The default is as many as a small copy needs.
+    smoothness
+        The cost of a change between neighbours.
+    confidence
+        Whether to compute a map of confidence.
+    **options
+        Those of `distbp.map_assignment`. All solves share the `time_limit`.
+
+    Returns
+    -------
+    Labelling
+        The `labels` are the disparities of the left pixels, and the `picture` colours them.
+
+    Raises
+    ------
+    InputError
+        For a picture with masked or infinite values, or an option that cannot be honoured.
+    """
+    options = labelling.for_each_solve(options, "stereo", 1 + confidence)
     labelling.positive(disparities=disparities, smoothness=smoothness)
     pair = labelling.grey_levels(left, right)
     count = disparities or _disparity_range(*pair)

@@ -25,10 +25,12 @@ def find(scribbles: ArrayLike, picture: ArrayLike) -> tuple[np.ndarray, np.ndarr
     if given.shape[:2] != image.shape[:2]:
         sizes = [f"{pixels.shape[1]} x {pixels.shape[0]}" for pixels in (given, image)]
         raise InputError(f"the scribbles are {sizes[0]} pixels, the picture {sizes[1]}")
-    colours = np.broadcast_to(
-        given * (255 if given.dtype.kind == "f" and given.max() <= 1 else 1), (*given.shape[:2], 3)
-    )
-    colours = colours.astype(np.int64)
+    colours, top = given.astype(float), given.max()
+    if (given.shape[2] == 3 and top > 255) or 0 < top < 0.1:  # the thresholds are for 8 bits
+        colours = (colours - colours.min()) * (255.5 / (np.ptp(colours) or 1))
+    elif given.dtype.kind == "f" and top <= 1:
+        colours *= 255
+    colours = np.broadcast_to(colours, (*given.shape[:2], 3)).astype(np.int64)
     codes = colours @ [1 << 40, 1 << 20, 1]
     values, counts = np.unique(codes, return_counts=True)
     plain = colours.reshape(-1, 3)[np.argmax(codes == values[counts.argmax()])]

@@ -22,9 +22,34 @@ def segment(
     confidence: bool = False,
     **options: Any,
 ) -> Labelling:
-    """Give each pixel the class of one colour of `scribbles`; marked pixels keep theirs."""
+    """Give each pixel the class of one colour of `scribbles`; marked pixels keep theirs.
+
+    Parameters
+    ----------
+    image
+        (height, width) or (height, width, 1 to 4), of any real type.
+    scribbles
+        Strokes on a transparent layer, a plain background or a copy of the image.
+    smoothness
+        The cost of a change between neighbours.
+    confidence
+        Whether to compute a map of confidence.
+    **options
+        Those of `distbp.map_assignment`. All solves share the `time_limit`.
+
+    Returns
+    -------
+    Labelling
+        The `labels` are the classes, and the `picture` tints the image with their colours.
+
+    Raises
+    ------
+    InputError
+        For a picture with masked or infinite values, or an option that cannot be honoured.
+    """
     from scipy.ndimage import gaussian_filter
 
+    options = labelling.for_each_solve(options, "segment", 1 + confidence)
     labelling.positive(smoothness=smoothness)
     (pixels,) = labelling.grey_levels(image)
     classes, colours = strokes.find(scribbles, image)
@@ -50,7 +75,7 @@ def segment(
         return Potts(smoothness * (0.05 + similar) * np.where(straight, 1, 0.5**0.5))
 
     def paint(labels: np.ndarray) -> np.ndarray:
-        return ((pixels + np.minimum(colours, 255)[labels]) / 2).astype(np.uint8)
+        return ((pixels + colours.clip(0, 255)[labels]) / 2).astype(np.uint8)
 
     graph = labelling.grid_model(pixels.shape, len(colours), costs, boundaries, neighbours=8)
     return labelling.solve(graph, pixels.shape, paint, 0 if confidence else None, options)
