@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -61,6 +61,16 @@ class Features:
             rows = np.einsum("fxk,fx->fk", self.features, rows)  # type: ignore[arg-type]
         rows = (np.ones((1, len(rows))) if self.inputs is None else self.inputs.T) @ rows
         out += rows if own or self.features is None else rows @ self.features[0]
+
+    def take(self, rows: np.ndarray) -> "Features":
+        """The factors with these numbers."""
+        own = self.features is not None and len(self.features) > 1
+        return dataclasses.replace(
+            self,
+            scopes=self.scopes[rows],
+            features=self.features[rows] if own else self.features,  # type: ignore[index]
+            inputs=None if self.inputs is None else self.inputs[rows],
+        )
 
     def squared(self) -> "Features":
         """With squared inputs, and the squares of the features less their mean over the states."""
@@ -184,19 +194,24 @@ def _inputs(given: Any, lead: tuple[int, ...]) -> Any:
     return inputs.reshape(count, inputs.shape[-1])
 
 
+class HasTerms(Protocol):
+    @property
+    def terms(self) -> list[Features]: ...
+
+
 class Space:
     """The weights of some models, laid end to end in one vector."""
 
-    def __init__(self, models: Sequence[LogLinear]) -> None:
+    def __init__(self, models: Sequence[HasTerms]) -> None:
         self._shapes: dict[str, tuple[int, ...]] = {}
         for model in models:
-            for name, shape in model.weight_shapes.items():
-                declare(self._shapes, name, shape)
+            for term in model.terms:
+                declare(self._shapes, term.name, term.shape)
         self._starts, self.size = {}, 0
         for name, shape in self._shapes.items():
             self._starts[name], self.size = self.size, self.size + math.prod(shape)
 
-    def terms(self, model: LogLinear) -> list[Features]:
+    def terms(self, model: HasTerms) -> list[Features]:
         return [dataclasses.replace(term, start=self._starts[term.name]) for term in model.terms]
 
     def pack(self, weights: Mapping[str, ArrayLike]) -> np.ndarray:

@@ -1,35 +1,33 @@
-"""Maximum likelihood for log-linear models.
+"""Fitting log-linear models, and their likelihood: the choice of an objective and an estimate."""
 
-log p(x) = weights . features(x) - log Z. Where some of x is missing, the first term becomes the
-log Z of the graph with the rest observed.
-"""
-
-import bisect
-import collections
-import dataclasses
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distbp.errors import ContradictionError, InputError
-from distbp.learn.features import Features, LogLinear, Space
-from distbp.learn.objective import BATCH_VARIABLES, Objective, Value, runs, settings
-from distbp.learn.result import Fit
-from distbp.model import flat
-from distbp.model.arrays import integers, rectangular
-from distbp.model.evidence import Observations
-from distbp.model.graph import FactorGraph
-from distbp.model.groups import merge
-from distbp.options import Options, settled
+from distbp.errors import InputError
+from distbp.learn import composite
+from distbp.learn.ascent import Ascent, Problem
+from distbp.learn.bethe import Propagation
+from distbp.learn.data import Data, batches
+from distbp.learn.factors import has_small_tables
+from distbp.learn.features import Space
+from distbp.learn.objective import Objective, Value, settings
+from distbp.learn.result import Fit, Likelihood
+from distbp.learn.samples import Example, Models, independent, paired
+from distbp.options import Options
 
-Models = LogLinear | Sequence[LogLinear]
 Weights = Mapping[str, ArrayLike]
 
-_COUNTED = 1 << 22  # entries
-_FLAT = 1e-8  # the tolerance at which a failed line search is still the optimum
+# The rate of contraction up to which Bethe's likelihood is used. On an Ising grid that is a true
+# coupling of 0.5, which it overestimates by 0.07. At a rate of 1 it has several maxima.
+_WEAK = 0.85
+_SPREAD = 0.02  # the share of a log-likelihood by which the two best kinds of start may differ
+_ERROR = 0.05  # of Bethe's log-likelihood: up to 3.7% on critical grids with 2 to 4 states
+_ROUGH = 1e-4  # the tolerance of the fit that only serves to fill in missing states
 
 
 def fit(
@@ -42,226 +40,196 @@ def fit(
     max_iterations: int = 500,
     **options: Any,
 ) -> Fit:
-    """Maximise log p(states) - l2 / 2 * |weights|^2 by L-BFGS, from `weights` or from zeros.
+    """Learn the weights that maximise log p(states) - l2 / 2 * |weights|^2, by L-BFGS.
 
-    Give one model and `states` (samples, variables), or a list of models and the states of each.
-    A state of -1 is missing. It ends when steps gain less than `tolerance` of the objective.
+    Where inference is not exact, Bethe's estimate stands in for log p if the couplings are weak,
+    and a composite likelihood if they are strong. Parts that share no weights are fitted apart.
+
+    Parameters
+    ----------
+    models
+        A `LogLinear`, or a list of them.
+    states
+        (samples, variables) indices of states, or those of each model in the list. A table goes
+        by its column names. A state of -1, None, NaN, a null or a masked one is missing.
+    l2
+        The precision of the Gaussian prior on each weight.
+    weights
+        The start, by name. The default is zeros.
+    tolerance
+        End when steps gain less than this share of the objective.
+    max_iterations
+        The most steps for each objective.
+    **options
+        `method`, `schedule`, `damping`, `deterministic`, `memory_limit` and `seed` of the
+        inference, and `shards`, `workers`, `address` and `placement_timeout`.
+
+    Returns
+    -------
+    Fit
+        The weights by name as `model`, their `log_likelihood`, and the `objective` that was used.
+
+    Raises
+    ------
+    InputError
+        For states that do not fit their model or have probability zero, or any other option.
     """
-    from scipy.optimize import minimize
-
     checked = settings(tolerance, max_iterations, options)
     if not 0 <= l2 < math.inf:
         raise InputError(f"l2 must be 0 or more; got {l2}")
-    data = _Data(models, states)
-    if not data.space.size:
+    sampled = paired(models, states)
+    space = Space(sampled)
+    if not space.size:
         raise InputError("the models have no weights to learn; see add_features")
-    start = np.zeros(data.space.size) if weights is None else data.space.pack(weights)
-    # In these units no weight's own curvature is far from 1, whatever its features' scale.
-    curvature = l2 + data.variances
-    units = np.where(curvature > 0, curvature, 1) ** -0.5
-    tried: list[_Point] = []
-    with data.objective(checked) as objective:
-
-        def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:
-            parameters = scaled * units
-            value = data.likelihood(objective, parameters)
-            total = value.log_z - l2 / 2 * (parameters @ parameters)
-            slope = (value.gradient - l2 * parameters) * units
-            tried[1:] = [_Point(parameters, value, total, float(slope @ slope) / 2)]
-            history.extend([] if history else [total])
-            return -total, -slope
-
-        def note(_: np.ndarray) -> None:
-            """`tried` has the last step's point, then the latest one that was evaluated."""
-            if tried[-1].total < history[-1]:  # loopy BP has jumped to another fixed point
-                raise StopIteration
-            tried[0] = tried[-1]
-            history.append(tried[0].total)
-            if settled(history, tolerance) and tried[0].is_flat(tolerance):
-                raise StopIteration
-
-        history: list[float] = []
-        limits = {"maxiter": max_iterations, "maxfun": 2**31 - 1, "ftol": 0, "gtol": 1e-12}
-        minimize(loss, start / units, jac=True, method="L-BFGS-B", callback=note, options=limits)
-    parameters, last, *_ = tried[0]
-    if not last.converged:
-        reason = "inference did not converge"
-    elif len(history) > max_iterations and not settled(history, tolerance):
-        reason = "iteration limit"
-    else:
-        reason = "converged" if tried[0].is_flat(max(tolerance, _FLAT)) else "stalled"
-    return Fit(data.space.unpack(parameters), last.log_z, history, reason, last.exact)
-
-
-class _Point(NamedTuple):
-    parameters: np.ndarray
-    value: Value
-    total: float  # with the prior
-    promise: float  # what a step along the gradient would gain at a curvature of 1
-
-    def is_flat(self, tolerance: float) -> bool:
-        return self.promise <= tolerance * max(abs(self.total), 1)
-
-
-def log_likelihood(
-    models: Models, states: Any, weights: Weights, **options: Any
-) -> tuple[float, dict[str, np.ndarray]]:
-    """log p(states), and its gradient by the name of the weights."""
-    data = _Data(models, states)
-    parameters = data.space.pack(weights)
-    with data.objective(settings(1, 1, options)) as objective:
-        value = data.likelihood(objective, parameters)
-    return value.log_z, data.space.unpack(value.gradient)
-
-
-class _Example(NamedTuple):
-    number: int
-    graph: FactorGraph
-    terms: list[Features]
-    observed: np.ndarray | None
-
-
-@dataclasses.dataclass
-class _Examples:
-    """A batch."""
-
-    examples: Sequence[_Example]
-    weight: float
-
-    @property
-    def entries(self) -> int:
-        return sum(term.entries for example in self.examples for term in example.terms)
-
-    def build(self) -> tuple[FactorGraph, list[Features]]:
-        graph, groups, unaries = FactorGraph(), [], []
-        states = [example.graph.states for example in self.examples]
-        graph.add_variables(sum(map(len, states)), np.concatenate(states))
-        alike = collections.defaultdict(list)
-        for (_, part, terms, observed), first in zip(self.examples, self._firsts(), strict=False):
-            unaries.append(Observations(part, observed).log_unary())
-            groups += [dataclasses.replace(g, scopes=g.scopes + first) for g in part.groups]
-            graph.log_constant += part.log_constant
-            for term in terms:
-                alike[term.kind].append((term, first))
-        graph.log_unary[:] = np.concatenate(unaries)
-        graph.groups += merge(groups)[0]
-        return graph, [Features.join(*zip(*parts, strict=True)) for parts in alike.values()]
-
-    def halves(self) -> list["_Examples"]:
-        middle = len(self.examples) // 2
-        parts = (self.examples[:middle], self.examples[middle:])
-        return [_Examples(part, self.weight) for part in parts if middle]
-
-    def explain(self, error: Exception) -> Exception:
-        if not isinstance(error, ContradictionError):
-            return error
-        firsts = self._firsts()
-        at = bisect.bisect(firsts, error.variable) - 1
-        example = self.examples[at]
-        cause = example.graph.contradiction(error.variable - firsts[at])
-        return InputError(f"model {example.number}: {cause}")
-
-    def _firsts(self) -> list[int]:
-        return flat.starts([example.graph.num_variables for example in self.examples]).tolist()
-
-
-class _Data:
-    """Examples, reduced to the likelihood's terms: constant + weights . counts + sum of log Z."""
-
-    def __init__(self, models: Models, states: Any) -> None:
-        if not isinstance(models, Sequence):
-            models, states = [models], [states]
-        if not all(isinstance(model, LogLinear) for model in models):
-            raise InputError("expected a LogLinear, or a list of them")
-        if len(models) != len(states) or not len(models):
-            raise InputError(f"there are {len(models)} models, and states for {len(states)}")
-        self.space, self._constant = Space(models), 0.0
-        self.variances = np.zeros(self.space.size)  # of the features, under uniform states
-        self._counts, self._waiting = np.zeros(self.space.size), 0
-        self._seen: dict[Any, list[tuple[Features, np.ndarray, int]]] = collections.defaultdict(
-            list
-        )
-        self._examples: dict[int, list[_Example]] = collections.defaultdict(list)  # by weight
-        for number, (model, given) in enumerate(zip(models, states, strict=True)):
-            graph, terms = model.graph, self.space.terms(model)
-            samples = _samples(graph, given, number)
-            self._examples[-len(samples)].append(_Example(number, graph, terms, None))
-            whole = samples.min(axis=1) >= 0
-            self._observe(graph, terms, samples[whole].T, number, whole)
-            if not whole.all():
-                rows, counts = np.unique(samples[~whole], axis=0, return_counts=True)
-                for row, count in zip(rows, counts.tolist(), strict=True):
-                    self._examples[count].append(_Example(number, graph, terms, row))
-        self._count()
-
-    def _observe(
-        self,
-        graph: FactorGraph,
-        terms: list[Features],
-        columns: np.ndarray,
-        number: int,
-        whole: np.ndarray,
-    ) -> None:
-        """`columns` is (variables, samples), of the samples that are `whole`."""
-        fixed = graph.log_constant + graph.log_unary[graph.offsets[:-1, None] + columns].sum(axis=0)
-        fixed += sum(group.log_values(columns).sum(axis=0) for group in graph.groups)
-        for row in np.flatnonzero(whole)[fixed == -math.inf][:1]:
-            raise InputError(
-                f"model {number}: its fixed factors give sample {row} probability zero"
-            )
-        self._constant += fixed.sum()
-        for term in terms:
-            entries = np.arange(len(term.scopes))[:, None]
-            for variables, count in zip(term.scopes.T, term.states, strict=True):
-                entries = entries * count + columns[variables]
-            seen = np.bincount(entries.ravel(), None, term.entries)
-            self._seen[term.kind].append((term, seen, len(whole)))
-            self._waiting += term.entries
-        if self._waiting > _COUNTED:
-            self._count()
-
-    def _count(self) -> None:
-        """Many terms at a time, since each call touches all of their weights."""
-        while self._seen:
-            terms, seen, samples = zip(*self._seen.popitem()[1], strict=True)
-            joined = Features.join(terms, [0] * len(terms))
-            joined.add_expectation(np.concatenate(seen, dtype=float), self._counts)
-            uniform = np.repeat(samples, [term.entries for term in terms]) / math.prod(
-                joined.states
-            )
-            joined.squared().add_expectation(uniform, self.variances)
-        self._waiting = 0
-
-    def objective(self, options: Options) -> Objective:
-        batches = [
-            _Examples(examples[run], weight)
-            for weight, examples in self._examples.items()
-            for run in runs([example.graph.num_variables for example in examples], BATCH_VARIABLES)
-        ]
-        return Objective(batches, options)
-
-    def likelihood(self, objective: Objective, parameters: np.ndarray) -> Value:
-        value = objective(parameters)
-        total = float(self._constant + parameters @ self._counts + value.log_z)
-        return value._replace(log_z=total, gradient=self._counts + value.gradient)
-
-
-def _samples(graph: FactorGraph, given: Any, number: int) -> np.ndarray:
-    """(samples, variables). One sample may have any shape, such as a picture's."""
-    states = rectangular(given, "states")
-    states = integers(
-        states.view(np.uint8) if states.dtype == bool else states, "the indices of states"
+    found = space.unpack(np.zeros(space.size) if weights is None else space.pack(weights))
+    fits = [_fit(data, found, l2, checked) for data in map(Data, independent(sampled))]
+    for part in fits:
+        found |= part.model
+    steps = max(len(part.history) for part in fits)
+    history = sum(np.pad(part.history, (0, steps - len(part.history)), "edge") for part in fits)
+    failure = next(filter(None, (part.log_likelihood_reason for part in fits)), None)
+    return Fit(
+        found,
+        None if failure else sum(part.log_likelihood or 0.0 for part in fits),
+        np.asarray(history).tolist(),
+        next((part.reason for part in fits if not part.converged), "converged"),
+        all(part.exact for part in fits),
+        failure,
+        any(part.composite for part in fits),
     )
-    count = graph.num_variables
-    if not states.size or count not in (states.size, math.prod(states.shape[1:])):
-        raise InputError(
-            f"model {number} has {count:,} variables, so its states need the shape "
-            f"(samples, {count}), not {states.shape}"
+
+
+def log_likelihood(models: Models, states: Any, weights: Weights, **options: Any) -> Likelihood:
+    """Compute log p(states) and its gradient; Bethe's estimates, where inference is not exact.
+
+    Parameters
+    ----------
+    models, states, **options
+        As for `fit`.
+    weights
+        Arrays by name, such as a fit's `model`.
+
+    Returns
+    -------
+    tuple
+        The value, and the gradient by the name of the weights. If no estimate can be trusted,
+        both are None and the tuple's `reason` says why.
+
+    Raises
+    ------
+    InputError
+        As for `fit`, and for weights that are not given or have the wrong shape.
+    """
+    checked, sampled = settings(1, 1, options), paired(models, states)
+    space = Space(sampled)
+    total, gradient = 0.0, space.unpack(space.pack(weights))
+    for data in map(Data, independent(sampled)):
+        parameters = data.space.pack(weights)
+        with _objective(data.free + data.observed, checked) as log_z:
+            value = data.likelihood(parameters, log_z(parameters))
+        if not value.exact and not _is_weak(data, parameters, value):
+            value, failure = _estimate(data, parameters, checked)
+            if failure:
+                failed = Likelihood((None, None))
+                failed.reason = failure
+                return failed
+        total, gradient = (
+            total + min(value.log_z, 0.0),
+            gradient | data.space.unpack(value.gradient),
         )
-    states = states.reshape(-1, count)
-    for sample, variable in np.argwhere((states < -1) | (states >= graph.states))[:1]:
-        raise InputError(
-            f"model {number}, sample {sample}: variable {graph.title(variable)} has no state "
-            f"{states[sample, variable]}"
-        )
-    return states
+    return Likelihood((total, gradient))
+
+
+def _fit(data: Data, weights: Weights, l2: float, options: Options) -> Fit:
+    """Fit one part, from `weights`."""
+    start = data.space.pack(weights)
+    problem = Problem(l2, data.variances, options.tolerance, options.max_iterations)
+    tabular = all(has_small_tables(model.graph) for model in data.models)
+    with _objective(data.free + data.observed, options) as log_z:
+
+        def likelihood(parameters: np.ndarray) -> Value:
+            return data.likelihood(parameters, log_z(parameters))
+
+        if len(start):
+            found = problem.ascend(likelihood, start, impatient=tabular)
+        else:
+            found = Ascent(start, value := likelihood(start), [value.log_z], "converged")
+    ended, switched = found.reason in ("converged", "iteration limit"), False
+    value, failure = found.value.log_z, None
+    if not (found.value.exact or (ended and _is_weak(data, found.parameters, found.value))):
+        (value, *_), failure = _estimate(data, found.parameters, options)
+        if tabular and len(start):
+            rival = _fit_composite(data, problem, start, options)
+            (theirs, *_), their_failure = _estimate(data, rival.parameters, options)
+            # A composite likelihood is consistent only if the model could have made the data.
+            # Otherwise its maximum can be far from the most likely weights.
+            if switched := bool(failure) or not value > (1 - _ERROR) * theirs + len(start):
+                found, value, failure = rival, theirs, their_failure
+    return Fit(
+        data.space.unpack(found.parameters),
+        None if failure else min(value, 0.0),  # above 0 only by rounding
+        found.history,
+        found.reason,
+        found.value.exact and not switched,
+        failure,
+        switched,
+    )
+
+
+def _fit_composite(data: Data, problem: Problem, start: np.ndarray, options: Options) -> Ascent:
+    local = composite.Composite(data)
+    with _objective(composite.conditioned(data), options) as log_z:
+
+        def objective(parameters: np.ndarray) -> Value:
+            return Value.total([local(parameters), log_z(parameters)], len(parameters))
+
+        if data.observed:
+            start = problem._replace(tolerance=_ROUGH).ascend(objective, start).parameters
+            local.complete(start)
+        return problem.ascend(objective, start)
+
+
+@contextlib.contextmanager
+def _objective(
+    examples: Sequence[tuple[int, Example]], options: Options
+) -> Iterator[Callable[[np.ndarray], Value]]:
+    """The weighted sum of the examples' log Z."""
+    if not examples:
+        yield lambda parameters: Value.total([], len(parameters))
+        return
+    with Objective(batches(examples), options) as objective:
+        yield objective
+
+
+def _is_weak(data: Data, parameters: np.ndarray, likelihood: Value) -> bool:
+    """Whether BP has one fixed point, and the likelihood that it gave can be right."""
+    return (
+        likelihood.converged
+        and likelihood.log_z <= 0
+        and all(has_small_tables(model.graph) for model in data.models)
+        and all(stack.factors.contracts(parameters, _WEAK) for stack in data.stacks)
+    )
+
+
+def _estimate(data: Data, parameters: np.ndarray, options: Options) -> tuple[Value, str | None]:
+    """The likelihood under strong couplings, NaN if unknown; and why it is not to be reported."""
+    unknown = Value(math.nan, parameters, False, False)
+    if not all(has_small_tables(model.graph) for model in data.models):
+        return unknown, "the fixed factors are too large to search for BP's other fixed points"
+    with _objective(data.observed, options) as log_z:
+        parts, spread = [log_z(parameters)], 0.0
+    if not parts[0].converged:
+        return unknown, "loopy BP does not converge on the missing states at these weights"
+    for factors, _, samples, _ in data.stacks:
+        found, count = Propagation(factors, parameters).estimate(samples), len(samples)
+        if found.failure:
+            return unknown, found.failure
+        parts.append(Value(-count * found.log_z, -count * found.gradient, False, True))
+        spread += count * found.spread
+    value = data.likelihood(parameters, Value.total(parts, len(parameters)))
+    rounding = 1e-12 * sum(abs(part.log_z) for part in parts)
+    if not value.log_z <= composite.Composite(data).upper_bound(parameters) + rounding:
+        return unknown, "Bethe's estimate is above a proved bound on the log-likelihood"
+    if spread > _SPREAD * -value.log_z + rounding:
+        return value, "loopy BP has many fixed points at these weights, which disagree on log Z"
+    return value, None

@@ -5,12 +5,13 @@ examples form one graph, a *batch*, so that the cost of a call is shared.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from distbp.errors import MemoryLimitError
+from distbp.errors import InputError, MemoryLimitError
 from distbp.inference import Solver
 from distbp.model.graph import FactorGraph
 from distbp.model.potentials import LogTable
@@ -56,7 +57,7 @@ class Batch(Protocol):
 
 
 class Value(NamedTuple):
-    log_z: float
+    log_z: float  # NaN if a solve gave no estimate
     gradient: np.ndarray
     exact: bool
     converged: bool
@@ -112,7 +113,8 @@ class _Share:
                 continue
             except ValueError as error:
                 raise problem.batch.explain(error) from None
-            log_z, at = log_z + problem.batch.weight * result.log_z, at + 1
+            log_z += math.nan if result.log_z is None else problem.batch.weight * result.log_z
+            at += 1
             exact, converged = exact and result.report.exact, converged and result.report.converged
         return Value(log_z, gradient, exact, converged)
 
@@ -157,10 +159,10 @@ _PLACING = ("shards", "workers", "address", "placement_timeout")
 
 def settings(tolerance: float, max_iterations: int, options: dict[str, Any]) -> Options:
     """Checked options. The tolerance and the iteration limit are those of the learning."""
-    known = {field.name for field in dataclasses.fields(Options)}
-    for name in sorted(options.keys() & known - {*_INNER, *_PLACING}):
-        raise TypeError(f"learning has no option {name!r}")
-    return Options(tolerance=tolerance, max_iterations=max_iterations, **options)
+    checked = Options.of(options, "learning", (*_INNER, *_PLACING))
+    if checked.method == "trws":
+        raise InputError("learning needs marginals, which trws lacks; use auto, exact or loopy")
+    return dataclasses.replace(checked, tolerance=tolerance, max_iterations=max_iterations)
 
 
 def runs(sizes: Sequence[int] | np.ndarray, most: int) -> list[slice]:

@@ -31,7 +31,7 @@ def test_inputs_of_any_scale_reach_the_optimum_of_newtons_method(centre, spread,
     np.testing.assert_allclose(expit(inputs @ found.model["w"][:, 0]), p, atol=1e-3)
 
 
-def test_a_jump_between_fixed_points_is_not_convergence():
+def test_jumps_between_fixed_points_do_not_stall_a_fit():
     graph = distbp.FactorGraph()
     x, model = graph.add_variables((6, 6), 2), learn.LogLinear(graph)
     model.add_features(x[..., None], "field", [[0], [1]])
@@ -41,7 +41,8 @@ def test_a_jump_between_fixed_points_is_not_convergence():
     )
     found = learn.fit(model, samples, method="loopy")
     assert (np.diff(found.history) >= 0).all()
-    assert found.reason == "stalled"
+    assert found.converged
+    assert found.model == pytest.approx(learn.fit(model, samples).model, abs=0.03)
 
 
 def test_em_leaves_the_plateau_at_its_start():

@@ -5,7 +5,7 @@ from scipy.special import logsumexp
 
 import distbp
 from distbp import learn
-from distbp.learn import likelihood
+from distbp.learn import data
 
 RING = np.array([[0, 1], [1, 2], [2, 3], [3, 4], [4, 0], [1, 3]])
 
@@ -53,7 +53,7 @@ def problem(seed, count=4):
 
 @pytest.mark.parametrize("batch", [5, 1000])
 def test_the_likelihood_matches_brute_force(batch, monkeypatch):
-    monkeypatch.setattr(likelihood, "BATCH_VARIABLES", batch)
+    monkeypatch.setattr(data, "BATCH_VARIABLES", batch)
     models, joints, states, weights = problem(0)
     expected = sum(
         logsumexp(joint(weights)[tuple(slice(None) if s < 0 else s for s in row)])
@@ -120,6 +120,7 @@ def test_examples_too_large_together_are_solved_exactly_apart():
     assert tight[0] == pytest.approx(learn.log_likelihood(models, states, weights)[0])
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_fit():
     models, _, states, _ = problem(3)
     here, there = learn.fit(models, states), learn.fit(models, states, shards=2)

@@ -1,0 +1,170 @@
+"""Models with their samples, reduced to the terms of the likelihood.
+
+log p(x) = weights . features(x) - log Z. Where some of x is missing, the first term becomes the
+log Z of the graph with the rest observed.
+"""
+
+import bisect
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distbp.errors import ContradictionError, InputError
+from distbp.learn.factors import Factors
+from distbp.learn.features import Features, Space
+from distbp.learn.objective import BATCH_VARIABLES, Value, runs
+from distbp.learn.samples import Example, Sampled
+from distbp.model import flat
+from distbp.model.evidence import Observations
+from distbp.model.graph import FactorGraph
+from distbp.model.groups import merge
+
+_COUNTED = 1 << 22  # entries
+
+
+@dataclasses.dataclass
+class _Examples:
+    """A batch."""
+
+    examples: Sequence[Example]
+    weight: float
+
+    @property
+    def entries(self) -> int:
+        return sum(term.entries for example in self.examples for term in example.sampled.terms)
+
+    def build(self) -> tuple[FactorGraph, list[Features]]:
+        graph, groups, unaries = FactorGraph(), [], []
+        states = [example.sampled.graph.states for example in self.examples]
+        graph.add_variables(sum(map(len, states)), np.concatenate(states))
+        alike = collections.defaultdict(list)
+        for (sampled, observed), first in zip(self.examples, self.firsts(), strict=False):
+            part = sampled.graph
+            unaries.append(Observations(part, observed).log_unary())
+            groups += [dataclasses.replace(g, scopes=g.scopes + first) for g in part.groups]
+            graph.log_constant += part.log_constant
+            for term in sampled.terms:
+                alike[term.kind].append((term, first))
+        graph.log_unary[:] = np.concatenate(unaries)
+        graph.groups += merge(groups)[0]
+        return graph, [Features.join(*zip(*parts, strict=True)) for parts in alike.values()]
+
+    def halves(self) -> list["_Examples"]:
+        middle = len(self.examples) // 2
+        parts = (self.examples[:middle], self.examples[middle:])
+        return [_Examples(part, self.weight) for part in parts if middle]
+
+    def explain(self, error: Exception) -> Exception:
+        if not isinstance(error, ContradictionError):
+            return error
+        firsts = self.firsts()
+        at = bisect.bisect(firsts, error.variable) - 1
+        sampled = self.examples[at].sampled
+        cause = sampled.source.contradiction(sampled.ids[error.variable - firsts[at]])
+        return InputError(f"model {sampled.number}: {cause}")
+
+    def firsts(self) -> list[int]:
+        return flat.starts([len(example.sampled.ids) for example in self.examples]).tolist()
+
+
+def batches(weighted: Iterable[tuple[int, Example]]) -> list[_Examples]:
+    """Join examples of equal weight."""
+    alike = collections.defaultdict(list)
+    for weight, example in weighted:
+        alike[weight].append(example)
+    return [
+        _Examples(examples[run], weight)
+        for weight, examples in alike.items()
+        for run in runs([len(example.sampled.ids) for example in examples], BATCH_VARIABLES)
+    ]
+
+
+class Stack(NamedTuple):
+    """Models with equally many samples, side by side as one model."""
+
+    factors: Factors
+    graph: FactorGraph  # the fixed factors
+    samples: np.ndarray  # (samples, variables)
+    members: list[tuple[Sampled, slice]]  # with their variables
+
+
+class Data:
+    """log p(states) = constant + weights . counts + weighted log Z of `free` and `observed`."""
+
+    def __init__(self, models: Sequence[Sampled]) -> None:
+        self.space, self.constant = Space(models), 0.0
+        self.models = [dataclasses.replace(m, terms=self.space.terms(m)) for m in models]
+        self.variances = np.zeros(self.space.size)  # of the features, under uniform states
+        self.counts, self._waiting = np.zeros(self.space.size), 0
+        self._seen: dict[Any, list[tuple[Features, np.ndarray, int]]] = collections.defaultdict(
+            list
+        )
+        self.free = [(-len(model.states), model.example(None)) for model in self.models]
+        self.observed: list[tuple[int, Example]] = []
+        for model in self.models:
+            samples, whole = model.states, model.states.min(axis=1) >= 0
+            self._observe(model.graph, model.terms, samples[whole].T, model.number, whole)
+            if not whole.all():
+                rows, counts = np.unique(samples[~whole], axis=0, return_counts=True)
+                self.observed += zip(counts.tolist(), map(model.example, rows), strict=True)
+        self._count()
+
+    @functools.cached_property
+    def stacks(self) -> list[Stack]:
+        stacks = []
+        for batch in batches(self.free):
+            models, firsts = [example.sampled for example in batch.examples], batch.firsts()
+            graph, terms = batch.build()
+            samples = np.ascontiguousarray(np.hstack([model.states for model in models]))
+            members = list(zip(models, map(slice, firsts, firsts[1:]), strict=True))
+            stacks.append(Stack(Factors(graph, terms, self.space.size), graph, samples, members))
+        return stacks
+
+    def likelihood(self, parameters: np.ndarray, log_z: Value) -> Value:
+        """Add the terms that need no inference to the weighted sum of log Z."""
+        total = float(self.constant + parameters @ self.counts + log_z.log_z)
+        return log_z._replace(log_z=total, gradient=self.counts + log_z.gradient)
+
+    def _observe(
+        self,
+        graph: FactorGraph,
+        terms: list[Features],
+        columns: np.ndarray,
+        number: int,
+        whole: np.ndarray,
+    ) -> None:
+        """`columns` is (variables, samples), of the samples that are `whole`."""
+        fixed = graph.log_constant + graph.log_unary[graph.offsets[:-1, None] + columns].sum(axis=0)
+        fixed += sum(group.log_values(columns).sum(axis=0) for group in graph.groups)
+        if (fixed == -math.inf).any():
+            row = np.flatnonzero(whole)[fixed.argmin()]
+            raise InputError(
+                f"model {number}: its fixed factors give sample {row} probability zero"
+            )
+        self.constant += fixed.sum()
+        for term in terms:
+            entries = np.arange(len(term.scopes))[:, None]
+            for variables, count in zip(term.scopes.T, term.states, strict=True):
+                entries = entries * count + columns[variables]
+            seen = np.bincount(entries.ravel(), None, term.entries)
+            self._seen[term.kind].append((term, seen, len(whole)))
+            self._waiting += term.entries
+        if self._waiting > _COUNTED:
+            self._count()
+
+    def _count(self) -> None:
+        """Many terms at a time, since each call touches all of their weights."""
+        while self._seen:
+            terms, seen, samples = zip(*self._seen.popitem()[1], strict=True)
+            joined = Features.join(terms, [0] * len(terms))
+            joined.add_expectation(np.concatenate(seen, dtype=float), self.counts)
+            uniform = np.repeat(samples, [term.entries for term in terms]) / math.prod(
+                joined.states
+            )
+            joined.squared().add_expectation(uniform, self.variances)
+        self._waiting = 0

@@ -1,0 +1,106 @@
+"""A batch's fixed and learned factors as flat tables, indexed by variable."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from distbp.learn.features import Features
+from distbp.learn.kernels import Incidence
+from distbp.model import flat
+from distbp.model.graph import FactorGraph
+from distbp.model.groups import FactorGroup
+from distbp.model.potentials import LogTable
+
+_MAX_ENTRIES = 2**28  # of a fixed group as tables: 2 GB
+
+
+def components(count: int, scopes: Sequence[np.ndarray]) -> np.ndarray:
+    """The number of the connected component of each of `count` variables."""
+    from scipy.sparse import coo_array, csgraph
+
+    firsts, others = (
+        np.concatenate([np.empty(0, np.int64), *(rows[:, side] for rows in scopes)], axis=None)
+        for side in (np.s_[:-1], np.s_[1:])
+    )
+    links = coo_array((np.ones(len(firsts), bool), (firsts, others)), (count, count))
+    return np.asarray(csgraph.connected_components(links, directed=False)[1], np.int64)
+
+
+def has_small_tables(graph: FactorGraph) -> bool:
+    """Whether `Factors` can hold the graph. A parity check of 40 variables does not fit."""
+    sizes = (len(g.parameters) * math.prod(g.shape(graph.offsets)) for g in graph.groups)
+    return max(sizes, default=0) <= _MAX_ENTRIES
+
+
+class Factors:
+    """The factors of `graph` and `terms`. The tables of the terms come first."""
+
+    def __init__(self, graph: FactorGraph, terms: Sequence[Features], size: int) -> None:
+        """`size` is the number of parameters."""
+        self._terms, self.log_constant = terms, graph.log_constant
+        blocks = [(term.scopes, term.tables(np.zeros(size))) for term in terms]
+        blocks += [block for block in graph.dense_blocks(2**62) if block[0].shape[1]]
+        self._groups = [FactorGroup(scopes, LogTable, tables) for scopes, tables in blocks]
+        self._bounds = flat.starts([tables.size for _, tables in blocks])
+        scopes = flat.scopes(self._groups, graph.states)
+        self._values, self.row_start, self.row = flat.parameters(self._groups)
+        self.states, self.arity = graph.states, np.diff(scopes.member_start)
+        variable = scopes.variable.astype(np.int64)
+        component = components(graph.num_variables, [scopes for scopes, _ in blocks])
+        period = np.zeros(component.max() + 1, np.int64)
+        np.maximum.at(period, component, self.states)
+        self.graph = Incidence(
+            np.array(graph.offsets),
+            component,
+            period,
+            flat.starts(np.bincount(variable, minlength=graph.num_variables)),
+            np.argsort(variable, kind="stable"),
+            np.arange(len(self.arity)).repeat(self.arity),
+            variable,
+            scopes.stride,
+            flat.starts(self.states[variable]),
+            scopes.member_start,
+            self.row_start[self.row],
+        )
+
+    def log_tables(self, parameters: np.ndarray) -> np.ndarray:
+        """All tables, end to end. The next call overwrites them."""
+        for term, start, stop in zip(self._terms, self._bounds, self._bounds[1:], strict=False):
+            self._values[start:stop] = term.tables(parameters).ravel()
+        return self._values
+
+    def add_gradient(self, by_entry: np.ndarray, gradient: np.ndarray) -> None:
+        """The transpose of `log_tables`."""
+        for term, start, stop in zip(self._terms, self._bounds, self._bounds[1:], strict=False):
+            sharing = term.entries // (stop - start)
+            term.add_expectation(np.tile(by_entry[start:stop] / sharing, sharing), gradient)
+
+    def passed_on(self, values: np.ndarray) -> np.ndarray:
+        """For each member, the sum of `values` over the other members of its variable."""
+        return np.bincount(self.graph.variable, values)[self.graph.variable] - values
+
+    def contracts(self, parameters: np.ndarray, rate: float) -> bool:
+        """Whether BP provably shrinks any change of its messages by `rate` or more a sweep.
+
+        A factor passes on at most tanh(r / 2) of a change, where r is the range of its log table
+        without the effects of single variables. The rate is the spectral radius of those shares
+        along walks that do not turn back, which is at most max(A^k 1)^(1 / k) for any k.
+        """
+        values, ranges = self.log_tables(parameters), [np.empty(0)]
+        for group, start, stop in zip(self._groups, self._bounds, self._bounds[1:], strict=False):
+            tables = values[start:stop].reshape(group.parameters.shape)
+            axes = tuple(range(1, tables.ndim))
+            with np.errstate(invalid="ignore"):
+                for axis in axes:
+                    tables = tables - tables.mean(tuple(set(axes) - {axis}), keepdims=True)
+                ranges.append(np.nan_to_num(np.ptp(tables, axes), nan=np.inf))
+        factor = self.graph.factor
+        shares, change = np.tanh(np.concatenate(ranges) / 2)[self.row[factor]], np.ones(len(factor))
+        change[self.arity[factor] == 1] = 0
+        for _ in range(32):
+            sent = self.passed_on(change)
+            change = shares * (np.bincount(factor, sent)[factor] - sent) / rate
+            if change.max(initial=0) <= 1:
+                return True
+        return False

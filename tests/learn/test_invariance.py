@@ -1,0 +1,112 @@
+"""What must not change a fit: the order of variables, other parts, the form of the states."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import distbp
+from distbp import learn
+from tests.learn import spins
+
+SHAPE, SIZE = (5, 6), 30
+NAMES = [f"v{v}" for v in range(SIZE)]
+CASES = pytest.mark.parametrize(
+    ("coupling", "method", "share"),
+    [(0.9, "exact", 0.1), (0.2, "loopy", 0.1), (1.1, "loopy", 0), (1.1, "loopy", 0.1)],
+)
+
+
+def magnet(ids=None, count=SIZE):
+    graph, ids = distbp.FactorGraph(), np.arange(SIZE) if ids is None else ids
+    graph.add_variables(count, 2, names=[f"v{v}" for v in range(count)])
+    model = learn.LogLinear(graph)
+    model.add_features(ids[:, None], "field", [[0], [1]])
+    model.add_features(ids[spins.edges_of(SHAPE)], "coupling", np.eye(2)[..., None])
+    return model
+
+
+def drawn(coupling, share):
+    samples = spins.swendsen_wang(SHAPE, 2, 0.03, coupling, 12)
+    return np.where(np.random.default_rng(0).random(samples.shape) < share, -1, samples)
+
+
+def assert_same(found, expected, error=1e-4):
+    for name, values in expected.model.items():
+        assert found.model[name] == pytest.approx(values, abs=error)
+
+
+@CASES
+def test_the_order_of_the_variables(coupling, method, share):
+    samples, ids = drawn(coupling, share), np.random.default_rng(1).permutation(SIZE)
+    expected = learn.fit(magnet(), samples, method=method)
+    found = learn.fit(magnet(ids), samples[:, ids.argsort()], method=method)
+    assert_same(found, expected)
+    assert found.log_likelihood == pytest.approx(expected.log_likelihood, rel=1e-4)
+
+
+@CASES
+def test_a_separate_part_with_a_far_larger_objective(coupling, method, share):
+    samples, together, other = drawn(coupling, share), magnet(count=SIZE + 3), distbp.FactorGraph()
+    expected = learn.fit(magnet(), samples, method=method)
+    together.graph.add_unary([SIZE, SIZE + 2], distbp.LogTable([0, -1e9]))
+    together.add_features([[SIZE, SIZE + 1]], "other")
+    wide = np.hstack((samples, np.ones((12, 3), int)))
+    assert_same(learn.fit(together, wide, method=method), expected, 1e-9)
+    other.add_unary(other.add_variables(2, 2), distbp.LogTable([0, -1e9]))
+    beside = learn.LogLinear(other)
+    beside.add_features([[0, 1]], "other")
+    found = learn.fit([beside, magnet()], [[1, 0], samples], method=method)
+    assert_same(found, expected, 1e-9)
+    assert found.log_likelihood < -0.9e9 and found.history[-1] > found.history[0]
+
+
+def test_every_way_to_write_missing_states():
+    model, samples = magnet(), drawn(0.5, 0.2)
+    gaps, expected = samples < 0, learn.fit(model, samples)
+    masked, floats = np.ma.array(np.abs(samples), mask=gaps), np.where(gaps, np.nan, samples)
+    columns = dict(reversed(list(zip(NAMES, masked.T.tolist(), strict=True))))
+    frame = pd.DataFrame(columns)
+    tables = (columns, frame, frame.astype("Int64"), pa.table(columns), pl.DataFrame(columns))
+    for states in (masked, list(masked), masked.tolist(), floats, *tables):
+        assert_same(learn.fit(model, states), expected, 1e-12)
+    one = learn.log_likelihood(model, samples[3], expected.model)[0]
+    for row in (frame.iloc[3], frame.iloc[3].dropna(), frame.iloc[3].to_dict(), masked[3]):
+        assert learn.log_likelihood(model, row, expected.model)[0] == one
+
+
+def test_pickles_with_read_only_arrays():
+    def through(value):
+        buffers = []
+        head = pickle.dumps(value, 5, buffer_callback=buffers.append)
+        return pickle.loads(head, buffers=[bytes(buffer) for buffer in buffers])
+
+    samples = drawn(1.1, 0)
+    for method in ("exact", "loopy"):
+        expected = learn.fit(magnet(), samples, method=method)
+        assert_same(learn.fit(*through((magnet(), samples)), method=method), expected, 1e-12)
+        assert repr(through(expected)) == repr(expected)
+        assert through(magnet()).weighted(through(expected).model).num_variables == SIZE
+
+
+def test_masks_unknown_columns_and_idle_options_are_refused():
+    model, samples, weights = magnet(), drawn(0.5, 0), {"field": 0, "coupling": 0}
+    masked = np.ma.array([[0.0], [1.0]], mask=[[0], [1]])
+    for call, message in [
+        (lambda: model.add_features([[0]], "w", masked), "missing values"),
+        (lambda: model.add_features([[0], [1]], "w", inputs=masked), "missing values"),
+        (lambda: model.weighted(weights | {"field": masked[1]}), "missing values"),
+        (lambda: learn.fit(model, pd.DataFrame({"v0": [0], "w": [1]})), "'w' is not a variable"),
+        (lambda: learn.fit(model, pd.DataFrame({"v0": [0], "V0": [1]})), "two columns"),
+        (lambda: learn.fit(model, samples, method="trws"), "trws"),
+        (lambda: learn.fit(model, samples, time_limit=1), "time_limit"),
+        (lambda: learn.fit(model, samples, progress=print), "progress"),
+        (lambda: learn.log_likelihood(model, samples, weights, checkpoint="x"), "checkpoint"),
+        (lambda: learn.log_likelihood(model, samples, weights, tolerance=0.1), "tolerance"),
+        (lambda: learn.em({"a": []}, {"a": [0, 1]}, time_limit=1), "time_limit"),
+    ]:
+        with pytest.raises(distbp.InputError, match=message):
+            call()
