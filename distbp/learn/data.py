@@ -98,7 +98,12 @@ class Data:
 
     def __init__(self, models: Sequence[Sampled]) -> None:
         self.space, self.constant = Space(models), 0.0
-        self.models = [dataclasses.replace(m, terms=self.space.terms(m)) for m in models]
+        # A sample with no states has probability 1, which two estimates of log Z would miss.
+        self.models = [
+            dataclasses.replace(model, terms=self.space.terms(model), states=model.states[rows])
+            for model in models
+            if (rows := model.states.max(axis=1) >= 0).any()
+        ]
         self.variances = np.zeros(self.space.size)  # of the features, under uniform states
         self.counts, self._waiting = np.zeros(self.space.size), 0
         self._seen: dict[Any, list[tuple[Features, np.ndarray, int]]] = collections.defaultdict(

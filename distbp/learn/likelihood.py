@@ -153,7 +153,7 @@ def _fit(data: Data, weights: Weights, l2: float, options: Options) -> Fit:
         if len(start):
             found = problem.ascend(likelihood, start, impatient=tabular)
         else:
-            found = Ascent(start, value := likelihood(start), [value.log_z], "converged")
+            found = Ascent(start, fixed := likelihood(start), [fixed.log_z], "converged")
     ended, switched = found.reason in ("converged", "iteration limit"), False
     value, failure = found.value.log_z, None
     if not (found.value.exact or (ended and _is_weak(data, found.parameters, found.value))):

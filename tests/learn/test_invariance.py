@@ -110,3 +110,13 @@ def test_masks_unknown_columns_and_idle_options_are_refused():
     ]:
         with pytest.raises(distbp.InputError, match=message):
             call()
+
+
+def test_samples_with_no_states_count_for_nothing():
+    samples, empty = drawn(1.1, 0), np.full((5, SIZE), -1)
+    expected = learn.fit(magnet(), samples, method="loopy")
+    found = learn.fit(magnet(), np.vstack((empty, samples)), method="loopy")
+    assert_same(found, expected, 1e-12)
+    assert found.log_likelihood == expected.log_likelihood
+    assert learn.log_likelihood(magnet(), empty, found.model, method="loopy")[0] == 0
+    assert learn.fit(magnet(), empty).model["coupling"] == 0
