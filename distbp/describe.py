@@ -10,8 +10,8 @@ from distbp.exact.layout import Layout
 from distbp.inference import is_huge
 from distbp.loopy import splitting
 from distbp.model.evidence import Evidence, Observations
+from distbp.model.expansion import expand
 from distbp.model.graph import FactorGraph
-from distbp.model.parity import expand
 from distbp.options import Options
 from partitioner.traversal import breadth_first
 

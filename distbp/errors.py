@@ -10,14 +10,20 @@ class InputError(DistbpError, ValueError):
 
 
 class ContradictionError(InputError):
-    """The factors and the evidence leave a variable with no possible state."""
+    """The model times the evidence is zero everywhere.
 
-    def __init__(self, variable: int, name: str | None = None) -> None:
+    `variable` is the id of one that has no possible state, and `name` its name. Both are None if
+    the cause is a factor of no variables.
+    """
+
+    def __init__(self, variable: int | None, name: str | None = None) -> None:
         super().__init__(variable, name)
         self.variable = variable
         self.name = name
 
     def __str__(self) -> str:
+        if self.variable is None:
+            return "contradiction: a factor of no variables is zero, so no assignment is possible"
         named = "" if self.name is None else f" ({self.name!r})"
         return (
             f"contradiction at variable {self.variable}{named}: "

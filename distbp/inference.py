@@ -12,17 +12,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.errors import InputError, MemoryLimitError
-from distbp.exact import elimination
+from distbp.exact import elimination, separate
 from distbp.exact.junction import JunctionTree
 from distbp.exact.layout import Layout
 from distbp.io import models
 from distbp.io.places import Place
+from distbp.loopy import search
 from distbp.loopy.engine import LoopyEngine
 from distbp.loopy.sources import GraphSource
 from distbp.loopy.trws import TrwsEngine
 from distbp.model.evidence import Evidence, Observations
+from distbp.model.expansion import Expanded, expand, needs_expansion
 from distbp.model.graph import FactorGraph
-from distbp.model.parity import Expanded, expand, has_checks
 from distbp.options import Options
 from distbp.results import Assignment, Marginals
 from distbp.runtime import launch
@@ -32,7 +33,6 @@ from distbp.store.manifest import Store
 from distbp.store.model import Model
 from distbp.store.source import MOST_COLLECTED, StoreSource, clear_for_result, is_resumed
 
-HUGE = 250_000  # unobserved variables from which auto tries only graphs with few loops
 _FEW_LOOPS = 64
 
 
@@ -51,7 +51,7 @@ def map_assignment(graph: FactorGraph, evidence: Evidence = None, **options: Any
     if isinstance(graph, Store):
         return _solve_store(graph, evidence, True, False, **options)
     with Solver(graph, **options) as solver:
-        return solver.map_assignment(evidence)
+        return solver.map_assignment(evidence, warm=False)
 
 
 def _solve_store(
@@ -112,7 +112,19 @@ def joint(
     settings = _exact_options(options)
     ids = elimination.query_ids(graph, variables, settings.memory_limit)
     graph = expand(graph)
-    return elimination.joint(graph, Observations(graph, evidence).log_unary(), ids, settings)
+    unary = Observations(graph, evidence).log_unary()
+    table, constraints = elimination.joint(graph, unary, ids, settings)
+    # There is no posterior if the evidence is impossible, even where the query does not reach.
+    start = np.zeros(graph.num_variables, np.int64)
+    if constraints and search.find_possible(graph, constraints, unary, start, 1e7) is None:
+        layout = Layout(graph, unary, constraints)
+        layout.triangulate(settings.memory_limit, seed=settings.seed)
+        if (
+            layout.needed <= settings.memory_limit
+            or search.find_possible(graph, constraints, unary, start) is None
+        ):
+            JunctionTree.of(layout, settings, Stopwatch()).log_z()
+    return table
 
 
 def marginal_map(
@@ -166,12 +178,17 @@ class Solver:
         observed, clock = self._observe(evidence), Stopwatch()
         if tree := self._exact(observed, clock):
             return tree.map_assignment()
-        pairwise = all(group.arity <= 2 or not len(group) for group in self.graph.groups)
+        parts = self._exact_parts(observed, clock, False, False)
+        settled = np.zeros(self._solved.num_variables * bool(parts), bool)
+        for part in parts:
+            settled[part.variables] = True
+        wide = [group for group in self._solved.groups if group.arity > 2 and len(group)]
+        pairwise = all(parts and settled[group.scopes[:, 0]].all() for group in wide)
         if self.options.method == "trws" and not pairwise:
             raise InputError("trws needs factors of at most two variables; use auto or loopy")
         kind = TrwsEngine if pairwise and self.options.method != "loopy" else LoopyEngine
         with self._sharded(kind, clock) as engine:
-            engine.source.ask(observed)
+            engine.source.ask(observed, parts)
             return engine.map_assignment(warm)
 
     def close(self) -> None:
@@ -196,16 +213,29 @@ class Solver:
             except MemoryLimitError:  # factor beliefs may need more than the tree does
                 if self.options.method == "exact":
                     raise
+        parts = self._exact_parts(observed, clock, True, factor_beliefs)
         with self._sharded(LoopyEngine, clock) as engine:
-            engine.source.ask(observed, factor_beliefs, last)
+            engine.source.ask(observed, parts, factor_beliefs, last)
             return engine.marginals(warm)
+
+    def _exact_parts(
+        self, observed: Observations, clock: Stopwatch, marginals: bool, joints: bool
+    ) -> list[separate.ExactPart]:
+        if self.options.method != "auto":
+            return []
+        with clock.phase("order"):
+            return list(
+                separate.solve_components(self._solved, observed, self.options, marginals, joints)
+            )
 
     def _observe(self, evidence: Evidence) -> Observations:
         """Catch up with changes to the graph, and check the evidence against it."""
         graph, before, self._groups = self.graph, self._groups, list(self.graph.groups)
         size = (graph.num_variables, len(graph.groups))
         altered = any(map(operator.is_not, before, graph.groups))
-        if self._size != size or (altered and (self._solved is not graph or has_checks(graph))):
+        if self._size != size or (
+            altered and (self._solved is not graph or needs_expansion(graph))
+        ):
             self.close()
             self._solved, self._size, self._layout = expand(graph), size, None
         elif altered and not self._renewed():
@@ -251,7 +281,9 @@ class Solver:
             with clock.phase("start"):
                 launch.warm_up(self.options.shards is not None, self.options.address)
             with clock.phase("partition"):
-                source = GraphSource(self._solved, self.options, kind.tolerates_cuts, clock)
+                source = GraphSource(
+                    self._solved, self.options, kind.tolerates_cuts, kind is TrwsEngine, clock
+                )
             self._engine, self._kind = kind(source, self.options, clock), kind
             self._finalizer = weakref.finalize(self, self._engine.close)
             self._finalizer.atexit = False
@@ -265,4 +297,6 @@ class Solver:
 def is_huge(graph: FactorGraph, observed: int = 0) -> bool:
     """Whether even looking for an elimination order would be felt beside a loopy solve."""
     joins = sum(len(group) * (group.arity - 1) for group in graph.groups)
-    return graph.num_variables - observed > HUGE and joins > graph.num_variables + _FEW_LOOPS
+    return (
+        graph.num_variables - observed > separate.HUGE and joins > graph.num_variables + _FEW_LOOPS
+    )

@@ -11,8 +11,8 @@ import numpy as np
 from distbp.display import Rows, Tabular
 from distbp.errors import InputError
 from distbp.model.arrays import rectangular
+from distbp.model.expansion import Expanded
 from distbp.model.graph import FactorGraph
-from distbp.model.parity import Expanded
 from distbp.runtime.worker import Usage
 
 _SHOWN_STATES = 12

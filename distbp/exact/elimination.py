@@ -31,14 +31,17 @@ def query_ids(
     return ids
 
 
-def joint(graph: FactorGraph, unary: np.ndarray, ids: np.ndarray, options: Options) -> np.ndarray:
-    layout = _pruned(graph, unary, ids, connected=True)
+def joint(
+    graph: FactorGraph, unary: np.ndarray, ids: np.ndarray, options: Options
+) -> tuple[np.ndarray, list[FactorGroup]]:
+    """The posterior of `ids`; and the factors with zeros that it did not have to look at."""
+    layout, apart = _pruned(graph, unary, ids, connected=True)
     layout.triangulate(options.memory_limit, seed=options.seed, late=ids, together=True)
     engine = Propagator(layout, layout.require(options.memory_limit), options.clique_threads)
     ranks = engine.rank[ids][engine.rank[ids] >= 0]
     engine.collect(layout.unary, extra=int(engine.plan.states[ranks].prod()))
     table = engine.table(engine.tree.owners()[ranks.min()], ranks) if len(ranks) else np.ones(())
-    return with_fixed(layout, ids, table)
+    return with_fixed(layout, ids, table), [group for group in apart if len(group)]
 
 
 def with_fixed(layout: Layout, ids: np.ndarray, table: np.ndarray) -> np.ndarray:
@@ -54,7 +57,7 @@ def marginal_map(
     graph: FactorGraph, unary: np.ndarray, ids: np.ndarray, options: Options
 ) -> tuple[np.ndarray, float]:
     """The best states of `ids` with all else summed out, and the log of that sum."""
-    layout = _pruned(graph, unary, ids, connected=False)
+    layout, _ = _pruned(graph, unary, ids, connected=False)
     layout.triangulate(options.memory_limit, seed=options.seed, late=ids)
     engine = Propagator(layout, layout.require(options.memory_limit), options.clique_threads)
     maximising = np.isin(engine.variables[engine.tree.residual_start[:-1]], ids)
@@ -62,12 +65,17 @@ def marginal_map(
     return engine.descend()[0, ids], value
 
 
-def _pruned(graph: FactorGraph, unary: np.ndarray, ids: np.ndarray, connected: bool) -> Layout:
-    """Drop barren variables with their tables; if `connected`, also what cannot reach `ids`."""
+def _pruned(
+    graph: FactorGraph, unary: np.ndarray, ids: np.ndarray, connected: bool
+) -> tuple[Layout, list[FactorGroup]]:
+    """Drop barren variables with their tables; if `connected`, also what cannot reach `ids`.
+
+    Also returns those of the latter factors that have zeros.
+    """
     whole = Layout(graph, unary, merge(graph.groups)[0])
     scopes, groups, count = whole.scopes, whole.groups, graph.num_variables
     if not groups:
-        return whole
+        return whole, []
     heights = np.maximum.reduceat(unary, whole.offsets[:-1])
     idle = heights == np.minimum.reduceat(unary, whole.offsets[:-1])
     idle[ids] = False
@@ -79,6 +87,7 @@ def _pruned(graph: FactorGraph, unary: np.ndarray, ids: np.ndarray, connected: b
     unary = unary.copy()
     unary[barren.repeat(whole.states)] = -np.inf  # fixed in any state, they count once
     unary[whole.offsets[:-1][barren]] = heights[barren]
+    relevant = kept.copy()
     if connected:
         arities = np.diff(scopes.member_start)
         members = np.where(kept.repeat(arities), whole.vertex[scopes.variable], -1)
@@ -86,10 +95,13 @@ def _pruned(graph: FactorGraph, unary: np.ndarray, ids: np.ndarray, connected: b
         component = np.append(found.component[trees.inverse(found.order)].astype(np.int64), -1)
         apart = (members >= 0) & ~np.isin(component[members], component[whole.vertex[ids]])
         kept &= ~np.logical_or.reduceat(apart, scopes.member_start[:-1])
-    parts = np.split(kept, flat.starts([len(group) for group in groups])[1:-1])
-    return Layout(
-        graph, unary, [g.take(np.flatnonzero(k)) for g, k in zip(groups, parts, strict=True)]
-    )
+    hard = np.concatenate([group.has_zeros() for group in groups])
+    return Layout(graph, unary, _select(groups, kept)), _select(groups, relevant & ~kept & hard)
+
+
+def _select(groups: list[FactorGroup], chosen: np.ndarray) -> list[FactorGroup]:
+    parts = np.split(chosen, flat.starts([len(group) for group in groups])[1:-1])
+    return [group.take(np.flatnonzero(part)) for group, part in zip(groups, parts, strict=True)]
 
 
 def _normalised(group: FactorGroup) -> np.ndarray:

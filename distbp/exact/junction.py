@@ -13,8 +13,9 @@ from distbp.exact import elimination, propagation
 from distbp.exact.layout import Layout
 from distbp.exact.propagator import Propagator
 from distbp.model.evidence import Evidence, Observations
+from distbp.model.expansion import Expanded, expand
 from distbp.model.graph import FactorGraph
-from distbp.model.parity import MOST_TABULATED, Expanded, expand
+from distbp.model.parity import MOST_TABULATED
 from distbp.options import Options
 from distbp.results import Assignment, Beliefs, Marginals, Report
 from distbp.runtime.stopwatch import Stopwatch
@@ -161,7 +162,7 @@ class JunctionTree:
         clique = self._tree.owners()[ranks.min()] if len(ranks) else -1
         if clique < 0 or not np.isin(ranks, self._tree.ranks(clique)).all():
             self.log_z(evidence)  # elimination would not look at the other components
-            return elimination.joint(self._layout.graph, unary, ids, self._options)
+            return elimination.joint(self._layout.graph, unary, ids, self._options)[0]
         with self._lock:
             self._engine.collect(unary, extra=int(self._engine.plan.states[ranks].prod()))
             self._engine.distribute(self._task)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distbp.errors import InputError, MemoryLimitError
+from distbp.errors import ContradictionError, InputError, MemoryLimitError
 from distbp.exact import ordering, trees
 from distbp.model import flat
 from distbp.model.graph import FactorGraph
@@ -22,6 +22,8 @@ class Layout:
         self, graph: FactorGraph, unary: np.ndarray, groups: Sequence[FactorGroup] | None = None
     ) -> None:
         """`unary` has all one-variable factors and any evidence; `groups` default to the rest."""
+        if graph.log_constant == -math.inf:
+            raise ContradictionError(None)
         self.graph, self.unary, self.states = graph, unary, graph.states
         self.offsets = graph.offsets.copy()
         given = graph.groups if groups is None else groups

@@ -2,7 +2,6 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from distbp.exact.propagation import COLLECT, CONTRACT, FINISH, PREPARE, QUERY, 
 from distbp.exact.trees import CliqueTree, group_by
 from distbp.kernels import contraction, rows
 from distbp.model import flat
-from distbp.model.groups import FactorGroup
+from distbp.model.groups import FactorGroup, put_padded
 from distbp.model.potentials import LogTable
 from distbp.runtime.team import cores
 
@@ -181,8 +180,7 @@ class Propagator:
             for part in group.shape_rows(layout.states):
                 shape = layout.states[group.scopes[part[0]]]
                 values = beliefs[starts[factor] : starts[factor + len(part)]]
-                index: list[Any] = [part, *map(slice, shape)]
-                joint[tuple(index)] = values.reshape(-1, *shape)
+                put_padded(joint, part, values.reshape(-1, *shape))
                 factor += len(part)
             found.append(joint)
         return found

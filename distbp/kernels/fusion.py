@@ -71,17 +71,27 @@ def weigh(
 
 @kernel
 def settle(
-    new: np.ndarray, best: np.ndarray, parent: np.ndarray, gains: np.ndarray, shared: np.ndarray
-) -> tuple[float, float, int]:
-    """Take the local regions that gain. Returns their gain, and the length of the list in `shared`
-    of the variables whose regions go abroad. The last row of `gains` becomes their gain.
+    state: TrwsState,
+    best: np.ndarray,
+    parent: np.ndarray,
+    gains: np.ndarray,
+    shared: np.ndarray,
+    totals: np.ndarray,
+) -> int:
+    """Take the local regions that gain, and list in `shared` the variables of those that go on in
+    another shard. Returns the length of that list.
+
+    Adds the gains of the two kinds of region to `totals`, (fragments, 4).
     """
-    abroad, zeros, value, listed = len(parent) - 1, 0.0, 0.0, 0
-    gains[abroad] = 0
+    abroad, listed, new = len(parent) - 1, 0, state.states
     for node in range(abroad):
-        if new[node] != best[node] and parent[node] != node:
-            gains[uint64(parent[node]), 0] += gains[node, 0]
-            gains[uint64(parent[node]), 1] += gains[node, 1]
+        if new[node] == best[node] or parent[node] == node:
+            continue
+        for term in range(2):
+            if parent[node] == abroad:
+                totals[state.fragment[node], 2 + term] += gains[node, term]
+            else:
+                gains[parent[node], term] += gains[node, term]
     for node in range(abroad - 1, -1, -1):
         if new[node] == best[node]:
             continue
@@ -90,6 +100,6 @@ def settle(
             shared[listed], listed = node, listed + 1
         elif gains[root, 0] > 0 or (gains[root, 0] == 0 and gains[root, 1] >= 0):
             best[node] = new[node]
-            if root == node:
-                zeros, value = zeros + gains[root, 0], value + gains[root, 1]
-    return zeros, value, listed
+            for term in range(2 if root == node else 0):
+                totals[state.fragment[node], term] += gains[root, term]
+    return listed

@@ -43,14 +43,22 @@ def _value(model: Flat, factor: int, states: np.ndarray) -> float:
 
 @kernel
 def resample(
-    model: Flat, states: np.ndarray, temperature: float, noise: np.ndarray, shift: int
-) -> tuple[int, float]:
-    """Redraw each variable given the others; at temperature 0, take its best state.
+    model: Flat,
+    variables: np.ndarray,
+    states: np.ndarray,
+    temperature: float,
+    leads: np.ndarray,
+    noise: np.ndarray,
+    shift: int,
+) -> int:
+    """Redraw each of `variables` given the others, at `temperature` times its entry of `leads`.
 
-    `noise` has 2^k Gumbel variates. Returns the moves made and the summed leads of the winners.
+    At temperature 0 each takes its best state, and `leads` gets its lead on the second best.
+    `noise` has 2^k Gumbel variates. Returns the number of moves made.
     """
-    moves, leads = 0, 0.0
-    for variable in range(len(states)):
+    moves = 0
+    for variable in variables:
+        heat = temperature * leads[variable]
         start, old = model.offsets[variable], states[variable]
         count = model.offsets[variable + 1] - start
         best, top, second = old, -math.inf, -math.inf
@@ -59,15 +67,16 @@ def resample(
             states[variable], score = state, model.unary[uint64(start + state)]
             for entry in range(model.factor_start[variable], model.factor_start[variable + 1]):
                 score += _value(model, model.factors[uint64(entry)], states)
-            score += temperature * noise[uint64((shift + start + state) & (len(noise) - 1))]
+            score += heat * noise[uint64((shift + start + state) & (len(noise) - 1))]
             if score > top:
                 best, top, second = state, score, top
             elif score > second:
                 second = score
         states[variable] = best
         moves += best != old
-        leads += min(top - second, 1e4) if second > -math.inf else 0.0
-    return moves, leads
+        if temperature == 0:
+            leads[variable] = min(top - second, 1e4) if second > -math.inf else 0.0
+    return moves
 
 
 class Search(NamedTuple):

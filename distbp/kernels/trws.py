@@ -40,6 +40,10 @@ class TrwsState(NamedTuple):
     roles: np.ndarray  # (slots,)
     others: np.ndarray  # (slots,) the position of the edge's other end
     states: np.ndarray  # by position, ghosts included: the latest decoding, or -1
+    fragment: np.ndarray  # by position: the connected part of the shard that it lies in
+    # (fragments, 2): the bound, and the part of it that variables lose beyond `outlier` each.
+    bounds: np.ndarray
+    outlier: float
 
 
 @kernel
@@ -179,13 +183,12 @@ def _visit_chunk(
     mask: int,
     forward: bool,
     checking: bool,
-) -> tuple[float, int]:
+) -> int:
     """`mask` has the bits that the roles can have here."""
     first, states = int64(layout.chunk_position[chunk]), int64(layout.chunk_states[chunk])
     count, start = layout.chunk_position[chunk + uint64(1)] - first, int64(layout.chunk_slot[chunk])
     width, ahead = width_of(algebra, states), 1 if forward else -1
     near = min(max(start + max(64, degree * count) * ahead, 0), len(state.terms) - degree * count)
-    bound = 0.0
     for turn in range(count):
         lane = turn if forward else count - 1 - turn
         slots, unary = (start + lane, count, degree), state.unary_start[chunk] + lane * width
@@ -201,20 +204,22 @@ def _visit_chunk(
             algebra, layout, state, slots, mask, first + lane, unary, states, forward, checking
         )
         if gain == -math.inf:
-            return bound, first + lane
-        bound += gain
-    return bound, -1
+            return first + lane
+        if checking:
+            fragment = state.fragment[uint64(first + lane)]
+            state.bounds[fragment, 0] += gain
+            state.bounds[fragment, 1] += min(gain + state.outlier, 0.0)
+    return -1
 
 
 @kernel
 def sweep(
     algebra: Algebra, layout: Layout, state: TrwsState, chunks: int, forward: bool, checking: bool
-) -> tuple[float, int]:
-    """One pass. A forward one that is `checking` also decodes, and bounds the best log value.
+) -> int:
+    """One pass. A forward one that is `checking` also decodes, and adds to `state.bounds`.
 
-    Returns the bound, and a contradiction's position or -1.
+    Returns a contradiction's position or -1.
     """
-    bound = 0.0
     for step in range(chunks):
         chunk = uint64(step if forward else chunks - 1 - step)
         degree, roles = int64(layout.chunk_degree[chunk]), 0
@@ -222,10 +227,9 @@ def sweep(
             roles |= state.roles[uint64(slot)]
         # The inside of a grid gets code of its own, in which the loops over edges unroll.
         if algebra.bits == 32 and degree == 4 and not roles & CUT:
-            found = _visit_chunk(algebra, layout, state, chunk, 4, LATER, forward, checking)
+            failed = _visit_chunk(algebra, layout, state, chunk, 4, LATER, forward, checking)
         else:
-            found = _visit_chunk(algebra, layout, state, chunk, degree, -1, forward, checking)
-        if found[1] >= 0:
-            return found
-        bound += found[0]
-    return bound, -1
+            failed = _visit_chunk(algebra, layout, state, chunk, degree, -1, forward, checking)
+        if failed >= 0:
+            return failed
+    return -1

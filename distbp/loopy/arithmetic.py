@@ -44,6 +44,7 @@ class Profile:
     strength: float  # S, or a bound on it that already allows float32
     growth: float  # the log of the largest product of a variable's unscaled messages
     degree: int
+    arity: int
     cut: float  # its share of the factors that span shards
     entries: int
     state_range: tuple[int, ...]  # the fewest and the most, if there are variables
@@ -81,6 +82,7 @@ def profile(structure: Structure) -> Profile:
         strength=strength,
         growth=degree * math.log(max([*sums, states.max(initial=1)])),
         degree=degree,
+        arity=max((factors.arity for factors in groups), default=2),
         cut=structure.cut_share(),
         entries=int(slots @ states),
         state_range=(int(states.min()), int(states.max())) if len(states) else (),

@@ -41,6 +41,14 @@ class Form(abc.ABC):
     def log_messages(self, group: Factors) -> np.ndarray:
         """(factors, arity, states): what the variables send to the original factors."""
 
+    @abc.abstractmethod
+    def log_z_bounds(self) -> tuple[float, float]:
+        """This shard's terms of bounds on log Z, less what normalising removed.
+
+        Z lies between the products of each factor's smallest and largest entry, times the summed
+        unaries. Where a table has zeros, only one assignment of its variables is certain to count.
+        """
+
     def logarithms(self, values: np.ndarray) -> np.ndarray:
         values = values.astype(np.float64)
         return values if self.algebra.logarithmic else np.log(values)
@@ -56,11 +64,10 @@ class Form(abc.ABC):
     def _array(self, size: int) -> np.ndarray:
         return terms.array(size, self.algebra)
 
-    def _uniform_messages(self) -> np.ndarray:
-        messages = self._array(self.message_start[-1])
-        if not self.algebra.logarithmic:
-            messages[self.message_start[self.structure.chunks] :] = 1
-        return messages
+    def reset_ghosts(self) -> None:
+        """Let the ghosts send uniform messages until their owners are heard."""
+        first = self.message_start[self.structure.chunks]
+        self.state.messages[first:] = 0 if self.algebra.logarithmic else 1
 
 
 class BinaryForm(Form):
@@ -71,15 +78,18 @@ class BinaryForm(Form):
         splits = [_split_binary(group) for group in groups]
         equal = len(groups) <= 1 and all(group.shared for group in groups)
         coupling = self._array(MAX_LANES if equal else self.message_start[-1])
-        self.log_scale, absorbed = 0.0, []
+        self.log_scale, absorbed, self._couplings = 0.0, [], np.zeros(2)
         for group, (weight, constant, fields) in zip(groups, splits, strict=True):
             coupling[slice(None) if equal else structure.slots_of(group)] = -weight
             self.log_scale += structure.own_share(group, constant)
+            self._couplings -= [
+                group.total(extreme(weight, 0)) for extreme in (np.maximum, np.minimum)
+            ]
             if fields.any():
                 absorbed.append((structure.slots_of(group), fields))
         factors.leave_logarithms(self.algebra, coupling)
         self._absorbed = structure.sum_by_variable(absorbed) if absorbed else np.empty(0)
-        messages = self._uniform_messages()
+        messages = self._array(self.message_start[-1])
         self.state = binary.BinaryState(
             messages=messages,
             previous=messages,
@@ -101,6 +111,12 @@ class BinaryForm(Form):
         out = np.empty((self.structure.variables, 2))
         binary.read_beliefs(self.algebra, self.layout, self.state, out)
         return out.ravel()
+
+    def log_z_bounds(self) -> tuple[float, float]:
+        odds = np.abs(self.state.unary[: self.structure.variables])
+        np.exp(np.negative(odds, out=odds), out=odds)
+        mass = float(np.log(np.add(odds, 1, out=odds), out=odds).sum())
+        return mass + self._couplings[0], mass + self._couplings[1]
 
     def log_messages(self, group: Factors) -> np.ndarray:
         ratios = self.logarithms(self.state.messages[self.structure.slots_of(group)])
@@ -128,7 +144,7 @@ class VectorForm(Form):
         unary_start = flat.starts(rows[: structure.chunks])
         self._offsets = flat.starts(structure.states)
         self.log_scale = structure.log_scale()
-        messages = self._uniform_messages()
+        messages = self._array(self.message_start[-1])
         self.state = vector.VectorState(
             messages,
             messages,
@@ -153,6 +169,22 @@ class VectorForm(Form):
         out = np.empty(self._offsets[-1])
         vector.read_beliefs(self.algebra, self.layout, self.state, self._offsets, out)
         return out
+
+    def log_z_bounds(self) -> tuple[float, float]:
+        structure = self.structure
+        states = structure.states[self.layout.order[: structure.variables]]
+        starts = flat.starts(terms.widths(states, self.algebra))
+        unary = self.state.unary[: starts[-1]]
+        masses = least = np.log(np.add.reduceat(np.exp(unary), starts[:-1]))
+        hard = [
+            (f, f.ranges[1] == np.inf) for f in structure.factors if f.ranges[1].max() == np.inf
+        ]
+        if hard:
+            constrained = structure.sum_by_variable([(structure.slots_of(f), z) for f, z in hard])
+            lowest = np.minimum.reduceat(np.where(unary > -np.inf, unary, 0), starts[:-1])
+            least = np.where(constrained > 0, lowest, masses)
+        spreads = sum(factors.total(factors.finite_spread) for factors in structure.factors)
+        return float(least.sum()) - spreads, float(masses.sum())
 
     def log_messages(self, group: Factors) -> np.ndarray:
         slots, layout = self.structure.slots_of(group), self.layout

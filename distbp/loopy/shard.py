@@ -14,10 +14,12 @@ from distbp.kernels.simd import MAX_LANES
 from distbp.loopy import arithmetic
 from distbp.loopy.arithmetic import Arithmetic
 from distbp.loopy.damping import Damper, Probe
-from distbp.loopy.decoding import Decoder, Fragments
+from distbp.loopy.decoding import Decoder
 from distbp.loopy.forms import BinaryForm, Form, VectorForm
+from distbp.loopy.fragments import Fragments
 from distbp.loopy.pieces import Piece, PieceGroup
 from distbp.loopy.structure import Structure
+from distbp.loopy.uniqueness import DistanceBounds
 from distbp.runtime.worker import Progress
 
 _PRIORITY_SHARE = 8  # the priority schedule takes the top 1 / 8 of the pending blocks at a time
@@ -68,6 +70,7 @@ class LoopyShard(Checkpointed):
         self._form: Form | None = None
         self._state: Any = None
         self._stale = False  # whether the form has older potentials
+        self._distances: DistanceBounds | None = None  # while set, rounds exchange these
 
     def profile(self) -> arithmetic.Profile:
         return arithmetic.profile(self._structure)
@@ -83,7 +86,7 @@ class LoopyShard(Checkpointed):
 
     def prepare(self, settings: Settings, unary: np.ndarray) -> None:
         """Get ready to solve with these log unaries, from the last messages if warm."""
-        warm = settings.warm
+        warm, self._distances = settings.warm, None
         if self._form is None or self._stale or self._form.arithmetic != settings.arithmetic:
             warm = (
                 warm and self._form is not None and self._form.arithmetic.like(settings.arithmetic)
@@ -100,6 +103,7 @@ class LoopyShard(Checkpointed):
         self._cold = not warm
         if not warm:
             self._form.start_messages()
+            self._form.reset_ghosts()
         elif self._algebra.logarithmic:
             # Zeros, exact or nearly, can keep each other alive in a loop after their cause is gone.
             np.maximum(self._state.messages, _WARM_FLOOR, out=self._state.messages)
@@ -153,6 +157,8 @@ class LoopyShard(Checkpointed):
         return True
 
     def outgoing(self, neighbour: int, always: bool) -> np.ndarray | None:
+        if self._distances:
+            return self._distances.outgoing(neighbour)
         waiting = self._pending[self._structure.links[neighbour].blocks]
         if not always and waiting.max() <= self._threshold:
             return None
@@ -164,6 +170,8 @@ class LoopyShard(Checkpointed):
         return values
 
     def absorb(self, neighbour: int, values: np.ndarray) -> None:
+        if self._distances:
+            return self._distances.absorb(neighbour, values)
         blocks = self._structure.links[neighbour].blocks
         values = values.view()
         values.flags.writeable = False  # as in Arrow buffers: one compiled variant serves both
@@ -179,6 +187,18 @@ class LoopyShard(Checkpointed):
         self._residual, self._threshold = residual, threshold
         log_z += self._log_scale + self._ready.log_scale
         return Check(self.progress(), log_z, self._damper.damping, self._spent())
+
+    def log_z_bounds(self) -> tuple[float, float]:
+        low, high = self._ready.log_z_bounds()
+        scale = self._log_scale + self._ready.log_scale
+        return low + scale, high + scale
+
+    def begin_distances(self) -> None:
+        self._distances = DistanceBounds(self._structure)
+
+    def tighten_distances(self) -> float:
+        assert self._distances is not None
+        return self._distances.tighten()
 
     def allow(self, iterations: int) -> None:
         self._settings = dataclasses.replace(self._settings, allowed=iterations)

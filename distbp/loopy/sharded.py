@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from distbp.errors import OutputError
+from distbp.errors import ContradictionError, OutputError
 from distbp.io import places
 from distbp.io.checkpoints import Checkpoints, fingerprint
 from distbp.loopy.arithmetic import Arithmetic
@@ -27,6 +27,7 @@ class ShardedEngine:
         self.source, self._options, self._clock = source, options, clock
         self._watch = options.progress or (lambda progress: None)
         self._checkpoints: Checkpoints | None = None
+        self._solves, self._last = 0, (-1, "", "")  # the number, task and model of a solve
         with clock.phase("start"):
             self._team = source.start()
         try:
@@ -40,9 +41,17 @@ class ShardedEngine:
     def close(self, healthy: bool = True) -> None:
         self._team.close(healthy)
 
+    def _repeats(self, task: str) -> bool:
+        """Whether the last solve had this task, model and evidence."""
+        before, self._last = self._last, (self._solves, task, self.source.fingerprint())
+        return before == (self._solves - 1, *self._last[1:])
+
     def _recovering(self, solve: Callable[[bool], Any], warm: bool) -> Any:
         """After a loss the survivors go on from their messages, unless the bits must repeat."""
+        if self.source.log_constant == -math.inf:
+            raise ContradictionError(None)
         resume = not self._options.deterministic
+        self._solves += 1
         try:
             return self._team.recovering(lambda again: solve(resume if again else warm))
         except LocalContradiction as error:

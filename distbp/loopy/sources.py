@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from distbp.errors import ContradictionError
+from distbp.exact.separate import ExactPart
 from distbp.io.checkpoints import fingerprint
 from distbp.kernels import joints
 from distbp.loopy import placement, search, splitting
@@ -22,6 +23,7 @@ from distbp.runtime.stopwatch import Stopwatch
 from distbp.runtime.team import Team
 
 Finish = Callable[[], Report]  # the report, with the clock as it then stands
+_SEARCH_STEPS = 4_000_000  # about 20 ms
 
 
 class Source(Protocol):
@@ -44,7 +46,12 @@ class Source(Protocol):
 
     def contradiction(self, shard: int, local: int) -> ContradictionError: ...
 
-    def marginals(self, team: Team, log_z: float, finish: Finish) -> Any: ...
+    def marginals(
+        self, team: Team, log_z: float | None, reason: str | None, doubtful: bool, finish: Finish
+    ) -> Any:
+        """`reason` says why `log_z` is None. If `doubtful`, no assignment may be possible."""
+
+    def forget_best(self) -> None: ...
 
     def offer(self, team: Team, method: str) -> None:
         """Take the states that this method of the shards gives, if they are the best so far."""
@@ -61,20 +68,42 @@ def flagged(report: Report, value: float) -> Report:
 
 class GraphSource:
     def __init__(
-        self, graph: FactorGraph, options: Options, tolerates_cuts: bool, clock: Stopwatch
+        self,
+        graph: FactorGraph,
+        options: Options,
+        tolerates_cuts: bool,
+        pairwise: bool,
+        clock: Stopwatch,
     ) -> None:
+        """If `pairwise`, wider factors are left out: they must lie in the exact parts."""
         self._graph, self._options, self._clock = graph, options, clock
         self._groups, self._places = merge(graph.groups)
+        self._left_out = [group for group in self._groups if pairwise and group.arity > 2]
+        self._groups = [group for group in self._groups if not pairwise or group.arity == 2]
         self.slots = sum(group.scopes.size for group in self._groups)
         self._division = placement.divide(graph, self._groups, options, tolerates_cuts)
+        self.forget_best()
 
     def ask(
-        self, observations: Observations, factor_beliefs: bool = False, last: bool = False
+        self,
+        observations: Observations,
+        parts: Sequence[ExactPart],
+        factor_beliefs: bool = False,
+        last: bool = False,
     ) -> None:
         """With `last`, threads give up their shards before the result is put together."""
         self._observations, self._joints, self._last = observations, factor_beliefs, last
-        self.log_constant = self._graph.log_constant
-        self._best, self._value = np.empty(0, np.int64), -math.inf
+        self._parts, self.log_constant = parts, self._graph.log_constant
+        states = np.zeros(self._graph.num_variables * bool(parts), np.int64)
+        for part in parts:
+            observations.variables = np.append(observations.variables, part.variables)
+            observations.states = np.append(observations.states, part.states)
+            states[part.variables] = part.states
+            self.log_constant += part.log_ratio
+        self.log_constant += sum(group.log_values(states).sum() for group in self._left_out)
+
+    def forget_best(self) -> None:
+        self._best = np.empty(0, np.int64)
 
     @functools.cached_property
     def forest(self) -> bool:
@@ -111,7 +140,9 @@ class GraphSource:
         members = np.arange(self._graph.num_variables)[self._division.members(shard)]
         return self._graph.contradiction(members[local])
 
-    def marginals(self, team: Team, log_z: float, finish: Finish) -> Marginals:
+    def marginals(
+        self, team: Team, log_z: float | None, reason: str | None, doubtful: bool, finish: Finish
+    ) -> Marginals:
         with self._clock.phase("collect"):
             parts = team.call("beliefs")
             messages = team.call("log_messages") if self._joints else None
@@ -122,28 +153,45 @@ class GraphSource:
                 self._division.put(values, len(parts) - 1, parts.pop())
             beliefs = Beliefs(self._graph, values)
             joint = None if messages is None else self._factor_beliefs(messages, beliefs)
-        return Marginals.of(self._graph, values, log_z, finish(), joint)
+            for part in self._parts:
+                part.fill(values, joint)
+            if doubtful:
+                self._look_for_contradiction(values)
+        return Marginals.of(self._graph, values, log_z, finish(), joint, log_z_reason=reason)
 
     def offer(self, team: Team, method: str) -> None:
         states = np.empty(self._graph.num_variables, np.int64)
         for shard, part in enumerate(team.call(method)):
             states[self._division.members(shard)] = part
-        if (value := self._observations.log_value(states)) >= self._value:
-            self._best, self._value = states, value
+        if len(self._best):
+            unary = self._observations.log_unary()
+            states = search.fuse(self._graph, self._groups, unary, self._best, states)
+        self._best = states
 
     def assignment(
         self, team: Team, bound: float | None, optimal: bool, finish: Finish
     ) -> Assignment:
         """Polished by local search, unless it is known to be `optimal`."""
-        states, value = self._best, self._value
-        if bound is not None:
-            optimal = bound - value <= 1e-9 * max(1, abs(bound))
+        value = self._observations.log_value(states := self._best)
         if not optimal or value == -math.inf:
             with self._clock.phase("polish"):
-                problem = (self._graph, self._groups, self._observations)
-                states, value = search.improve(*problem, states, value, bound, self._options.seed)
+                problem = (self._graph, self._groups, self._observations.log_unary(), states)
+                # On a large graph, TRW-S leaves little for single moves.
+                how = (value > -math.inf, bound is None, self._options.seed)
+                self._best = search.improve(*problem, *how)
+                if self._best is not states:
+                    value = self._observations.log_value(self._best)
         bound = None if bound is None else max(bound, value)
-        return Assignment.of(self._graph, states, value, bound, flagged(finish(), value))
+        return Assignment.of(self._graph, self._best.copy(), value, bound, flagged(finish(), value))
+
+    def _look_for_contradiction(self, beliefs: np.ndarray) -> None:
+        """Messages notice only what arc consistency does. Backtrack for a little while."""
+        graph, starts = self._graph, self._graph.offsets[:-1]
+        peaks = np.flatnonzero(beliefs == np.maximum.reduceat(beliefs, starts).repeat(graph.states))
+        likeliest = peaks[np.searchsorted(peaks, starts)] - starts
+        if self._observations.log_value(likeliest) == -math.inf:
+            unary, steps = self._observations.log_unary(), _SEARCH_STEPS + 20 * self.slots
+            search.find_possible(graph, self._groups, unary, likeliest, steps)
 
     def _factor_beliefs(
         self, messages: list[dict[int, np.ndarray]], beliefs: Beliefs

@@ -79,6 +79,23 @@ class Factors:
         rows.table_ranges(Format(64, 8), tables, self.rows, top, spread)
         return top, spread
 
+    @functools.cached_property
+    def finite_spread(self) -> np.ndarray:
+        """For each of `rows`: the lead of the largest log potential on the smallest finite one."""
+        top, spread = self.ranges
+        spread, hard = spread.copy(), np.flatnonzero(spread == np.inf)
+        spread[hard] = 0
+        if self.kind is LogTable and len(hard):
+            tables = self.parameters[self.rows[hard]].reshape(len(hard), -1)
+            spread[hard] = np.maximum(
+                top[hard] - tables.min(1, where=tables > -np.inf, initial=np.inf), 0
+            )
+        return spread
+
+    def total(self, values: np.ndarray) -> float:
+        """The sum over the factors of a value for each of `rows`."""
+        return float(values.mean()) * len(self.first_slots)
+
 
 @dataclasses.dataclass(frozen=True)
 class Link:
@@ -139,6 +156,15 @@ class Structure:
         positions = np.empty(self.layout.chunk_slot[-1], np.uint32)
         kernels.slot_positions(self.layout, positions)
         return positions
+
+    def position_scopes(self) -> list[np.ndarray]:
+        """For each group, (factors, arity): the positions of its variables and ghosts."""
+        positions = self.slot_positions()
+        return [positions[self.slots_of(factors)].T.copy() for factors in self.factors]
+
+    def ghost_slots(self, link: Link) -> slice:
+        chunks = self.layout.block_chunk[[link.blocks.start, link.blocks.stop]]
+        return slice(*self.layout.chunk_slot[chunks])
 
     def sum_by_variable(self, terms: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
         """By position, the sums of values given as pairs (slots, values that broadcast)."""

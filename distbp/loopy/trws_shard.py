@@ -4,13 +4,18 @@ import numpy as np
 
 from distbp.io.checkpoints import Checkpointed
 from distbp.kernels import factors, fusion, rows, trws, vector
-from distbp.loopy import arithmetic, terms
+from distbp.loopy import arithmetic, fragments, terms
 from distbp.loopy.arithmetic import Arithmetic
+from distbp.loopy.fragments import Fragments
 from distbp.loopy.pieces import Piece
 from distbp.loopy.shard import LocalContradiction
 from distbp.loopy.structure import Structure
 from distbp.model import flat
 from distbp.runtime.worker import Progress
+
+# A variable that must pay more than this many times a typical factor's range counts as paying only
+# that in the energy by which progress is judged. Ordinary ones pay less than one.
+_OUTLIER = 1000
 
 
 class TrwsShard(Checkpointed):
@@ -23,9 +28,24 @@ class TrwsShard(Checkpointed):
         self.neighbours = list(self._structure.links)
         self._arithmetic: Arithmetic | None = None
         self._best = self._earlier = np.full(len(self._layout.order), -1, np.int32)
+        scopes = self._structure.position_scopes()
+        self._fragment, self._fragments = fragments.find(self._structure, scopes)
 
     def profile(self) -> arithmetic.Profile:
         return arithmetic.profile(self._structure)
+
+    def fragments(self) -> tuple[Fragments, np.ndarray]:
+        """Also for each fragment the sum of the squared ranges of its factors."""
+        squares = np.zeros(self._fragments.count)
+        positions = self._structure.slot_positions()
+        for group in self._structure.factors:
+            ranges = np.minimum(group.finite_spread, 1e150) ** 2
+            if len(squares) == 1:
+                squares += group.total(ranges)
+            else:
+                owners = self._fragment[positions[group.first_slots]]
+                squares += np.bincount(owners, np.broadcast_to(ranges, owners.shape), len(squares))
+        return self._fragments, squares
 
     def prepare(
         self, chosen: Arithmetic, warm: bool, hardness: float, unary: np.ndarray
@@ -77,6 +97,9 @@ class TrwsShard(Checkpointed):
             roles=roles,
             others=others,
             states=np.empty(len(layout.order), np.int32),
+            fragment=self._fragment,
+            bounds=np.zeros((self._fragments.count, 2)),
+            outlier=_OUTLIER * _typical_range(structure),
         )
         size = trws.place_messages(algebra, layout, state, own)
         self._state = state._replace(previous=terms.array(size, algebra))
@@ -124,13 +147,15 @@ class TrwsShard(Checkpointed):
         self.iterate(False)
         return True
 
-    def iterate(self, checking: bool) -> float:
-        """A pass there and back. If `checking`, it decodes and returns its share of the bound."""
-        found = self._sweep(True, checking)
+    def iterate(self, checking: bool) -> np.ndarray:
+        """A pass there and back. If `checking`, it decodes and returns `TrwsState.bounds`."""
+        if checking:
+            self._state.bounds[:] = 0
+        self._sweep(True, checking)
         self._sweep(False, False)
         self._iterations += 1
         self._news = set(self.neighbours)
-        return found
+        return self._state.bounds
 
     def remembers(self) -> bool:
         return bool(self._earlier.max(initial=-1) >= 0)
@@ -140,18 +165,19 @@ class TrwsShard(Checkpointed):
         np.maximum(self._earlier, 0, out=self._state.states)
 
     def fuse(self) -> np.ndarray:
-        """Take the better regions of the decoding. Returns their gain, then the shared regions'."""
+        """Take the better regions of the decoding. See `fusion.settle` for the result."""
         own, state = self._structure.variables, self._state
         parent, gains = np.arange(own + 1, dtype=np.uint32), np.empty((own + 1, 2))
         shard = (self._algebra, self._layout, state, self._structure.chunks)
         fusion.weigh(*shard, self._best, parent, gains)
-        shared = np.empty(own, np.uint32)
-        *taken, count = fusion.settle(state.states, self._best, parent, gains, shared)
-        self._shared = shared[:count]
-        return np.array([taken, gains[own]])
+        shared, totals = np.empty(own, np.uint32), np.zeros((self._fragments.count, 4))
+        self._shared = shared[: fusion.settle(state, self._best, parent, gains, shared, totals)]
+        return totals
 
-    def take_shared(self) -> None:
-        self._best[self._shared] = self._state.states[self._shared]
+    def take_shared(self, taken: np.ndarray) -> None:
+        """Take the regions that go on in another shard, in the fragments where `taken` is true."""
+        chosen = self._shared[taken[self._fragment[self._shared]]]
+        self._best[chosen] = self._state.states[chosen]
 
     def best_states(self) -> np.ndarray:
         states = np.empty(self._structure.variables, np.int64)
@@ -174,9 +200,22 @@ class TrwsShard(Checkpointed):
         self._state.previous[start : start + len(messages)] = messages
         self._state.states[ghosts], self._best[ghosts] = values[-2 * count :].reshape(2, -1)
 
-    def _sweep(self, forward: bool, checking: bool) -> float:
+    def _sweep(self, forward: bool, checking: bool) -> None:
         shard = (self._algebra, self._layout, self._state, self._structure.chunks)
-        bound, failed = trws.sweep(*shard, forward, checking)
-        if failed >= 0:
+        if (failed := trws.sweep(*shard, forward, checking)) >= 0:
             raise LocalContradiction(self._number, int(self._layout.order[failed]))
-        return bound
+
+
+def _typical_range(structure: Structure) -> float:
+    """The median over a sample of the factors that are neither flat nor mere constraints."""
+    step = 1 + structure.slots // 10_000
+    sample = np.concatenate(
+        [
+            np.empty(0),
+            *(
+                np.broadcast_to(f.finite_spread, len(f.first_slots))[::step]
+                for f in structure.factors
+            ),
+        ]
+    )
+    return float(np.median(sample[sample > 0])) if sample.any() else np.inf

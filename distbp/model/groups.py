@@ -40,6 +40,11 @@ class FactorGroup:
         """(factors,): each log potential under an assignment to all variables."""
         return self.kind.log_values(self.parameters, *states[self.scopes.T])
 
+    def has_zeros(self) -> np.ndarray:
+        """(factors,): whether each one rules out some states."""
+        rows = self.parameters.reshape(len(self.parameters), -1)
+        return np.broadcast_to(np.isinf(rows).any(axis=1), len(self))
+
     def shape(self, offsets: np.ndarray) -> tuple[int, ...]:
         """The largest state count along each axis."""
         if self.kind is LogTable:
@@ -67,7 +72,13 @@ class FactorGroup:
         """(1 or factors, *shape)"""
         if self.kind is LogTable:
             return self.parameters
-        return self.kind.log_values(self.parameters, *np.indices(self.shape(offsets))[:, None])
+        return self.kind.tables(self.parameters, self.shape(offsets))
+
+
+def put_padded(tables: np.ndarray, rows: np.ndarray, smaller: np.ndarray) -> None:
+    """Write tables into `rows` of `tables`, which may be longer along each axis of states."""
+    index: list[np.ndarray | slice] = [rows, *map(slice, smaller.shape[1:])]
+    tables[tuple(index)] = smaller
 
 
 def merge(groups: Sequence[FactorGroup]) -> tuple[list[FactorGroup], dict[int, tuple[int, slice]]]:

@@ -6,8 +6,6 @@ the check back, so marginals, Z and the fixed points of belief propagation stay 
 
 import numpy as np
 
-from distbp.errors import ContradictionError
-from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import LogTable, Parity
 
@@ -35,69 +33,7 @@ def split(checks: FactorGroup, first: int) -> tuple[list[FactorGroup], np.ndarra
     ], checks.scopes[:, :inner].ravel()
 
 
-class Expanded(FactorGraph):
-    """A graph with its checks split. Hidden bits and inner checks come after all that it had.
-
-    Checks up to the degree `whole` become tables instead.
-    """
-
-    def __init__(self, graph: FactorGraph, whole: int = 3) -> None:
-        vars(self).update(vars(graph.snapshot()))
-        self._original, self._whole, origins = graph, whole, [np.arange(graph.num_variables)]
-        for number, group in enumerate(graph.groups):
-            if group.kind is Parity and group.arity <= whole:
-                logs = tables(group.parameters, group.arity)
-                self.groups[number] = FactorGroup(group.scopes, LogTable, logs)
-            elif group.kind is Parity:
-                (sums, self.groups[number]), origin = split(group, self.num_variables)
-                self.add_variables(len(origin), 2)
-                self.groups.append(sums)
-                origins.append(origin)
-        self._origins = np.concatenate(origins)
-
-    @property
-    def original(self) -> FactorGraph:
-        return self._original
-
-    @property
-    def rebuilt_entries(self) -> int:
-        """How many entries of factor beliefs would be pieced together from split checks."""
-        return sum(
-            len(group) << group.arity
-            for group in self._original.groups
-            if group.kind is Parity and self._whole < group.arity <= MOST_TABULATED
-        )
-
-    def refresh(self) -> None:
-        """Take over the original's unaries."""
-        self.log_constant = self._original.log_constant
-        self.log_unary[: len(self._original.log_unary)] = self._original.log_unary
-
-    def contradiction(self, variable: int) -> ContradictionError:
-        return super().contradiction(self._origins[variable])
-
-    def original_beliefs(self, joints: list[np.ndarray]) -> list[np.ndarray | None]:
-        """The factor beliefs of the original's groups, from those of this graph's."""
-        groups = self._original.groups
-        inner = iter(joints[len(groups) :])
-        return [
-            _joined(group, next(inner), joint)
-            if group.kind is Parity and group.arity > self._whole
-            else joint
-            for group, joint in zip(groups, joints, strict=False)
-        ]
-
-
-def has_checks(graph: FactorGraph) -> bool:
-    return any(group.kind is Parity for group in graph.groups)
-
-
-def expand(graph: FactorGraph) -> FactorGraph:
-    """The graph itself, unless it has parity checks."""
-    return Expanded(graph) if has_checks(graph) else graph
-
-
-def _joined(checks: FactorGroup, sums: np.ndarray, roots: np.ndarray) -> np.ndarray | None:
+def joined(checks: FactorGroup, sums: np.ndarray, roots: np.ndarray) -> np.ndarray | None:
     """b(x) = b(root) times each inner check's b(a, b | a + b).
 
     This holds for loopy beliefs, but not for exact marginals if the bits are linked elsewhere too.

@@ -11,6 +11,8 @@ from distbp.errors import InputError
 from distbp.kernels.algebra import LOG_FLOOR
 from distbp.model.arrays import real
 
+MAX_ENTRIES = 2**29  # of one group, expanded into tables
+
 
 class Potential(abc.ABC):
     """A function of a factor's states, shared by a group of factors or given per factor.
@@ -29,6 +31,24 @@ class Potential(abc.ABC):
     @abc.abstractmethod
     def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
         """The log potentials at `states`: an array per axis, with the factors along axis 0."""
+
+    @classmethod
+    def tables(cls, parameters: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """Return the log potentials of all states, (rows, *shape), checked like a `LogTable`'s."""
+        if (entries := len(parameters) * math.prod(shape)) > MAX_ENTRIES:
+            raise InputError(
+                f"as tables, these {cls.__name__} factors have {entries:,} entries; limit 2^29"
+            )
+        with np.errstate(divide="ignore"):
+            values = cls.log_values(parameters, *np.indices(shape)[:, None])
+        try:
+            values = np.broadcast_to(values, (len(parameters), *shape))
+        except ValueError:
+            raise InputError(
+                f"{cls.__name__}.log_values must give the shape {(len(parameters), *shape)} here, "
+                f"not {np.shape(values)}"
+            ) from None
+        return _logarithms(values, f"the log values of {cls.__name__}")
 
     @classmethod
     def from_row(cls, row: np.ndarray) -> Self:
@@ -82,7 +102,10 @@ class LogTable(Potential):
         self.parameters = _logarithms(values, "log potentials")
 
     def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
-        return self._rows(factors, arity)
+        rows = self._rows(factors, arity)
+        # Everything else reads a table's parameters as its values, whatever a subclass computes.
+        own = type(self).log_values.__func__ is not LogTable.log_values.__func__  # type: ignore[attr-defined]
+        return self.tables(rows, rows.shape[1:]) if own else rows
 
     @classmethod
     def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
@@ -150,6 +173,8 @@ class Truncated(Potential):
     @classmethod
     def within(cls, parameters: np.ndarray, states: int) -> np.ndarray:
         """The same potentials for up to `states` states, with no cap past the largest distance."""
+        if cls not in (TruncatedLinear, TruncatedQuadratic):
+            return parameters
         reach = (states - 1) ** cls.power
         return (
             np.minimum(parameters, [np.inf, reach])

@@ -120,14 +120,19 @@ class StoreSource:
         ids = StoredShard.identify(self._store.folder, self._facts["shards"][shard], local)
         return ContradictionError(*ids)
 
-    def marginals(self, team: Team, log_z: float, finish: Finish) -> Marginals | StoredResult:
+    def forget_best(self) -> None:
+        self._value = -math.inf
+
+    def marginals(
+        self, team: Team, log_z: float | None, reason: str | None, doubtful: bool, finish: Finish
+    ) -> Marginals | StoredResult:
         if self._out is not None:
             return self._write(team, self._out, False, finish, log_z=log_z)
         graph, parts = self._collect(team, False)
         values = np.zeros(graph.offsets[-1])
         for _, ids, part in parts:
             rows.add_rows(values, graph.offsets, ids, part)
-        return Marginals.of(graph, values, log_z, finish())
+        return Marginals.of(graph, values, log_z, finish(), log_z_reason=reason)
 
     def offer(self, team: Team, method: str) -> None:
         ids, states = map(np.concatenate, zip(*team.tell("propose", method), strict=True))

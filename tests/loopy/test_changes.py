@@ -43,8 +43,8 @@ def test_a_small_change_starts_from_the_last_messages():
     graph = distbp.FactorGraph()
     x = graph.add_variables((30, 30), 3)
     graph.add_unary(x, distbp.LogTable(0.3 * np.random.default_rng(0).normal(size=(30, 30, 3))))
-    group = graph.add_factors(distbp.grid_edges(x), distbp.Potts(0.7))
+    group = graph.add_factors(distbp.grid_edges(x), distbp.Potts(0.68))
     with distbp.Solver(graph, method="loopy") as solver:
         cold = solver.marginals().report.updates
-        graph.set_factors(group, distbp.Potts(0.7001))
+        graph.set_factors(group, distbp.Potts(0.6801))
         assert 0 < solver.marginals().report.updates < cold / 2

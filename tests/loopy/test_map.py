@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distbp
-from distbp.loopy import search, trws
+from distbp.loopy import gaps, search
 from tests import corpus, oracles
 
 FLAVOURS = ("plain", "strong", "zeros", "ties", "constraints", "extreme")
@@ -71,17 +71,24 @@ def test_the_gap_closes_where_the_relaxation_is_tight(shards, scatter, monkeypat
 @pytest.mark.parametrize("shards", [1, 2, 7])
 def test_merged_decodings_beat_each_one_and_their_value_is_tracked(shards, scatter, monkeypatch):
     scatter(shards)
-    monkeypatch.setattr(search, "improve", lambda *given: given[3:5])
+    monkeypatch.setattr(search, "improve", lambda *given: given[3])
     graph = distbp.generate.grid((30, 30), states=4, coupling=0.8, field=0.4, seed=3)
-    histories, residual = [], trws._residual
-    monkeypatch.setattr(trws, "_residual", lambda h, m: histories.append((h, m)) or residual(h, m))
+    history, residual = [], gaps.Gaps.residual
+
+    def record(self, *given):
+        history.append((self.bound.sum(), self.best.sum()))
+        return residual(self, *given)
+
+    monkeypatch.setattr(gaps.Gaps, "residual", record)
+    results = []
     with distbp.Solver(graph, method="trws", max_iterations=40) as solver:
-        first, second = solver.map_assignment(), solver.map_assignment()
-    for result, (history, margin) in ((first, histories[0]), (second, histories[-1])):
-        _, bounds, values, _ = np.transpose(history)
-        assert (np.diff(values) >= 0).all()
-        assert bounds[-1] + margin - values[-1] == pytest.approx(result.gap, abs=1e-4)
-    assert second.log_value >= first.log_value
+        for _ in range(2):
+            history.clear()
+            results.append(solver.map_assignment())
+            bounds, values = np.transpose(history)
+            assert (np.diff(values) >= 0).all()
+            assert bounds[-1] - values[-1] == pytest.approx(results[-1].gap, abs=1e-4)
+    assert results[1].log_value >= results[0].log_value
 
 
 def test_a_wide_gap_that_is_still_closing_has_not_converged():
@@ -92,8 +99,12 @@ def test_a_wide_gap_that_is_still_closing_has_not_converged():
 def test_one_lucky_bound_is_not_a_stall():
     bounds = -1000 + 0.9 ** np.arange(40.0)
     bounds[15] = bounds[-1] - 1e-3
-    history = [(n + 1, bounds[: n + 1].min(), -1000.0, bounds[n]) for n in range(40)]
-    assert trws._residual(history, 0) == pytest.approx((bounds[19] - bounds[15]) / 20 / 1000, 1e-3)
+    tracked = gaps.Gaps(np.zeros(1))
+    tracked.add_gains(np.array([[0, -1000.0, 0, 0]]))
+    for done, bound in enumerate(bounds, 1):
+        tracked.add_bounds(np.array([[bound, 0]]))
+        residual = tracked.residual(done, 0)
+    assert residual == pytest.approx((bounds[19] - bounds[15]) / 20 / 1000, 1e-3)
 
 
 def test_shards_in_lockstep_do_not_drift_away_from_the_optimum():

@@ -1,0 +1,57 @@
+"""The connected components of a factor graph."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from distbp.model.groups import FactorGroup
+from partitioner.jit import int64, kernel, uint64
+from partitioner.traversal import unite
+
+
+def label(variables: int, scopes: Sequence[np.ndarray]) -> tuple[np.ndarray, int]:
+    """Return each variable's component, numbered from 0, and the number of components."""
+    follows = np.zeros(variables, bool)
+    for block in scopes:
+        _mark_followers(block, follows)
+    if follows[1:].all():  # as in a grid: each variable has a neighbour with a lower id
+        return np.zeros(variables, np.uint32), min(variables, 1)
+    parent = np.arange(variables, dtype=np.uint32)
+    for block in scopes:
+        _unite_scopes(block, parent)
+    return parent, _number_sets(parent)
+
+
+def cycle_counts(labels: np.ndarray, count: int, groups: Sequence[FactorGroup]) -> np.ndarray:
+    """Return the number of independent cycles in each component; a tree has none."""
+    cycles = 1 - np.bincount(labels, minlength=count)
+    for group in groups:
+        cycles += (group.arity - 1) * np.bincount(labels[group.scopes[:, 0]], minlength=count)
+    return cycles
+
+
+@kernel
+def _mark_followers(scopes: np.ndarray, follows: np.ndarray) -> None:
+    for row in range(len(scopes)):
+        lowest = scopes[row, 0]
+        for axis in range(1, scopes.shape[1]):
+            follows[max(lowest, scopes[row, axis])] = True
+            lowest = min(lowest, scopes[row, axis])
+
+
+@kernel
+def _unite_scopes(scopes: np.ndarray, parent: np.ndarray) -> None:
+    for row in range(len(scopes)):
+        for axis in range(1, scopes.shape[1]):
+            unite(parent, int64(scopes[row, 0]), int64(scopes[row, axis]))
+
+
+@kernel
+def _number_sets(parent: np.ndarray) -> int:
+    """Replace each parent, which is never an earlier node, by the number of its set."""
+    count = 0
+    for node in range(len(parent) - 1, -1, -1):
+        is_root = parent[node] == node
+        parent[node] = count if is_root else parent[uint64(parent[node])]
+        count += is_root
+    return count

@@ -1,0 +1,90 @@
+"""A graph in the terms of the kernels: parity checks split, and unknown potentials as tables."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from distbp.errors import ContradictionError
+from distbp.model import parity
+from distbp.model.graph import FactorGraph
+from distbp.model.groups import FactorGroup, put_padded
+from distbp.model.potentials import LogTable, Parity, Potts, TruncatedLinear, TruncatedQuadratic
+
+_KNOWN = (LogTable, Potts, TruncatedLinear, TruncatedQuadratic)  # these classes, not subclasses
+
+
+class Expanded(FactorGraph):
+    """Each group keeps its number. Hidden bits and further groups come after all that it had.
+
+    Parity checks up to the degree `whole` become tables instead of being split.
+    """
+
+    def __init__(self, graph: FactorGraph, whole: int = 3) -> None:
+        vars(self).update(vars(graph.snapshot()))
+        self._original, self._whole, origins = graph, whole, [np.arange(graph.num_variables)]
+        states = graph.states
+        for number, group in enumerate(graph.groups):
+            if self._is_split(group):
+                (sums, self.groups[number]), origin = parity.split(group, self.num_variables)
+                self.add_variables(len(origin), 2)
+                self.groups.append(sums)
+                origins.append(origin)
+            elif group.kind not in _KNOWN:
+                self.groups[number], *others = (
+                    FactorGroup(part.scopes, LogTable, part.log_tables(graph.offsets))
+                    for part in group.by_shape(states)
+                )
+                self.groups += others
+        self._origins = np.concatenate(origins)
+
+    @property
+    def original(self) -> FactorGraph:
+        return self._original
+
+    @property
+    def rebuilt_entries(self) -> int:
+        """How many entries of factor beliefs would be pieced together from split checks."""
+        return sum(
+            len(group) << group.arity
+            for group in self._original.groups
+            if self._is_split(group) and group.arity <= parity.MOST_TABULATED
+        )
+
+    def refresh(self) -> None:
+        """Take over the original's unaries."""
+        self.log_constant = self._original.log_constant
+        self.log_unary[: len(self._original.log_unary)] = self._original.log_unary
+
+    def contradiction(self, variable: int) -> ContradictionError:
+        return super().contradiction(self._origins[variable])
+
+    def original_beliefs(self, joints: list[np.ndarray]) -> list[np.ndarray | None]:
+        """The factor beliefs of the original's groups, from those of this graph's."""
+        groups = self._original.groups
+        further = iter(joints[len(groups) :])
+        return [self._joined(*pair, further) for pair in zip(groups, joints, strict=False)]
+
+    def _is_split(self, group: FactorGroup) -> bool:
+        return group.kind is Parity and group.arity > self._whole
+
+    def _joined(
+        self, group: FactorGroup, first: np.ndarray, further: Iterator[np.ndarray]
+    ) -> np.ndarray | None:
+        if self._is_split(group):
+            return parity.joined(group, next(further), first)
+        if len(first) == len(group):
+            return first
+        joint = np.zeros((len(group), *group.shape(self.offsets)))
+        for number, rows in enumerate(group.shape_rows(self.states)):
+            part = next(further) if number else first
+            put_padded(joint, rows, part)
+        return joint
+
+
+def needs_expansion(graph: FactorGraph) -> bool:
+    return any(group.kind not in _KNOWN for group in graph.groups)
+
+
+def expand(graph: FactorGraph) -> FactorGraph:
+    """Return the graph itself if the kernels know all its potentials."""
+    return Expanded(graph) if needs_expansion(graph) else graph
