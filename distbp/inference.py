@@ -97,10 +97,12 @@ def _solve_store(
         engine.close(healthy)
 
 
-def read(path: Any, filesystem: Any = None) -> Any:
+def read(path: Any, filesystem: Any = None, *, dialect: str | None = None) -> Any:
     """A `FactorGraph` from a model file or folder, or a `Store`; folders may be addresses."""
     if filesystem is None and "://" not in str(path) and not os.path.isdir(path):
-        return models.read(path)
+        return models.read(path, dialect)
+    if dialect is not None:
+        raise InputError(f"{path} is a folder; only a file has a dialect")
     folder = Place.of(path, filesystem)
     return Store(folder) if (folder / manifest.MANIFEST).exists() else Model(folder).load()
 

@@ -67,15 +67,10 @@ class Beliefs(Tabular):
     """The variables' distributions, indexed by an id, a name, a node, a slice or an array.
 
     beliefs[x] has the shape (*x.shape, states), padded with zeros to the largest count in x.
-    Without `by_node`, an array of numbers holds ids even in a graph whose nodes are other numbers.
     """
 
-    def __init__(self, graph: FactorGraph, values: np.ndarray, by_node: bool = False) -> None:
-        self._graph, self._width, self._by_id = (
-            graph,
-            graph.uniform_states,
-            not by_node and graph.numbers_are_nodes,
-        )
+    def __init__(self, graph: FactorGraph, values: np.ndarray) -> None:
+        self._graph, self._width = graph, graph.uniform_states
         self.offsets = graph.offsets
         self.values = values[: self.offsets[-1]]  # v has values[offsets[v] : offsets[v + 1]]
 
@@ -88,8 +83,6 @@ class Beliefs(Tabular):
     def __getitem__(self, variables: Any) -> np.ndarray:
         if isinstance(variables, slice):
             return self.at(np.arange(*variables.indices(len(self))))
-        if self._by_id and isinstance(variables, np.ndarray) and variables.dtype.kind in "iu":
-            return self.at(variables.astype(np.int64))
         return self.at(_ids(self._graph, variables, len(self)))
 
     def at(self, ids: Any) -> np.ndarray:
@@ -237,7 +230,7 @@ class Marginals(Tabular):
         """From the per-state column of the graph that was solved."""
         if joints is not None and isinstance(solved, Expanded):
             joints = solved.original_beliefs(joints)
-        beliefs = Beliefs(solved.original, values, by_node=True)
+        beliefs = Beliefs(solved.original, values)
         return cls(solved.original, beliefs, log_z, report, joints, log_z_reason)
 
     def summary(self) -> dict[str, Any]:

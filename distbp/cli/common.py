@@ -6,9 +6,7 @@ from typing import Any
 
 import click
 
-import distbp
 from distbp.errors import show_bytes
-from distbp.io import models
 from distbp.io.dialects import DIALECTS
 from distbp.options import METHODS, SCHEDULES, Options
 
@@ -63,11 +61,6 @@ def options(*names: str) -> Callable[[Any], Any]:
         return command
 
     return decorate
-
-
-def read(model: str, dialect: str | None) -> Any:
-    """A model or a store. Only a file has a dialect."""
-    return models.read(model, dialect) if dialect else distbp.read(model)
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:

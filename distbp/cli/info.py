@@ -12,7 +12,7 @@ from distbp.describe import describe
 @common.as_json
 def command(model: str, evidence: str | None, dialect: str | None, as_json: bool) -> None:
     """Show a model's size and structure, and what exact inference would need."""
-    graph = common.read(model, dialect)
+    graph = distbp.read(model, dialect=dialect)
     if isinstance(graph, distbp.store.Store):
         return terminal.summary(graph.summary(), as_json)
     observed = distbp.read_evidence(evidence, graph) if evidence else None

@@ -75,7 +75,7 @@ def command(
         check_output(report, [".html"])
     with terminal.progress() as progress:
         with clock.phase("read"):
-            graph = common.read(model, dialect)
+            graph = distbp.read(model, dialect=dialect)
             observed = _evidence(graph, evidence, observe)
         solve = distbp.map_assignment if task == "map" else distbp.marginals
         history = History(progress)

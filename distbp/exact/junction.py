@@ -108,7 +108,9 @@ class JunctionTree:
             if factor_beliefs:
                 found = iter(joints)
                 groups = [
-                    next(found) if group.arity > 1 and len(group) else beliefs[group.scopes[:, 0]]
+                    next(found)
+                    if group.arity > 1 and len(group)
+                    else beliefs.at(group.scopes[:, 0])
                     for group in solved.groups
                 ]
             return Marginals.of(solved, values, log_z, self._report(), groups)

@@ -93,7 +93,8 @@ def write_csv(file: IO[bytes], columns: dict[str, pa.Array]) -> None:
 def _wide(result: Marginals | Assignment) -> dict[str, pa.Array]:
     graph = result.graph
     values = np.asarray(result.states) if isinstance(result, Assignment) else result.beliefs.values
-    return columns(graph, values, np.arange(graph.num_variables), graph.has_names, graph.has_labels)
+    count = len(result.states if isinstance(result, Assignment) else result.beliefs)
+    return columns(graph, values, np.arange(count), graph.has_names, graph.has_labels)
 
 
 def columns(
@@ -105,9 +106,9 @@ def columns(
     if values.dtype.kind == "i":
         found["state"] = to_arrow(values)
         if labelled:
-            found["label"] = _labels(graph).take(to_arrow(graph.offsets[:-1] + values))
+            found["label"] = _labels(graph).take(to_arrow(graph.offsets[: len(ids)] + values))
         return found
-    offsets = to_arrow(graph.offsets)
+    offsets = to_arrow(graph.offsets[: len(ids) + 1])
     found["probabilities"] = pa.LargeListArray.from_arrays(offsets, to_arrow(values))
     if labelled:
         found["labels"] = pa.LargeListArray.from_arrays(offsets, _labels(graph))
@@ -117,13 +118,13 @@ def columns(
 def _long(result: Marginals) -> dict[str, pa.Array]:
     """A row for each state."""
     graph = result.graph
-    owners = np.arange(graph.num_variables).repeat(graph.states)
+    owners = np.arange(len(result.beliefs)).repeat(np.diff(result.beliefs.offsets))
     columns = {
         "variable": _wide(result)["variable"].take(to_arrow(owners)),
         "state": to_arrow(np.arange(len(owners)) - graph.offsets[owners]),
     }
     if graph.has_labels:
-        columns["label"] = _labels(graph)
+        columns["label"] = _labels(graph)[: len(owners)]
     return columns | {"probability": to_arrow(result.beliefs.values)}
 
 

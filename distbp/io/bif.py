@@ -154,7 +154,7 @@ def write(graph: FactorGraph, path: PathLike) -> None:
         for variable in variables:
             parents = network.family(variable)[:-1]
             head = " | ".join(filter(None, [names[variable], ", ".join(names[p] for p in parents)]))
-            rows = network.table(variable).reshape(-1, len(states[variable])).tolist()
+            rows = network.table(network.node(variable)).reshape(-1, len(states[variable])).tolist()
             lines = [f"probability ( {head} ) {{"]
             for given, row in zip(
                 itertools.product(*(states[p] for p in parents)), rows, strict=True

@@ -157,6 +157,8 @@ def read_evidence(path: PathLike, graph: Any) -> tuple[np.ndarray, np.ndarray]:
     tokens.require(valid, places + 1, "a state must be below its variable's number of states")
     _, firsts, kinds = np.unique(variables, return_index=True, return_inverse=True)
     tokens.require(states == states[firsts][kinds], places, "a variable is given two states")
+    if isinstance(graph, FactorGraph) and graph.numbers_are_nodes:  # the file counts positions
+        return np.fromiter(map(graph.node, variables.tolist()), object), states
     return variables, states
 
 

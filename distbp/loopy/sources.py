@@ -219,5 +219,5 @@ class GraphSource:
                 index: list[slice] = [span, *map(slice, sizes)]
                 found.append(merged[joined][tuple(index)])
             else:
-                found.append(beliefs[group.scopes[:, 0]])
+                found.append(beliefs.at(group.scopes[:, 0]))
         return found

@@ -101,7 +101,7 @@ class BayesianNetwork(FactorGraph):
         return (*self._tables[child][0], child)
 
     def table(self, variable: Node) -> np.ndarray:
-        return self._tables[self.family(variable)[-1]][1]
+        return self._tables[self.family(self._ids_of([variable])[0])[-1]][1]
 
     def dag(self) -> Any:
         """A networkx DiGraph of the names, or of the nodes if the variables have those."""

@@ -312,7 +312,7 @@ class FactorGraph:
         if not isinstance(potential, LogTable):
             raise InputError("wrap the unary potential: Table(values) or LogTable(values)")
         ids = self.ids(variables)
-        axes: Axes = getattr(potential, "axes", ())
+        axes: Axes = potential.axes
         if len(axes) == 2 and axes[0] and not has_index(variables, axes[0]):
             order = row_order(self.ids(axes[0]).tolist(), ids.ravel().tolist())
             potential = LogTable.from_row(potential.parameters[order])

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
 from distbp.kernels.algebra import LOG_FLOOR
+from distbp.model.alignment import Axes, axes_of
 from distbp.model.arrays import real
 
 MAX_ENTRIES = 2**29  # of one group, expanded into tables
@@ -98,8 +99,10 @@ def _logarithms(values: ArrayLike, what: str, sign: int = 1) -> np.ndarray:
 class LogTable(Potential):
     """Log potentials: shape (*states) if shared, (*factors, *states) if given per factor."""
 
+    axes: Axes = ()  # the keys along each axis, if the values came with an index
+
     def __init__(self, values: ArrayLike) -> None:
-        self.parameters = _logarithms(values, "log potentials")
+        self.parameters, self.axes = _logarithms(values, "log potentials"), axes_of(values)
 
     def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
         rows = self._rows(factors, arity)
@@ -122,7 +125,7 @@ class Table(LogTable):
             rule = "potentials must be finite and not negative (LogTable takes logarithms)"
             raise _refuse(array, (array >= 0) & (array < np.inf), rule)
         with np.errstate(divide="ignore"):
-            self.parameters = np.asarray(np.log(array))
+            self.parameters, self.axes = np.asarray(np.log(array)), axes_of(values)
 
 
 class Potts(Potential):
