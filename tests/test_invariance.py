@@ -486,3 +486,24 @@ def test_odd_arguments_are_input_errors(odd):
     for call in calls:
         with pytest.raises(InputError):
             call()
+
+
+def test_a_table_with_an_index_goes_by_it():
+    graph = distbp.FactorGraph()
+    graph.add_variables(2, names=["sky", "road"], labels=[["sun", "rain"], ["dry", "wet"]])
+    graph.add_unary("sky", distbp.Table(pd.Series({"rain": 1, "sun": 3})))
+    table = pd.DataFrame([[0.8, 0.2], [0.1, 0.9]], ["rain", "sun"], ["wet", "dry"])
+    graph.add_factors([["sky", "road"]], distbp.Table(table))
+    np.testing.assert_allclose(distbp.marginals(graph).beliefs["road"], [0.725, 0.275])
+
+
+def test_files_of_evidence_and_results_keep_to_the_solved_variables(tmp_path):
+    graph = distbp.from_networkx(nx.path_graph([2, 7, 0]), potential=distbp.Potts(1.0))
+    (tmp_path / "first.evid").write_text("1 0 1")
+    evidence = distbp.read_evidence(tmp_path / "first.evid", graph)
+    result = distbp.marginals(graph, evidence)
+    assert result.beliefs[2].tolist() == [0, 1]
+    assert distbp.JunctionTree(graph).max_marginals(evidence)[np.array([2])].tolist() == [[0, 1]]
+    graph.add_variables(4, 3)
+    distbp.write_result(result, tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv")["variable"].tolist() == [2, 2, 7, 7, 0, 0]

@@ -11,7 +11,7 @@ from distbp.exact.propagation import COLLECT, CONTRACT, FINISH, PREPARE, QUERY, 
 from distbp.exact.trees import CliqueTree, group_by
 from distbp.kernels import contraction, rows
 from distbp.model import flat
-from distbp.model.groups import FactorGroup, put_padded
+from distbp.model.groups import put_padded
 from distbp.model.potentials import LogTable
 from distbp.runtime.team import cores
 
@@ -155,13 +155,7 @@ class Propagator:
         """Dense tables with a largest log of 0, and where the fixed states lead in each."""
         layout, dense = self.layout, []
         for group in layout.groups:
-            if group.kind is LogTable:
-                dense.append(group)
-            else:
-                parts = group.by_shape(layout.states)
-                dense += [
-                    FactorGroup(p.scopes, LogTable, p.log_tables(layout.offsets)) for p in parts
-                ]
+            dense += [group] if group.kind is LogTable else group.as_tables(layout.offsets)
         scopes = (
             layout.scopes if len(dense) == len(layout.groups) else flat.scopes(dense, layout.states)
         )

@@ -158,7 +158,7 @@ class Records:
         import pyarrow.parquet as pq
 
         try:
-            return pq.ParquetFile(data).read() if named else pa.table(data)
+            return pq.ParquetFile(data).read(use_threads=False) if named else pa.table(data)
         except (OSError, TypeError, ValueError, pa.ArrowException) as error:
             raise InputError(f"{self._source}: not a readable table: {error}") from None
 

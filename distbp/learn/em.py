@@ -89,7 +89,7 @@ class _Tables:
     def __init__(self, network: BayesianNetwork) -> None:
         self._network, self.states = network, network.states
         self.families = [np.array(network.family(v)) for v in range(network.num_variables)]
-        tables = list(map(network.table, range(len(self))))
+        tables = [network.table(network.node(v)) for v in range(len(self))]
         self.starts = flat.starts([table.size for table in tables])
         self.given = np.concatenate(tables, axis=None)
         self._widths = self.states.repeat(np.diff(self.starts) // self.states)  # of each row
@@ -185,7 +185,7 @@ class _Rows:
         return [self.part(s, self.weight) for s in (slice(middle), slice(middle, None)) if middle]
 
     def explain(self, error: Exception) -> Exception:
-        if not isinstance(error, ContradictionError):
+        if not isinstance(error, ContradictionError) or error.variable is None:
             return error
         return self.impossible(np.nonzero(self.rows.T < 0)[0][error.variable])
 

@@ -1,6 +1,6 @@
 """Bayesian networks: factor graphs with one conditional table for each variable."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import LogTable, Table
 
-Node = int | str
+Node = Hashable
 ROUNDING = 1e-4  # rows that miss a sum of one by more than this are not probabilities
 
 

@@ -22,7 +22,6 @@ class Expanded(FactorGraph):
     def __init__(self, graph: FactorGraph, whole: int = 3) -> None:
         vars(self).update(vars(graph.snapshot()))
         self._original, self._whole, origins = graph, whole, [np.arange(graph.num_variables)]
-        states = graph.states
         for number, group in enumerate(graph.groups):
             if self._is_split(group):
                 (sums, self.groups[number]), origin = parity.split(group, self.num_variables)
@@ -30,10 +29,7 @@ class Expanded(FactorGraph):
                 self.groups.append(sums)
                 origins.append(origin)
             elif group.kind not in _KNOWN:
-                self.groups[number], *others = (
-                    FactorGroup(part.scopes, LogTable, part.log_tables(graph.offsets))
-                    for part in group.by_shape(states)
-                )
+                self.groups[number], *others = group.as_tables(graph.offsets)
                 self.groups += others
         self._origins = np.concatenate(origins)
 

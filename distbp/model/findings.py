@@ -115,7 +115,7 @@ def each_row(table: LogTable, order: Any) -> list[LogTable]:
     """Return these rows of a table with an index as tables that keep the keys of the states."""
     rows = [_Likelihoods.from_row(row) for row in np.atleast_2d(table.parameters)[order]]
     for row in rows:
-        row.axes = table.axes[-1:]  # type: ignore[attr-defined]
+        row.axes = table.axes[-1:]
     return [*rows]
 
 

@@ -68,6 +68,11 @@ class FactorGroup:
         parts = self.shape_rows(states)
         return [self] if len(parts) == 1 else list(map(self.take, parts))
 
+    def as_tables(self, offsets: np.ndarray) -> list["FactorGroup"]:
+        """The same factors as groups of tables, one for each of `shape_rows`."""
+        parts = self.by_shape(np.diff(offsets))
+        return [FactorGroup(part.scopes, LogTable, part.log_tables(offsets)) for part in parts]
+
     def log_tables(self, offsets: np.ndarray) -> np.ndarray:
         """(1 or factors, *shape)"""
         if self.kind is LogTable:

@@ -93,8 +93,11 @@ class ModelWriter:
         """A whole graph, whose ids follow those written so far."""
         first, self.log_constant = self.variables, self.log_constant + graph.log_constant
         self._add_variables(graph)
-        for group in graph.groups:
-            self._add_factors(group.scopes + np.uint32(first), group.kind, group.parameters)
+        for given in graph.groups:
+            for group in (
+                [given] if given.kind in KINDS.values() else given.as_tables(graph.offsets)
+            ):
+                self._add_factors(group.scopes + np.uint32(first), group.kind, group.parameters)
 
     def add_split(self, checks: FactorGroup) -> None:
         """Parity checks as trees. Each hidden bit names a variable of its check as `origin`."""
@@ -150,6 +153,10 @@ class ModelWriter:
     def _add_factors(self, scopes: np.ndarray, kind: type, parameters: np.ndarray) -> None:
         if not len(scopes):
             return
+        if kind not in KINDS.values():
+            raise InputError(
+                f"a file cannot hold {kind.__name__}; put it in a FactorGraph and write that"
+            )
         if not parameters.size:
             raise InputError(f"a table of shape {parameters.shape[1:]} fits no variables")
         shared, arity = (

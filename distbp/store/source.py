@@ -127,7 +127,7 @@ class StoreSource:
         self, team: Team, log_z: float | None, reason: str | None, doubtful: bool, finish: Finish
     ) -> Marginals | StoredResult:
         if self._out is not None:
-            return self._write(team, self._out, False, finish, log_z=log_z)
+            return self._write(team, self._out, False, finish, log_z=log_z, log_z_reason=reason)
         graph, parts = self._collect(team, False)
         values = np.zeros(graph.offsets[-1])
         for _, ids, part in parts:
