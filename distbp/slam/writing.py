@@ -67,7 +67,9 @@ def _times(ids: np.ndarray, path: PathLike) -> tuple[np.ndarray, str]:
 def _tum(file: IO[bytes], estimate: Estimate, path: PathLike) -> None:
     (times, letter), rows = _times(estimate.ids, path), estimate.poses
     if letter:
-        file.write(f"# The time n stands for the GTSAM symbol {letter}n.\n".encode())
+        file.write(
+            f"# Each time is the index of a GTSAM symbol with the letter {letter}.\n".encode()
+        )
     if estimate.graph.dimensions == 2:
         half, zeros = rows[:, 2:] / 2, np.zeros((len(rows), 3))
         rows = np.hstack((rows[:, :2], zeros, np.sin(half), np.cos(half)))

@@ -24,7 +24,9 @@ def model(side, seed, ridge=0.02):
     return sparse.csr_array(matrix), 1 + random.normal(size=side**2)
 
 
-@pytest.mark.parametrize("options", METHODS)
+@pytest.mark.parametrize(
+    "options", [*METHODS, pytest.param({"method": "loopy", "shards": 3}, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(("precision", "height"), [(1, 1e9), (1e9, 1), (1e-9, 1e9), (1e9, 0)])
 def test_a_separate_component_and_another_order_change_nothing(options, precision, height):
     (matrix, means), (other, others) = model(20, 0), model(5, 1, ridge=50)

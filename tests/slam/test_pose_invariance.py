@@ -100,3 +100,15 @@ def test_options_are_honoured_or_refused(command, tmp_path):
     assert slam.optimize(graph, method="exact", memory_limit=1e6).report.converged
     slam.write(graph, tmp_path / "a.g2o")
     assert command("slam", tmp_path / "a.g2o", "--memory-limit", "100")[0] == 2
+
+
+@pytest.mark.slow
+def test_shards_agree_on_components_pins_and_what_is_undetermined():
+    pairs, steps, information = loop(1)
+    graph = graph_of(
+        loop(0), (pairs + 100, steps, information), ([0, 50], [1, 0, 0], np.diag([1, 1, 0]))
+    )
+    graph.add_position_fixes([103, 120], [[0, 1], [0, 3]], np.diag([0, 4]))
+    one, many = slam.optimize(graph), slam.optimize(graph, shards=5)
+    assert (many.anchors.tolist(), many.undetermined.tolist()) == ([0, 100], [50])
+    np.testing.assert_allclose(many.poses, one.poses, atol=1e-5)
