@@ -95,7 +95,9 @@ def ring(d, count=7, noise=0.03):
     return graph, truth, edges
 
 
-@pytest.mark.parametrize(("d", "shards"), [(2, None), (3, None), (3, 3)])
+@pytest.mark.parametrize(
+    ("d", "shards"), [(2, None), (3, None), pytest.param(3, 3, marks=pytest.mark.slow)]
+)
 def test_the_optimum_and_its_covariances_match_dense_algebra(d, shards):
     (graph, _, edges), size = ring(d), 3 * (d - 1)
     result = slam.optimize(graph, shards=shards, tolerance=1e-12)
@@ -147,6 +149,7 @@ def test_only_the_freedom_that_is_left_is_fixed(d, holding):
         np.testing.assert_allclose(result.covariances()[2, :d, :d], np.eye(d), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_million_pose_chain_matches_its_propagated_covariances():
     count, variances = 1_000_000, np.array([0.01, 0.02, 1e-4])
     graph = slam.PoseGraph(2)
@@ -211,6 +214,7 @@ def test_starts_that_a_time_limit_cut_short_are_not_saved(tmp_path):
     assert (result.report.reason, list(tmp_path.iterdir())) == ("time limit", [])
 
 
+@pytest.mark.slow
 def test_public_graphs_reach_their_reference_costs(data):
     for row in csv.DictReader((data / "slam" / "reference.csv").read_text().splitlines()):
         if row["name"] in ("victoria_park", "manhattanOlson_false1000"):
