@@ -1,83 +1,44 @@
-"""Inference on factor graphs by sharded belief propagation."""
+"""Inference on factor graphs by sharded belief propagation.
+
+Each name loads on first use, so importing the package costs next to nothing. Type checkers read
+the same names from `__init__.pyi`.
+"""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
-from distbp.errors import (
-    ClusterError,
-    ContradictionError,
-    DistbpError,
-    DivergenceError,
-    InputError,
-    MemoryLimitError,
-    NotPositiveDefiniteError,
-    OutputError,
-)
-from distbp.exact.junction import JunctionTree
-from distbp.inference import Solver, joint, map_assignment, marginal_map, marginals, read, shutdown
-from distbp.io.answers import write_result
-from distbp.io.models import write
-from distbp.io.uai import read_evidence
-from distbp.model import generate
-from distbp.model.bayesian import BayesianNetwork
-from distbp.model.graph import FactorGraph
-from distbp.model.grids import grid_edges
-from distbp.model.networks import from_networkx, moral_graph, to_networkx
-from distbp.model.potentials import (
-    LogTable,
-    Parity,
-    Potts,
-    Table,
-    TruncatedLinear,
-    TruncatedQuadratic,
-)
-from distbp.options import Options
-from distbp.results import Assignment, Marginals, Report
+_MODULES = {
+    "api": "Solver joint map_assignment marginal_map marginals read shutdown",
+    "errors": "ClusterError ContradictionError DistbpError DivergenceError InputError "
+    "MemoryLimitError NotPositiveDefiniteError OutputError TimeLimitError",
+    "io.answers": "write_result",
+    "io.models": "write",
+    "io.uai": "read_evidence",
+    "methods.exact.junction": "JunctionTree",
+    "model.bayesian": "BayesianNetwork",
+    "model.graph": "FactorGraph",
+    "model.grids": "grid_edges",
+    "model.networks": "from_networkx moral_graph to_networkx",
+    "model.potentials": "LogTable Parity Potential Potts Table TruncatedLinear TruncatedQuadratic",
+    "options": "Options Progress",
+    "results": "Assignment Marginals",
+    "runtime.report": "Report",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+_PACKAGES = {
+    name: name for name in ("batch", "gaussian", "hmm", "ldpc", "learn", "slam", "store", "vision")
+}
+_PACKAGES["generate"] = "model.generate"
 
-__all__ = [
-    "Assignment",
-    "BayesianNetwork",
-    "ClusterError",
-    "ContradictionError",
-    "DistbpError",
-    "DivergenceError",
-    "FactorGraph",
-    "InputError",
-    "JunctionTree",
-    "LogTable",
-    "Marginals",
-    "MemoryLimitError",
-    "NotPositiveDefiniteError",
-    "Options",
-    "OutputError",
-    "Parity",
-    "Potts",
-    "Report",
-    "Solver",
-    "Table",
-    "TruncatedLinear",
-    "TruncatedQuadratic",
-    "from_networkx",
-    "generate",
-    "grid_edges",
-    "joint",
-    "map_assignment",
-    "marginal_map",
-    "marginals",
-    "moral_graph",
-    "read",
-    "read_evidence",
-    "shutdown",
-    "to_networkx",
-    "write",
-    "write_result",
-]
-
-_APPLICATIONS = ("batch", "gaussian", "hmm", "ldpc", "learn", "slam", "store", "vision")
+__all__ = sorted([*_HOMES, "generate"])
 
 
-def __getattr__(name: str) -> ModuleType:
-    """The applications load on first use."""
-    if name not in _APPLICATIONS:
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES and name not in _PACKAGES:
         raise AttributeError(f"module 'distbp' has no attribute {name!r}")
-    return importlib.import_module(f"distbp.{name}")
+    module = importlib.import_module(f"distbp.{_HOMES.get(name) or _PACKAGES[name]}")
+    return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, *_PACKAGES])

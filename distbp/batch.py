@@ -12,12 +12,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from distbp import inference
+from distbp import api
 from distbp.errors import DistbpError, InputError, legible
-from distbp.io import answers, dialects, models, places
+from distbp.io import answers, dialects, models
 from distbp.io.files import PathLike, ending, writing
-from distbp.io.places import Place
 from distbp.options import Options, choose
+from distbp.runtime import locations
+from distbp.runtime.locations import Location
 from distbp.store import manifest
 
 _POSE_GRAPHS = (".g2o", ".graph", ".toro", ".txt")
@@ -78,7 +79,7 @@ def run(
     InputError
         If an option is invalid, or no input can honour it.
     """
-    from distbp.runtime.tasks import Tasks
+    from distbp.runtime.ray.tasks import Tasks
 
     choose("task", task, answers.ENDINGS)
     Options.of(options | {"workers": workers}, "a batch", _OPTIONS)
@@ -97,9 +98,9 @@ def run(
     ]
     if jobs and (refused := sorted(set(changed).difference(*settings))):
         raise InputError(f"no input of this batch can honour {refused[0]}={given[refused[0]]!r}")
-    folder, tasks = Place.of(os.fspath(out)), Tasks(address, workers)
-    with places.visible(folder, required=True) as probe:
-        places.require_seen(folder, tasks.on_every_node(probe.exists))
+    folder, tasks = Location.of(os.fspath(out)), Tasks(address, workers)
+    with locations.visible(folder, required=True) as probe:
+        locations.require_seen(folder, tasks.on_every_node(probe.exists))
     stems = _stems(jobs, Path(folder.path))
     work = zip(jobs, stems, settings, strict=True)
     rows: list[dict[str, Any]] = [{"input": _title(paths), "skipped": False} for paths in jobs]
@@ -157,8 +158,8 @@ def _stems(jobs: list[tuple[str, ...]], folder: Path) -> Iterator[Path]:
         yield folder / name if free or owner == _title(paths) else marked
 
 
-def _record(stem: Path) -> Place:
-    return Place.of(stem.parent / ".finished" / f"{stem.name}.json")
+def _record(stem: Path) -> Location:
+    return Location.of(stem.parent / ".finished" / f"{stem.name}.json")
 
 
 def _known(stem: Path) -> dict[str, Any]:
@@ -201,11 +202,11 @@ def _solve(paths: tuple[str, ...], stem: Path, settings: dict[str, Any]) -> dict
         known = _known(stem)
         if known["job"] == job and known["outputs"] == _digest(outputs):
             return known["row"] | {"output": str(outputs[0]), "skipped": True}
-    facts = _compute(paths, outputs[0], **settings).summary()
-    row = {name: facts.get(name) for name in ("method", *_FIGURES)}
-    row["status"] = "converged" if facts["converged"] else "not converged"
+    fields = _compute(paths, outputs[0], **settings).summary()
+    row = {name: fields.get(name) for name in ("method", *_FIGURES)}
+    row["status"] = "converged" if fields["converged"] else "not converged"
     if settings.get("task") == "logz" and row["log_z"] is None:
-        error = f"no estimate of log Z: {facts.get('log_z_reason')}"
+        error = f"no estimate of log Z: {fields.get('log_z_reason')}"
         row |= {"status": "not converged", "error": error}
     row |= {"output": str(outputs[0]), "seconds": time.perf_counter() - start}
     _record(stem).write_json(
@@ -237,8 +238,8 @@ def _compute(
         result = slam.optimize(slam.read(paths[0], dialect), robust=robust, **options)
         slam.write(result, output)
     else:
-        solve = inference.map_assignment if task == "map" else inference.marginals
-        graph = models.read(paths[0], dialect) if dialect else inference.read(paths[0])
+        solve = api.map_assignment if task == "map" else api.marginals
+        graph = models.read(paths[0], dialect) if dialect else api.read(paths[0])
         result = solve(graph, **options)
         answers.write_result(result, output)
     return result

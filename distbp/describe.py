@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 
 from distbp.errors import show_bytes
-from distbp.exact.layout import Layout
-from distbp.inference import is_huge
-from distbp.loopy import splitting
+from distbp.methods.exact.layout import Layout
+from distbp.methods.exact.method import is_huge
+from distbp.model import components
 from distbp.model.evidence import Evidence, Observations
 from distbp.model.expansion import expand
 from distbp.model.graph import FactorGraph
 from distbp.options import Options
-from partitioner.traversal import breadth_first
 
 
 def describe(graph: FactorGraph, evidence: Evidence = None) -> dict[str, Any]:
     joining = [group for group in graph.groups if group.arity > 1]
-    starts, neighbours = splitting.rings(graph.num_variables, [g.scopes for g in joining])
+    scopes = [group.scopes for group in joining]
     arities: dict[int, int] = collections.Counter()
     for group in graph.groups:
         arities[group.arity] += len(group)
@@ -34,9 +33,11 @@ def describe(graph: FactorGraph, evidence: Evidence = None) -> dict[str, Any]:
         "factors_by_arity": dict(sorted(arities.items())),
         "fewest_states": int(states.min()) if len(states) else 0,
         "most_states": int(states.max(initial=0)),
-        "largest_degree": int(np.diff(starts).max(initial=0)),
-        "components": len(np.unique(breadth_first(starts, neighbours).component)),
-        "forest": splitting.is_forest(graph.num_variables, joining),
+        "largest_degree": int(
+            np.diff(components.rings(graph.num_variables, scopes)[0]).max(initial=0)
+        ),
+        "components": components.label(graph.num_variables, scopes)[1],
+        "forest": components.is_forest(graph.num_variables, joining),
         "width": layout.width,
         "exact_bytes": round(layout.needed) if known else None,
         "exact_memory": "not estimated: the graph is huge"

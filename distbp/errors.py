@@ -54,6 +54,10 @@ class MemoryLimitError(InputError):
         )
 
 
+class TimeLimitError(DistbpError, TimeoutError):
+    """The time limit ended a method that has no answer before it is done."""
+
+
 def show_bytes(count: float) -> str:
     units = ("bytes", "kB", "MB", "GB", "TB", "PB")
     power = sum(count >= 999.5 * 1000**step for step in range(len(units) - 1))

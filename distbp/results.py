@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,54 +11,9 @@ from distbp.errors import InputError
 from distbp.model.arrays import rectangular
 from distbp.model.expansion import Expanded
 from distbp.model.graph import FactorGraph
-from distbp.runtime.worker import Usage
+from distbp.runtime.report import Report
 
 _SHOWN_STATES = 12
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Report:
-    """What a result is, and what it took."""
-
-    method: str
-    exact: bool
-    converged: bool
-    residual: float  # the largest change, in logarithms, of one more undamped update
-    reason: str  # why the run ended: converged, stalled, iteration limit or time limit
-    iterations: float  # updates per message
-    updates: int
-    damping: float  # the highest that a shard reached
-    shards: int
-    workers: int
-    seconds: dict[str, float]  # by phase
-    restarts: int = 0  # of lost actors
-    usage: Sequence[Usage] = ()  # by shard
-    cut: int | None = None  # factors that span shards
-
-    @classmethod
-    def of_exact(cls, workers: int, seconds: dict[str, float], shards: int = 1) -> "Report":
-        """One pass up a tree and one down."""
-        return cls("exact", True, True, 0.0, "converged", 1.0, 0, 0.0, shards, workers, seconds)
-
-    def summary(self, **values: float | None) -> dict[str, Any]:
-        """`values` and the report, fit for JSON: None stands for what is not finite."""
-        facts = values | {name: fact for name, fact in vars(self).items() if name != "usage"}
-        return {
-            name: None if isinstance(fact, float) and not math.isfinite(fact) else fact
-            for name, fact in facts.items()
-        }
-
-    def __repr__(self) -> str:
-        return f"Report({self}; {sum(self.seconds.values()):.3g} s)"
-
-    def __str__(self) -> str:
-        if self.method == "exact" and not self.residual:
-            return "exact"
-        outcome = "converged" if self.converged else f"NOT converged ({self.reason})"
-        return (
-            f"{'exact' if self.exact else 'approximate'} ({self.method}), {outcome}, "
-            f"residual {self.residual:.2g} after {self.iterations:.1f} iterations"
-        )
 
 
 class Beliefs(Tabular):
@@ -221,17 +174,17 @@ class Marginals(Tabular):
         cls,
         solved: FactorGraph,
         values: np.ndarray,
-        log_z: float | None,
+        log_z: float | str,
         report: Report,
         joints: list[Any] | None = None,
-        *,
-        log_z_reason: str | None = None,
     ) -> "Marginals":
-        """From the per-state column of the graph that was solved."""
+        """From the per-state column of the graph that was solved. Text explains a missing log Z."""
         if joints is not None and isinstance(solved, Expanded):
             joints = solved.original_beliefs(joints)
         beliefs = Beliefs(solved.original, values)
-        return cls(solved.original, beliefs, log_z, report, joints, log_z_reason)
+        if isinstance(log_z, str):
+            return cls(solved.original, beliefs, None, report, joints, log_z)
+        return cls(solved.original, beliefs, log_z, report, joints)
 
     def summary(self) -> dict[str, Any]:
         reason = {"log_z_reason": self.log_z_reason} if self.log_z is None else {}

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel, prefetch, uint32
 from partitioner.graph import Graph
-from partitioner.jit import inline, int64, kernel, prefetch, uint32
 from partitioner.traversal import sort_by
 
 FREE = 0xFFFFFFFF

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from partitioner.jit import int64, kernel, uint64
+from distbp.jit import int64, kernel, uint64
 
 _WEIGHT_TOTAL = 2**30  # edge weights are scaled to integers whose sum stays near this
 

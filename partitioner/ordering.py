@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel
 from partitioner import metis
 from partitioner.contraction import contract
 from partitioner.graph import Graph
-from partitioner.jit import inline, int64, kernel
 
 
 def simplify(starts: np.ndarray, neighbours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

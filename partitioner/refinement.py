@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from distbp.jit import int64, kernel
 from partitioner.contraction import edge_weight
 from partitioner.graph import Graph
-from partitioner.jit import int64, kernel
 
 _PASSES = 8
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from distbp.jit import inline, kernel, uint32
 from partitioner.contraction import contract
 from partitioner.graph import Graph
-from partitioner.jit import inline, kernel, uint32
 from partitioner.multilevel import improve, partition
 
 # Each call starts a pass: pairs of uint32 edges (edges, 2) and the work that each gives its ends.

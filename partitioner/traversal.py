@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.jit import inline, int64, kernel, prefetch, uint64
+from distbp.jit import inline, int64, kernel, prefetch, uint64
 
 
 class Traversal(NamedTuple):

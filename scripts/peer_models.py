@@ -155,7 +155,7 @@ def main(folder: Path, count: int) -> None:
     for seed in range(count):
         found |= by_pgmpy(random_model(seed), folder / f"pgmpy_{seed}")
         found |= by_pyagrum(random_model(seed), folder / f"pyagrum_{seed}")
-    rows = (f"{json.dumps(name)}: {json.dumps(facts)}" for name, facts in found.items())
+    rows = (f"{json.dumps(name)}: {json.dumps(fields)}" for name, fields in found.items())
     (folder / "posteriors.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 

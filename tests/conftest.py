@@ -6,8 +6,9 @@ import pytest
 
 import distbp
 from distbp import cli
-from distbp.loopy import arithmetic, placement, structure
-from distbp.loopy.pieces import Division
+from distbp.methods import arithmetic
+from distbp.sharding import placement, structure
+from distbp.sharding.subgraphs import Partition
 
 os.environ.pop("RAY_ADDRESS", None)  # tests never touch a real cluster
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -34,7 +35,7 @@ def scatter(monkeypatch):
     def use(shards):
         def divide(graph, *_):
             parts = np.random.default_rng(shards).integers(shards, size=graph.num_variables)
-            return Division(graph.offsets, parts.astype(np.int32), shards)
+            return Partition(graph.offsets, parts.astype(np.int32), shards)
 
         monkeypatch.setattr(placement, "divide", divide)
 

@@ -276,7 +276,7 @@ def test_a_pickled_graph_is_solved_and_changed(naming, returned):
 
 @pytest.mark.slow
 def test_a_graph_from_a_ray_task():
-    from distbp.runtime.tasks import Tasks
+    from distbp.runtime.ray.tasks import Tasks
 
     nodes = NAMINGS["from one"]
     graph, joint = model(nodes)

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from distbp.cli import terminal
 from distbp.errors import DistbpError, InputError
-from distbp.io.places import StorageError
 from distbp.runtime.cpus import cores
+from distbp.runtime.locations import StorageError
 from distbp.runtime.signals import exit_on_signals
 
 _COMMANDS = (

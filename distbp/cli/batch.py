@@ -50,6 +50,6 @@ def command(
                 + f" ({row['input']})" * (row["input"] not in row["error"])
             )
     counts = collections.Counter(row["status"].replace(" ", "_") for row in rows)
-    facts = {name: counts[name] for name in ("converged", "not_converged", "failed")}
-    terminal.summary(facts | {"skipped": sum(row["skipped"] for row in rows)}, as_json)
+    fields = {name: counts[name] for name in ("converged", "not_converged", "failed")}
+    terminal.summary(fields | {"skipped": sum(row["skipped"] for row in rows)}, as_json)
     sys.exit(2 if counts["failed"] else 3 if counts["not_converged"] else 0)

@@ -8,7 +8,8 @@ import click
 
 from distbp.errors import show_bytes
 from distbp.io.dialects import DIALECTS
-from distbp.options import METHODS, SCHEDULES, Options
+from distbp.methods import registry
+from distbp.options import SCHEDULES, Options
 
 
 def size(text: Any) -> float:
@@ -20,12 +21,12 @@ def size(text: Any) -> float:
 
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
-    "method": (click.Choice(METHODS), "auto picks by the model and the task."),
+    "method": (click.Choice(registry.names()), "auto picks by the model and the task."),
     "schedule": (click.Choice(SCHEDULES), "The order of loopy updates."),
     "tolerance": (float, "Stop at this residual."),
     "damping": (float, "From 0 to below 1.  [default: rises if the run oscillates]"),
     "max_iterations": (int, "Sweeps' worth of updates."),
-    "time_limit": (float, "Seconds of message passing."),
+    "time_limit": (float, "Seconds of solving."),
     "deterministic": (bool, "The same bits on every run with this shard count."),
     "memory_limit": (size, "For exact inference: bytes, or such as 8GB."),
     "shards": (int, "Run on Ray, in this many shards.  [default: threads in this process]"),

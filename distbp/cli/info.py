@@ -16,5 +16,5 @@ def command(model: str, evidence: str | None, dialect: str | None, as_json: bool
     if isinstance(graph, distbp.store.Store):
         return terminal.summary(graph.summary(), as_json)
     observed = distbp.read_evidence(evidence, graph) if evidence else None
-    facts = describe(graph, observed)
-    terminal.summary(facts if as_json else facts | {"exact_bytes": None}, as_json)
+    fields = describe(graph, observed)
+    terminal.summary(fields if as_json else fields | {"exact_bytes": None}, as_json)

@@ -7,7 +7,8 @@ from distbp.cli import common, terminal
 from distbp.errors import InputError
 from distbp.io.files import check_output
 from distbp.io.report import History, write_report
-from distbp.runtime.stopwatch import Stopwatch
+from distbp.options import Options
+from distbp.runtime.run import Run
 from distbp.slam import writing
 from distbp.slam.dialects import DIALECTS
 from distbp.slam.optimizer import MAX_ITERATIONS
@@ -55,7 +56,7 @@ def command(
         check_output(plot, writing.PLOT_ENDINGS)
     if report:
         check_output(report, [".html"])
-    clock = Stopwatch()
+    clock = Run(Options())
     with terminal.progress() as progress:
         with clock.phase("read"):
             graph = slam.read(file, dialect)
@@ -69,10 +70,10 @@ def command(
                 slam.write(estimate, out, covariances)
             if plot:
                 writing.plot(estimate, plot)
-    facts = estimate.summary()
+    fields = estimate.summary()
     if report:
-        write_report(report, file, facts, estimate.report, history)
+        write_report(report, file, fields, estimate.report, history)
     if not as_json:
-        facts["rejected"] = [f"{i}-{j}" for i, j in facts["rejected"]] or None
-        facts |= {name: facts[name] or None for name in _RARE}
-    terminal.finish(facts | {"seconds": facts["seconds"] | clock.read()}, as_json)
+        fields["rejected"] = [f"{i}-{j}" for i, j in fields["rejected"]] or None
+        fields |= {name: fields[name] or None for name in _RARE}
+    terminal.finish(fields | {"seconds": fields["seconds"] | clock.seconds}, as_json)

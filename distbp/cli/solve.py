@@ -9,10 +9,11 @@ import distbp
 from distbp.cli import common, terminal
 from distbp.io.answers import ENDINGS
 from distbp.io.files import check_output, ending
-from distbp.io.places import Place
 from distbp.io.report import History, write_report
+from distbp.methods import registry
 from distbp.model.observing import Catalogue, parse_observation
-from distbp.runtime.stopwatch import Stopwatch
+from distbp.runtime.locations import Location
+from distbp.runtime.run import Run
 from distbp.store import manifest
 from distbp.store.evidence import catalogue
 
@@ -60,15 +61,15 @@ def command(
     if information or variances:
         raise distbp.InputError("--information and --variances are for .mtx files")
     task = task or "marginals"
-    clock, stored = Stopwatch(), is_store(model)
+    clock, stored = Run(distbp.Options()), is_store(model)
     if stored:
         if out and ending(out) in (".csv", ".mar", ".pr", ".map"):
             raise distbp.InputError("a store's result is a folder of Parquet files; name a folder")
-        if out and report and Place.of(out).holds(Place.of(report)):
+        if out and report and Location.of(out).holds(Location.of(report)):
             raise distbp.InputError("the report needs a place outside the folder of the result")
         options["out"] = out
     else:
-        distbp.Options(**options)
+        registry.checked(options)
     if out and not stored:
         check_output(out, ENDINGS[task])
     if report:
@@ -90,22 +91,26 @@ def command(
         if graph.num_variables > _SHOWN_VARIABLES:
             click.echo(f"... of {graph.num_variables:,} variables; --out FILE writes them all")
         click.echo()
-    facts = result.summary()
-    facts["seconds"] = facts["seconds"] | clock.read()
+    fields = result.summary()
+    fields["seconds"] = fields["seconds"] | clock.seconds
     if report:
         write_report(
-            report, str(Place.of(model)) if "://" in model else model, facts, result.report, history
+            report,
+            str(Location.of(model)) if "://" in model else model,
+            fields,
+            result.report,
+            history,
         )
     if unanswered:
-        terminal.summary(facts, as_json)
+        terminal.summary(fields, as_json)
         terminal.say(f"no estimate of log Z: {reason}")
         sys.exit(3)
-    terminal.finish(facts, as_json)
+    terminal.finish(fields, as_json)
 
 
 def is_store(model: str) -> bool:
     return ("://" in model or os.path.isdir(model)) and (
-        Place.of(model) / manifest.MANIFEST
+        Location.of(model) / manifest.MANIFEST
     ).exists()
 
 

@@ -37,9 +37,9 @@ def solve(
         result = gaussian.solve(precision, vector, progress=history, **options)
         columns = {"variable": np.arange(len(result.means)), "mean": result.means}
         columns |= {"variance": result.variances()} if variances else {}
-    facts = result.summary() | {"information": information or "all ones"}
+    fields = result.summary() | {"information": information or "all ones"}
     if out:
-        write_columns({name: to_arrow(values) for name, values in columns.items()}, out, facts)
+        write_columns({name: to_arrow(values) for name, values in columns.items()}, out, fields)
     elif not as_json:
         terminal.table(
             [
@@ -49,5 +49,5 @@ def solve(
         )
         click.echo("... --out FILE writes them all\n" if len(result.means) > _SHOWN else "")
     if report:
-        write_report(report, model, facts, result.report, history)
-    terminal.finish(facts, as_json)
+        write_report(report, model, fields, result.report, history)
+    terminal.finish(fields, as_json)

@@ -11,7 +11,8 @@ from typing import Any
 import click
 
 from distbp.display import aligned, plain
-from distbp.runtime.worker import Progress
+from distbp.options import Progress
+from distbp.runtime.report import STOPPED_IMPROVING
 
 _LOG_INTERVAL = 2.0  # seconds between lines of progress where there is no terminal
 
@@ -52,7 +53,7 @@ def progress() -> Iterator[Callable[[Progress], None]]:
     with status("working") as show:
 
         def report(now: Progress) -> None:
-            if now.updates:
+            if now.sweeps:
                 show(f"iteration {now.sweeps:,.1f}, residual {now.residual:.2e}")
 
         yield report
@@ -82,32 +83,32 @@ def table(rows: Iterable[Sequence[str]]) -> None:
     click.echo("\n".join(aligned(rows)))
 
 
-def summary(facts: dict[str, Any], as_json: bool) -> None:
+def summary(fields: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(facts, allow_nan=False))
+        click.echo(json.dumps(fields, allow_nan=False))
     else:
         table(
-            (name.replace("_", " "), _show(fact))
-            for name, fact in facts.items()
-            if fact is not None
+            (name.replace("_", " "), _show(field))
+            for name, field in fields.items()
+            if field is not None
         )
 
 
-def _show(fact: Any, digits: int = 10) -> str:
-    if isinstance(fact, bool):
-        return "yes" if fact else "no"
-    if isinstance(fact, dict):
-        return ", ".join(f"{name}: {_show(value, 3)}" for name, value in fact.items())
-    if isinstance(fact, list):
-        return ", ".join(map(_show, fact))
-    if isinstance(fact, float):
-        return f"{fact:.{digits}g}"
-    return f"{fact:,}" if isinstance(fact, int) else str(fact)
+def _show(field: Any, digits: int = 10) -> str:
+    if isinstance(field, bool):
+        return "yes" if field else "no"
+    if isinstance(field, dict):
+        return ", ".join(f"{name}: {_show(value, 3)}" for name, value in field.items())
+    if isinstance(field, list):
+        return ", ".join(map(_show, field))
+    if isinstance(field, float):
+        return f"{field:.{digits}g}"
+    return f"{field:,}" if isinstance(field, int) else str(field)
 
 
-def finish(facts: dict[str, Any], as_json: bool) -> None:
-    """Print the summary of a solve, and exit with status 3 unless it converged."""
-    summary(facts, as_json)
-    if not facts["converged"]:
-        say(f"not converged ({facts['reason']}): the result may be far from the answer")
+def finish(fields: dict[str, Any], as_json: bool) -> None:
+    """Print the summary of a solve, and exit with status 3 if it was cut short or stalled."""
+    summary(fields, as_json)
+    if not (fields["converged"] or fields["reason"] == STOPPED_IMPROVING):
+        say(f"not converged ({fields['reason']}): the result may be far from the answer")
         sys.exit(3)

@@ -9,14 +9,14 @@ import dataclasses
 import numpy as np
 
 from distbp.errors import MemoryLimitError
-from distbp.exact import trees
-from distbp.exact.trees import CliqueTree
 from distbp.gaussian.fronts import Cliques
+from distbp.jit import kernel
+from distbp.methods.exact import trees
+from distbp.methods.exact.trees import CliqueTree
 from distbp.model import flat
 from distbp.options import Options
-from distbp.runtime.team import cores
+from distbp.runtime.cpus import cores
 from partitioner import ordering
-from partitioner.jit import kernel
 
 _SLACK = 0.12  # zeros that a clique may take in, to be fewer and larger
 # Work is counted in multiply-adds.

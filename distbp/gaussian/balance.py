@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from partitioner.jit import int64, kernel, uint64
+from distbp.jit import int64, kernel, uint64
 from partitioner.traversal import root_of, sort_by, unite
 
 _STIFF = 1000  # a row with this many times the coupling of the light ones has a stiff link

@@ -8,8 +8,8 @@ import numpy as np
 
 from distbp.gaussian.balance import Balance
 from distbp.gaussian.exact import System
-from distbp.io.checkpoints import SavedArrays
 from distbp.options import Options
+from distbp.runtime.checkpoints import SavedArrays
 from distbp.runtime.team import Team
 from distbp.runtime.worker import Progress
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distbp.errors import NotPositiveDefiniteError
-from distbp.exact import trees
 from distbp.gaussian.analysis import Analysis, TreePiece, localise
 from distbp.gaussian.fronts import Entries, Rows
 from distbp.gaussian.tree_shard import NO_ENTRIES, NO_ROWS, LinearShard
 from distbp.gaussian.tree_team import HOPELESS, SINGULAR, Outcome, TreeTeam
 from distbp.kernels import rows as columns
+from distbp.methods.exact import trees
 from distbp.model import flat
 from distbp.options import Options
 

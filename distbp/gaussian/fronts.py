@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distbp.jit import inline, kernel, uint64
 from distbp.kernels import dense, simd
 from distbp.kernels.dense import DOUBLES
-from partitioner.jit import inline, kernel, uint64
 
 
 class Cliques(NamedTuple):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.jit import inline, kernel
+from distbp.jit import inline, kernel
 
 _ROUNDING = 1e-13  # an exact observation with less spread, over what it has had, is known already
 _AGREEMENT = 1e-5  # of such an observation with what is known: data come rounded

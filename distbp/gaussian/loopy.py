@@ -15,8 +15,8 @@ from distbp.gaussian.course import Course
 from distbp.gaussian.exact import System
 from distbp.gaussian.loopy_shard import DIVERGED, KrylovShard, PlainShard
 from distbp.options import Options
-from distbp.results import Report
 from distbp.runtime import launch
+from distbp.runtime.report import Report
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.runtime.team import Team, cores
 from partitioner.traversal import Traversal, breadth_first

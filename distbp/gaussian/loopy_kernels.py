@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.jit import inline, int64, kernel, uint64
+from distbp.jit import inline, int64, kernel, uint64
 
 
 class Matrix(NamedTuple):

@@ -14,12 +14,12 @@ from distbp.gaussian.analysis import Analysis
 from distbp.gaussian.exact import System
 from distbp.gaussian.graph import GaussianGraph
 from distbp.gaussian.indexed import require_same_index
+from distbp.jit import kernel
 from distbp.model.arrays import finite, integers, sparse_matrix
 from distbp.options import Options
-from distbp.results import Report
 from distbp.runtime import launch
+from distbp.runtime.report import Report
 from distbp.runtime.stopwatch import Stopwatch
-from partitioner.jit import kernel
 
 TOLERANCE = 1e-8  # on |information - precision means| / |information|
 _LARGE = 150_000  # scalar unknowns from which auto starts with loopy BP, if there are many loops

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from distbp.exact.trees import group_by
 from distbp.gaussian import fronts
 from distbp.gaussian.analysis import TreePiece
 from distbp.gaussian.fronts import Entries, Fronts, Rows
 from distbp.kernels import rows as columns
 from distbp.kernels.layout import padded
+from distbp.methods.exact.trees import group_by
 from distbp.model import flat
 from distbp.runtime.worker import Progress
 

@@ -18,7 +18,7 @@ from distbp.model.alignment import axes_of, row_order, state_order
 from distbp.model.arrays import number, real
 from distbp.model.bayesian import distributions
 from distbp.options import Options, settled
-from distbp.runtime.team import cores, in_parallel
+from distbp.runtime.cpus import cores, in_parallel
 
 _SAFE = 1e-60  # with no smaller transition, an underflow cannot matter
 _SMALLEST = 1e-80  # parameter with which probabilities are used at all

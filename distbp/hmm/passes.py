@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel, uint64
 from distbp.kernels import simd
 from distbp.kernels.algebra import (
     Algebra,
@@ -25,7 +26,6 @@ from distbp.kernels.algebra import (
 from distbp.kernels.elementary import exp
 from distbp.kernels.factors import contract
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, kernel, uint64
 
 DONE, UNDERFLOW = -1, -2  # otherwise a pass returns the first impossible step
 _TINY = 1e-140

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from distbp.columns import to_arrow
 from distbp.errors import InputError
 from distbp.io.files import PathLike, check_output, ending, writing
 from distbp.io.tokens import write_line
+from distbp.model import flat
 from distbp.model.graph import FactorGraph
+from distbp.model.groups import FactorGroup
 from distbp.results import Assignment, Marginals
 
 FORMAT_VERSION = 1
@@ -113,6 +115,24 @@ def columns(
     if labelled:
         found["labels"] = pa.LargeListArray.from_arrays(offsets, _labels(graph))
     return found
+
+
+def factor_columns(groups: list[tuple[int, FactorGroup, np.ndarray]]) -> dict[str, pa.Array]:
+    """A row for each factor, from each group's number, factors and beliefs."""
+    numbers, factors, joints = zip(*groups, strict=True)
+
+    def lists(arrays: Sequence[np.ndarray]) -> pa.Array:
+        sizes = np.repeat([math.prod(a.shape[1:]) for a in arrays], counts)
+        values = np.concatenate(arrays, axis=None)
+        return pa.LargeListArray.from_arrays(to_arrow(flat.starts(sizes)), to_arrow(values))
+
+    counts = list(map(len, factors))
+    return {
+        "group": to_arrow(np.repeat(numbers, counts)),
+        "scope": lists([group.scopes.astype(np.int64) for group in factors]),
+        "shape": lists([np.broadcast_to(j.shape[1:], (len(j), j.ndim - 1)) for j in joints]),
+        "probabilities": lists(joints),
+    }
 
 
 def _long(result: Marginals) -> dict[str, pa.Array]:

@@ -18,7 +18,7 @@ import re
 import numpy as np
 
 from distbp.io.tokens import Tokens
-from partitioner.jit import kernel
+from distbp.jit import kernel
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import numpy as np
 from distbp.io.files import PathLike, writing
 from distbp.io.tables import MAX_ENTRIES, add_tables, require_doubles
 from distbp.io.tokens import Tokens, write_rows
+from distbp.jit import kernel
 from distbp.model import flat
 from distbp.model.graph import MAX_ARITY, MAX_STATES, FactorGraph
 from distbp.model.potentials import LogTable, Table
-from partitioner.jit import kernel
 
 
 def read(path: PathLike) -> FactorGraph:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from distbp.io.files import PathLike, writing
-from distbp.results import Report
-from distbp.runtime.worker import Progress
+from distbp.options import Progress
+from distbp.runtime.report import Report
 
 _STYLE = """body { font: 15px system-ui; max-width: 48em; margin: 2em auto; color: #222 }
 td, th { padding: .15em 1em .15em 0; text-align: left } text { font-size: 12px; fill: #555 }"""
@@ -28,11 +28,13 @@ class History:
 
 
 def write_report(
-    path: PathLike, title: str, facts: dict[str, Any], report: Report, history: History
+    path: PathLike, title: str, fields: dict[str, Any], report: Report, history: History
 ) -> None:
     busy = [sum(u.seconds for u in report.usage if u.worker == w) for w in range(report.workers)]
     wall, work = sum(report.seconds.values()), [usage.seconds for usage in report.usage]
-    summary = {name: fact for name, fact in facts.items() if name != "seconds" and fact is not None}
+    summary = {
+        name: field for name, field in fields.items() if name != "seconds" and field is not None
+    }
     if sum(work):
         summary["balance of work"] = max(work) * len(work) / sum(work)
     shards = [
@@ -43,7 +45,7 @@ def write_report(
     page = f"""<!doctype html><meta charset="utf-8"><title>distbp run</title><style>{_STYLE}</style>
 <h1>{html.escape(title)}</h1>{_table(summary.items())}
 <h2>Residual over time</h2>{_chart(history.points)}
-<h2>Seconds by phase</h2>{_table(facts["seconds"].items())}
+<h2>Seconds by phase</h2>{_table(fields["seconds"].items())}
 <h2>Shards</h2>{_table([heads, *shards])}
 """
     with writing(path) as file:

@@ -11,8 +11,8 @@ import pyarrow as pa
 from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
 from distbp.io.files import NOT_UTF8, STRAY_BYTE, PathLike, expansion_limit, read_chunks
-from distbp.runtime.team import cores, in_parallel
-from partitioner.jit import kernel, uint64
+from distbp.jit import kernel, uint64
+from distbp.runtime.cpus import cores, in_parallel
 
 _PART, _SPACE, _COMMENT, _NEWLINE = range(4)
 _PARSED, _SLAB = 1 << 17, 1 << 18  # numbers parsed and formatted at a time

@@ -8,11 +8,11 @@ from distbp.io import dialects
 from distbp.io.files import PathLike, ending, writing
 from distbp.io.tables import MAX_ENTRIES, add_tables, require_doubles
 from distbp.io.tokens import Tokens, write_line, write_rows
+from distbp.jit import kernel
 from distbp.kernels.algebra import LOG_FLOOR
 from distbp.model.bayesian import BayesianNetwork
 from distbp.model.graph import MAX_ARITY, MAX_STATES, FactorGraph
 from distbp.model.potentials import LogTable, Table
-from partitioner.jit import kernel
 
 _SHORT, _ARITY, _UNKNOWN, _REPEATED, _SIZE = range(1, 6)
 

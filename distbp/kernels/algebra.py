@@ -10,10 +10,10 @@
 import dataclasses
 import math
 
+from distbp.jit import inline, int64
 from distbp.kernels import simd
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.simd import Format, Vector
-from partitioner.jit import inline, int64
 
 # Finite logarithms stop here, so that no sum of them overflows into an exact zero.
 LOG_FLOOR = -1e250

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel
 from distbp.kernels import simd
 from distbp.kernels.algebra import (
     Algebra,
@@ -29,7 +30,6 @@ from distbp.kernels.algebra import (
 from distbp.kernels.layout import Layout
 from distbp.kernels.parity import sum_of_bits
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, kernel
 
 
 class BinaryState(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.jit import inline, kernel, uint64
+from distbp.jit import inline, kernel, uint64
 
 PROBABILITIES, LOG_SUM, LOG_MAX = range(3)
 BLOCK, SMALL_BLOCK = 1024, 16  # a block grows to the first, or past it to get beyond the second

@@ -5,7 +5,7 @@ The variables of a factor form a ring: each is linked to the next in the scope.
 
 import numpy as np
 
-from partitioner.jit import inline, kernel, uint32, uint64
+from distbp.jit import inline, kernel, uint32, uint64
 
 
 @kernel

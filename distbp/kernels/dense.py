@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
+from distbp.jit import inline, uint64
 from distbp.kernels import simd
-from partitioner.jit import inline, uint64
 
 DOUBLES = simd.Format(64, 8)
 _PANEL = 64  # pivots whose rows stay in the cache together

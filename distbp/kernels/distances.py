@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from distbp.jit import inline, int64, uint64
 from distbp.kernels import simd
 from distbp.kernels.algebra import Algebra, from_log, plus, plus_lanes, times, width_of, zero
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, uint64
 
 NARROW = 4  # bands up to here cost less than the scans
 

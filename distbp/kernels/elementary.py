@@ -2,9 +2,9 @@
 
 import math
 
+from distbp.jit import inline
 from distbp.kernels import simd
 from distbp.kernels.simd import Format, Vector
-from partitioner.jit import inline
 
 # ln 2 in two parts, the first with so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512

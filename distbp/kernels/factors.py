@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel, overload, prefetch, uint32, uint64
 from distbp.kernels import distances, simd
 from distbp.kernels.algebra import Algebra, from_log, plus, times, width_of, zero
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.layout import Layout
 from distbp.kernels.parity import sum_of_bits
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, kernel, overload, prefetch, uint32, uint64
 
 # Columns of `terms`: where the partner's message starts, its states, the kind, the parameters.
 # For a *wide* table, of three variables or more, SIZE is its entries and ORIGIN a row past the

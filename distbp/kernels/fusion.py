@@ -8,12 +8,12 @@ import math
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel, uint64
 from distbp.kernels import simd
 from distbp.kernels.algebra import Algebra, width_of
 from distbp.kernels.factors import log_row
 from distbp.kernels.layout import Layout
 from distbp.kernels.trws import LATER, TrwsState
-from partitioner.jit import inline, int64, kernel, uint64
 from partitioner.traversal import unite
 
 
@@ -38,7 +38,7 @@ def weigh(
     The last node gathers the regions that go on in another shard; at first, with `best` all -1,
     that is everything.
     """
-    abroad, new = len(parent) - 1, state.states
+    outside, new = len(parent) - 1, state.states
     for chunk in range(chunks):
         first, states = int64(layout.chunk_position[chunk]), int64(layout.chunk_states[chunk])
         count = int64(layout.chunk_position[chunk + 1]) - first
@@ -52,13 +52,13 @@ def weigh(
             if known:
                 gain = _count(gain, state.unary[uint64(unary + best[here])], -1.0)
             else:
-                parent[here] = abroad
+                parent[here] = outside
             for j in range(layout.chunk_degree[chunk]):
                 slot = uint64(layout.chunk_slot[chunk] + lane + j * count)
                 there = state.others[slot]
                 differs = new[there] != best[there]
-                if differs and known and (there < here or there >= abroad):
-                    unite(parent, int64(here), min(int64(there), abroad))
+                if differs and known and (there < here or there >= outside):
+                    unite(parent, int64(here), min(int64(there), outside))
                 if differs and state.roles[slot] & LATER:
                     continue  # the other end counts this edge
                 row = log_row(algebra, state, slot, new[there], states, new[here])
@@ -83,20 +83,20 @@ def settle(
 
     Adds the gains of the two kinds of region to `totals`, (fragments, 4).
     """
-    abroad, listed, new = len(parent) - 1, 0, state.states
-    for node in range(abroad):
+    outside, listed, new = len(parent) - 1, 0, state.states
+    for node in range(outside):
         if new[node] == best[node] or parent[node] == node:
             continue
         for term in range(2):
-            if parent[node] == abroad:
+            if parent[node] == outside:
                 totals[state.fragment[node], 2 + term] += gains[node, term]
             else:
                 gains[parent[node], term] += gains[node, term]
-    for node in range(abroad - 1, -1, -1):
+    for node in range(outside - 1, -1, -1):
         if new[node] == best[node]:
             continue
         root = parent[node] = parent[uint64(parent[node])]
-        if root == abroad:
+        if root == outside:
             shared[listed], listed = node, listed + 1
         elif gains[root, 0] > 0 or (gains[root, 0] == 0 and gains[root, 1] >= 0):
             best[node] = new[node]

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from distbp.jit import int64, kernel, uint64
 from distbp.kernels.layout import Layout
-from partitioner.jit import int64, kernel, uint64
 
 
 @kernel

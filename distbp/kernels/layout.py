@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel, prefetch, uint32, uint64
 from distbp.kernels.simd import MAX_LANES
-from partitioner.jit import inline, int64, kernel, prefetch, uint32, uint64
 
 _CHUNK_ENTRIES = 4096  # a chunk's messages should stay in the first-level cache
 COARSE = 4  # the lookup from slots to blocks has an entry per 2 ** COARSE slots

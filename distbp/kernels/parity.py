@@ -1,8 +1,8 @@
 """The check-node rule, on odds p(1) / p(0) in any algebra."""
 
+from distbp.jit import inline
 from distbp.kernels.algebra import Algebra, divide, one, plus, times
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline
 
 
 @inline

@@ -5,8 +5,8 @@ A ragged column holds row v at values[offsets[v] : offsets[v + 1]].
 
 import numpy as np
 
+from distbp.jit import int64, kernel, uint64
 from distbp.kernels import simd
-from partitioner.jit import int64, kernel, uint64
 
 SHORT = 64
 

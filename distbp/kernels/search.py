@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.jit import inline, int64, kernel, uint64
+from distbp.jit import inline, int64, kernel, uint64
 
 TABLE, POTTS, LINEAR, QUADRATIC = range(4)
 FOUND, EXHAUSTED, GAVE_UP = range(3)

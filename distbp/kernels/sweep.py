@@ -2,7 +2,7 @@
 
 pending[block] is the largest change among the block's inputs since its last update. For a block
 of ghosts, it is the largest change among the messages that their owner is waiting for.
-untold[block] adds up the block's own changes while they are too small to wake its readers.
+unsent[block] adds up the block's own changes while they are too small to wake its readers.
 """
 
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel, overload, uint32
 from distbp.kernels import binary, simd, vector
 from distbp.kernels.algebra import Algebra, change, log_change
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, kernel, overload, uint32
 
 State = binary.BinaryState | vector.VectorState
 
@@ -67,7 +67,7 @@ def sweep(
     layout: Layout,
     state: State,
     pending: np.ndarray,
-    untold: np.ndarray,
+    unsent: np.ndarray,
     blocks: np.ndarray,
     forward: bool,
     threshold: float,
@@ -101,10 +101,10 @@ def sweep(
         updates += int64(layout.chunk_slot[last] - layout.chunk_slot[first])
         worst = max(worst, residual)
         pending[block] = residual if checking or damping > 0 else 0.0
-        untold[block] = 0.0 if checking else untold[block] + residual
-        if not checking and untold[block] > threshold:
-            _wake(layout, pending, block, untold[block])
-            untold[block] = 0.0
+        unsent[block] = 0.0 if checking else unsent[block] + residual
+        if not checking and unsent[block] > threshold:
+            _wake(layout, pending, block, unsent[block])
+            unsent[block] = 0.0
     return updates, worst, log_z, -1
 
 

@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel, prefetch, uint64
 from distbp.kernels import simd
 from distbp.kernels.algebra import Algebra, width_of
 from distbp.kernels.factors import ORIGIN, SIZE, factor_message, log_row
 from distbp.kernels.layout import Layout
 from distbp.kernels.vector import peak_of
-from partitioner.jit import inline, int64, kernel, prefetch, uint64
 
 Slots = tuple[int, int, int]  # of one variable: the first, the step, their number
 LATER, CUT = 1, 2  # the bits of a slot's role: where the edge's other end is

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel, overload, prefetch, uint64
 from distbp.kernels import simd
 from distbp.kernels.algebra import (
     Algebra,
@@ -29,7 +30,6 @@ from distbp.kernels.algebra import (
 from distbp.kernels.factors import ARITY, KIND, factor_message, prefetch_inputs
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, kernel, overload, prefetch, uint64
 
 # An entry that falls when its state is already this far below the best has settled.
 _NEGLIGIBLE = -100.0

@@ -20,7 +20,7 @@ from distbp.ldpc.encoder import Encoder
 from distbp.model import flat
 from distbp.model.arrays import integers, number, rectangular, sparse_matrix, with_mask, writeable
 from distbp.options import Options, choose
-from distbp.runtime.team import cores, in_parallel
+from distbp.runtime.cpus import cores, in_parallel
 
 RULES, SCHEDULES = ("sum-product", "min-sum"), ("layered", "flooding")
 NORMALISATION = 0.8

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distbp.jit import inline, int64, kernel, uint64
 from distbp.kernels import simd
 from distbp.kernels.algebra import Algebra, from_log, to_log, zero
 from distbp.kernels.parity import exclusive_or
 from distbp.kernels.simd import Vector
-from partitioner.jit import inline, int64, kernel, uint64
 
 LIMIT, MIN_SUM_LIMIT = 40.0, 1e4  # of a message
 

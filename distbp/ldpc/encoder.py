@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distbp.errors import InputError
+from distbp.jit import kernel, uint64
 from distbp.model.arrays import writeable
-from partitioner.jit import kernel, uint64
 
 # Spare checks times free bits: up to which the message stays in the first bits, and at most.
 _IN_ORDER, _MOST_DENSE = 2**26, 2**31

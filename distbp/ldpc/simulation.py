@@ -15,7 +15,7 @@ from distbp.io.files import PathLike, ending, writing
 from distbp.ldpc.code import Code
 from distbp.model.arrays import finite
 from distbp.options import Options, choose
-from distbp.runtime.team import cores, in_parallel
+from distbp.runtime.cpus import cores, in_parallel
 
 CHANNELS = {"awgn": "Eb/N0 (dB)", "bsc": "flip probability"}
 _RANGES = {"awgn": (-100, 100), "bsc": (0, 0.5)}
@@ -83,7 +83,7 @@ def simulate(
         int(max_frames),
     )
     if shards:
-        from distbp.runtime.tasks import Tasks
+        from distbp.runtime.ray.tasks import Tasks
 
         tasks = Tasks(address, workers)
     points = []

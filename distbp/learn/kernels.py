@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.jit import inline, kernel
+from distbp.jit import inline, kernel
 
 _FLOOR = 1e-100  # of a message's entry, so that it can be divided out again
 _UNDAMPED = 100  # sweeps; most runs that converge without damping have done so by then

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from distbp.api import Solver
 from distbp.errors import InputError, MemoryLimitError
-from distbp.inference import Solver
 from distbp.model.graph import FactorGraph
 from distbp.model.potentials import LogTable
 from distbp.options import Options
 from distbp.runtime import launch
-from distbp.runtime.team import cores
+from distbp.runtime.cpus import cores
 
 BATCH_VARIABLES = 1 << 15
 _BELIEF_TOLERANCE = 1e-7  # a line search cannot work through the noise of float32 messages

@@ -94,8 +94,10 @@ class BayesianNetwork(FactorGraph):
 
     def family(self, variable: Node) -> tuple[int, ...]:
         """The ids along the axes of a variable's table. A number is always an id here."""
-        is_id = isinstance(variable, int | np.integer) and 0 <= variable < self._count
-        (child,) = [int(variable)] if is_id else self._ids_of([variable])
+        if isinstance(variable, int | np.integer) and 0 <= variable < self._count:
+            child = int(variable)
+        else:
+            (child,) = self._ids_of([variable])
         if child not in self._tables:
             raise InputError(f"{self.title(child)} has no table")
         return (*self._tables[child][0], child)

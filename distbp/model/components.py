@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from distbp.jit import int64, kernel, uint64
+from distbp.kernels import cutting
 from distbp.model.groups import FactorGroup
-from partitioner.jit import int64, kernel, uint64
 from partitioner.traversal import unite
 
 
@@ -20,6 +21,25 @@ def label(variables: int, scopes: Sequence[np.ndarray]) -> tuple[np.ndarray, int
     for block in scopes:
         _unite_scopes(block, parent)
     return parent, _number_sets(parent)
+
+
+def rings(count: int, scopes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Compressed rows that link each variable to the next one in each of its factors."""
+    starts = np.zeros(count + 2, np.uint32)
+    for block in scopes:
+        cutting.count_scopes(block, 1, starts[2:])
+    np.cumsum(starts, out=starts)
+    neighbours = np.empty(starts[-1], np.uint32)
+    for block in scopes:
+        cutting.link_rings(block, starts[1:], neighbours)
+    return starts[:-1], neighbours
+
+
+def is_forest(variables: int, groups: Sequence[FactorGroup]) -> bool:
+    joins = sum(len(group) * (group.arity - 1) for group in groups)
+    return (
+        joins < variables and joins == variables - label(variables, [g.scopes for g in groups])[1]
+    )
 
 
 def cycle_counts(labels: np.ndarray, count: int, groups: Sequence[FactorGroup]) -> np.ndarray:

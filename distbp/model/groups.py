@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from distbp.kernels import joints
 from distbp.model.potentials import LogTable, Potential
 
 _SMALL = 1 << 14  # entries: below this, a copy costs less than handling a group
@@ -68,6 +69,18 @@ class FactorGroup:
         parts = self.shape_rows(states)
         return [self] if len(parts) == 1 else list(map(self.take, parts))
 
+    def beliefs(self, offsets: np.ndarray, sent: np.ndarray, marginals: np.ndarray) -> np.ndarray:
+        """(factors, *shape): psi(x) times the messages `sent`, (factors, arity, states), scaled.
+
+        States whose entry in the per-state column `marginals` is zero get exact zeros.
+        """
+        tables = np.ascontiguousarray(self.log_tables(offsets))
+        found = np.empty((len(self), tables[0].size))
+        given = (self.scopes, np.array(tables.shape[1:]), sent, offsets, marginals)
+        joints.log_beliefs(tables.reshape(len(tables), -1), *given, found)
+        joints.normalise(np.exp(found, out=found))
+        return found.reshape(-1, *tables.shape[1:])
+
     def as_tables(self, offsets: np.ndarray) -> list["FactorGroup"]:
         """The same factors as groups of tables, one for each of `shape_rows`."""
         parts = self.by_shape(np.diff(offsets))
@@ -107,11 +120,11 @@ def merge(groups: Sequence[FactorGroup]) -> tuple[list[FactorGroup], dict[int, t
         for number in numbers:
             places[number] = (len(merged), slice(start, start + len(groups[number])))
             start += len(groups[number])
-        merged.append(_join([groups[number] for number in numbers]))
+        merged.append(join([groups[number] for number in numbers]))
     return merged, places
 
 
-def _join(groups: list[FactorGroup]) -> FactorGroup:
+def join(groups: list[FactorGroup]) -> FactorGroup:
     first = groups[0]
     if len(groups) == 1:
         return first

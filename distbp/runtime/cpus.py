@@ -5,7 +5,10 @@ import functools
 import math
 import os
 import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 
 def cores() -> int:
@@ -56,3 +59,13 @@ def cgroup_quota(proc: Path = Path("/proc/self")) -> float:
                 quota, period = map(int, text.split())
                 quotas.append(quota / period if quota > 0 else math.inf)
     return min(quotas)
+
+
+def in_parallel(
+    function: Callable[[Any], Any], items: Sequence[Any], threads: int = 0
+) -> list[Any]:
+    """A map on up to `threads` threads, or one a core. A single item stays on this one."""
+    if len(items) < 2 or (threads := min(threads or cores(), len(items))) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))

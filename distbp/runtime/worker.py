@@ -9,55 +9,21 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from distbp.runtime.report import Usage
+from distbp.runtime.shard import Shard, Work
+
 Route = tuple[int, int]  # source shard, target shard
 
-_LEAD = 1.5  # sweeps' worth of work on one set of boundaries before pausing for newer ones
-_PAUSE = 0.01  # seconds
+# A shard that is further ahead of its neighbours than this many sweeps mostly repeats itself, so it
+# pauses for newer boundaries, for up to a few of Ray's round trips of 2 ms.
+_LEAD, _PAUSE = 1.5, 0.01
 
 
-class Progress(NamedTuple):
-    residual: float  # of the latest work: an estimate
-    updates: int
-    messages: int
-
-    @property
-    def sweeps(self) -> float:
-        return self.updates / max(self.messages, 1)
-
-    @classmethod
-    def combine(cls, parts: Iterable["Progress"]) -> "Progress":
-        residuals, updates, messages = zip(*parts, strict=True)
-        return cls(max(residuals), sum(updates), sum(messages))
-
-
-@dataclasses.dataclass
-class Usage:
-    """What one shard did."""
-
-    worker: int
-    seconds: float = 0.0  # computing
-    sent: int = 0  # bytes of boundaries, to other workers
-
-
-class Shard(Protocol):
-    neighbours: list[int]
-
-    def step(self) -> bool:
-        """Do a bounded amount of work; False if there is none."""
-
-    def outgoing(self, neighbour: int, always: bool) -> np.ndarray | None:
-        """A copy of the whole boundary towards `neighbour`; unless `always`, only if it is news."""
-
-    def absorb(self, neighbour: int, values: np.ndarray) -> None: ...
-
-    def progress(self) -> Progress: ...
-
-
-class Envelope(NamedTuple):
+class Boundary(NamedTuple):
     source: int
     target: int
     epoch: int
@@ -73,18 +39,18 @@ class Status:
     ended: bool  # its loop has failed or was halted
     sent: dict[Route, int]
     applied: dict[Route, int]
-    progress: Progress
+    work: Work
 
 
 class Worker:
     def __init__(
-        self, hosts: Sequence[int], number: int, post: Callable[[int, list[Envelope]], None]
+        self, hosts: Sequence[int], number: int, transport: Callable[[int, list[Boundary]], None]
     ) -> None:
-        """`hosts` has each shard's worker; `post` carries envelopes to another's `deliver`."""
-        self._hosts, self._number, self._post = hosts, number, post
+        """`hosts` has each shard's worker. `transport` calls another worker's `deliver`."""
+        self._hosts, self._number, self._transport = hosts, number, transport
         self._shards: dict[int, Any] = {}
         self._changed = threading.Condition()  # guards what other threads read or write
-        self._mail: dict[Route, Envelope] = {}
+        self._inbox: dict[Route, Boundary] = {}
         self._usage: dict[int, Usage] = collections.defaultdict(lambda: Usage(number))
         self._halted = 0  # the latest epoch that must end
         self.begin(0)
@@ -92,11 +58,21 @@ class Worker:
     def load(self, build: Callable[[int, Any], Shard], number: int, rows: Any) -> None:
         self._shards[number] = build(number, rows)
 
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        return {n: self._timed(n, method, *given) for n, given in arguments.items()}
+    def unload(self) -> None:
+        self._shards = {}
 
-    def usage(self) -> dict[int, Usage]:
-        return {number: self._usage.pop(number, Usage(self._number)) for number in self._shards}
+    def call(
+        self, method: str, arguments: Mapping[int, tuple[Any, ...]], epoch: int | None = None
+    ) -> list[Any]:
+        """Call a method of each shard; with an `epoch`, after exchanging all boundaries."""
+        if epoch is not None:
+            self.open_round(epoch)
+            self.close_round()
+        return [self._timed(number, method, *given) for number, given in arguments.items()]
+
+    def usage(self) -> list[Usage]:
+        own = (number for number, host in enumerate(self._hosts) if host == self._number)
+        return [self._usage.pop(number, Usage(self._number)) for number in own]
 
     def _timed(self, number: int, method: str, *arguments: Any) -> Any:
         start = time.perf_counter()
@@ -110,13 +86,13 @@ class Worker:
             self._sent: dict[Route, int] = {}
             self._applied: dict[Route, int] = {}
 
-    def deliver(self, envelopes: Iterable[Envelope]) -> None:
+    def deliver(self, boundaries: Iterable[Boundary]) -> None:
         """Any thread may call this, at any time."""
         with self._changed:
-            for new in envelopes:
-                old = self._mail.get(new[:2])
+            for new in boundaries:
+                old = self._inbox.get(new[:2])
                 if old is None or (new.epoch, new.sequence) > (old.epoch, old.sequence):
-                    self._mail[new[:2]] = new
+                    self._inbox[new[:2]] = new
             self._changed.notify_all()
 
     def halt(self, epoch: int) -> None:
@@ -126,17 +102,6 @@ class Worker:
 
     # Numbered rounds
 
-    def round(self, epoch: int, method: str | None, *arguments: Any) -> dict[int, Any]:
-        """Exchange all boundaries, then call `method` on each shard, or else let each step."""
-        self.open_round(epoch)
-        return self.close_round(method, *arguments)
-
-    def round_each(
-        self, epoch: int, method: str, arguments: Mapping[int, tuple[Any, ...]]
-    ) -> dict[int, Any]:
-        self.round(epoch, "progress")
-        return self.call(method, arguments)
-
     def open_round(self, epoch: int) -> None:
         self.begin(epoch)
         self._send(self._shards, always=True)
@@ -145,16 +110,11 @@ class Worker:
         """Whether every neighbour's boundary has arrived."""
         return len(self._unread()) == sum(len(s.neighbours) for s in self._shards.values())
 
-    def close_round(self, method: str | None, *arguments: Any) -> dict[int, Any]:
+    def close_round(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self.has_round() or self._halted >= self._epoch)
         for number in self._shards:
             self._absorb(number)
-        if method is None:
-            return {
-                n: (self._timed(n, "step"), shard.progress()) for n, shard in self._shards.items()
-            }
-        return self.call(method, dict.fromkeys(self._shards, arguments))
 
     # Free running
 
@@ -165,11 +125,11 @@ class Worker:
         """
         self.begin(epoch)
         start = time.monotonic()
-        due, patience, heard = 0.0, 1, self._progress().sweeps
+        due, patience, heard = 0.0, 1, self._work().sweeps
         try:
-            self._send(self._shards, always=True)  # mail of an interrupted run may be lost
+            self._send(self._shards, always=True)  # buffers of an interrupted run may be lost
             while self._halted < epoch:
-                sweeps, now = self._progress().sweeps, time.monotonic()
+                sweeps, now = self._work().sweeps, time.monotonic()
                 ahead = sweeps - heard >= patience * max(_LEAD, sweeps / 6)
                 if remote := ahead or now >= due:
                     due = now + min(max(interval, (now - start) / 20), 8 * interval)
@@ -177,11 +137,11 @@ class Worker:
                 with self._changed:
                     if not busy:
                         self._changed.wait_for(lambda: self._unread() or self._halted >= epoch)
-                    elif ahead and self._sent_abroad():
-                        # Small shards outrun their mail. A silent neighbour earns fewer pauses.
-                        self._changed.wait_for(self._news_from_abroad, _PAUSE)
+                    elif ahead and self._sent_remotely():
+                        # Small shards outrun the transport. A silent neighbour earns fewer pauses.
+                        self._changed.wait_for(self._has_remote_news, _PAUSE)
                         patience *= 2
-                    if self._news_from_abroad():
+                    if self._has_remote_news():
                         patience, heard = 1, sweeps
         finally:
             with self._changed:
@@ -189,14 +149,14 @@ class Worker:
                 self._changed.notify_all()
 
     def advance(self, remote: bool) -> bool:
-        """Let each shard read its mail, step and send; False once none has anything to do."""
+        """Let each shard read its inbox, step and send; False once none has anything to do."""
         with self._changed:
             self._idle = False
         busy = False
         for number in self._shards:
             self._absorb(number)
             busy |= self._timed(number, "step")
-            self._send([number], abroad=False)
+            self._send([number], remote=False)
         if remote or not busy:
             self._send(self._shards)
         with self._changed:
@@ -214,42 +174,42 @@ class Worker:
         with self._changed:
             idle = self._changed.wait_for(resting, timeout)
             ended = idle and self._ended
-            return Status(idle, ended, dict(self._sent), dict(self._applied), self._progress())
+            return Status(idle, ended, dict(self._sent), dict(self._applied), self._work())
 
-    def _progress(self) -> Progress:
-        return Progress.combine(shard.progress() for shard in self._shards.values())
+    def _work(self) -> Work:
+        return Work.total(shard.work() for shard in self._shards.values())
 
-    def _unread(self) -> list[Envelope]:
+    def _unread(self) -> list[Boundary]:
         with self._changed:
             return [
-                envelope
-                for route, envelope in self._mail.items()
-                if envelope.epoch == self._epoch and envelope.sequence > self._applied.get(route, 0)
+                boundary
+                for route, boundary in self._inbox.items()
+                if boundary.epoch == self._epoch and boundary.sequence > self._applied.get(route, 0)
             ]
 
-    def _news_from_abroad(self) -> bool:
-        return any(envelope.source not in self._shards for envelope in self._unread())
+    def _has_remote_news(self) -> bool:
+        return any(boundary.source not in self._shards for boundary in self._unread())
 
-    def _sent_abroad(self) -> bool:
+    def _sent_remotely(self) -> bool:
         return any(target not in self._shards for _, target in self._sent)
 
     def _absorb(self, number: int) -> None:
         shard = self._shards[number]
         for source in shard.neighbours:
-            envelope = self._mail.get((source, number))
-            if envelope is None or envelope.epoch != self._epoch:
+            boundary = self._inbox.get((source, number))
+            if boundary is None or boundary.epoch != self._epoch:
                 continue
-            if envelope.sequence > self._applied.get((source, number), 0):
-                shard.absorb(source, envelope.values)
+            if boundary.sequence > self._applied.get((source, number), 0):
+                shard.absorb(source, boundary.values)
                 with self._changed:
-                    self._applied[source, number] = envelope.sequence
+                    self._applied[source, number] = boundary.sequence
 
-    def _send(self, sources: Iterable[int], always: bool = False, abroad: bool = True) -> None:
-        batches: dict[int, list[Envelope]] = {}
+    def _send(self, sources: Iterable[int], always: bool = False, remote: bool = True) -> None:
+        batches: dict[int, list[Boundary]] = {}
         for source in sources:
             shard = self._shards[source]
             for target in shard.neighbours:
-                if not abroad and target not in self._shards:
+                if not remote and target not in self._shards:
                     continue
                 values = shard.outgoing(target, always)
                 if values is None:
@@ -257,10 +217,10 @@ class Worker:
                 with self._changed:
                     sequence = self._sent[source, target] = self._sent.get((source, target), 0) + 1
                 self._usage[source].sent += values.nbytes * (target not in self._shards)
-                envelope = Envelope(source, target, self._epoch, sequence, values)
-                batches.setdefault(self._hosts[target], []).append(envelope)
-        for host, envelopes in batches.items():
+                boundary = Boundary(source, target, self._epoch, sequence, values)
+                batches.setdefault(self._hosts[target], []).append(boundary)
+        for host, boundaries in batches.items():
             if host == self._number:
-                self.deliver(envelopes)
+                self.deliver(boundaries)
             else:
-                self._post(host, envelopes)
+                self._transport(host, boundaries)

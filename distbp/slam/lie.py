@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from partitioner.jit import inline
+from distbp.jit import inline
 
 Vec = tuple[float, float, float]
 Pose = tuple[Vec, Vec, float]  # the translation, and the quaternion's vector and scalar parts

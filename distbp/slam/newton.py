@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from distbp.errors import NotPositiveDefiniteError
-from distbp.exact.trees import moralise
 from distbp.gaussian.analysis import Analysis, TreePiece, localise
 from distbp.gaussian.tree_team import HOPELESS, SINGULAR, Outcome, TreeTeam
+from distbp.methods.exact.trees import moralise
 from distbp.options import Options
 from distbp.runtime.worker import Progress
 from distbp.slam import gauge

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.io.checkpoints import SavedArrays
 from distbp.options import Options, choose
-from distbp.results import Report
 from distbp.runtime import launch
+from distbp.runtime.checkpoints import SavedArrays
+from distbp.runtime.report import Report
 from distbp.runtime.stopwatch import Stopwatch
 from distbp.slam import consensus, starts
 from distbp.slam.graph import PoseGraph

@@ -3,8 +3,8 @@
 import numpy as np
 
 from distbp.errors import InputError
+from distbp.jit import kernel
 from distbp.slam import lie
-from partitioner.jit import kernel
 
 
 def identity(count: int, dimensions: int) -> np.ndarray:

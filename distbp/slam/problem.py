@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.exact.trees import group_by, inverse, moralise
+from distbp.methods.exact.trees import group_by, inverse, moralise
 from distbp.slam import gauge, poses, residuals
 from distbp.slam.graph import PoseGraph
 from distbp.slam.information import square_roots

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distbp.jit import inline, kernel, overload
 from distbp.slam import lie
-from partitioner.jit import inline, kernel, overload
 
 POSE, POINT, GAUGE = range(3)
 LOSSES = ("squared", "huber", "cauchy", "rejecting")
@@ -228,7 +228,7 @@ def retract(
 
 @kernel
 def extend(f: Factors, nodes: np.ndarray, via: np.ndarray, states: np.ndarray) -> None:
-    """Place each of `nodes` in turn where the factor via[node] puts it, seen from its other end."""
+    """Location each of `nodes` in turn where the factor via[node] puts it, seen from its other end."""
     for node in nodes:
         k = via[node]
         onward, turning = f.ends[k, 1] == node, f.kind[k] == POSE

@@ -8,7 +8,7 @@ import numpy as np
 from distbp.display import Rows, Tabular, numbers
 from distbp.gaussian.analysis import Analysis
 from distbp.options import Options
-from distbp.results import Report
+from distbp.runtime.report import Report
 from distbp.slam import poses
 from distbp.slam.graph import PoseGraph
 from distbp.slam.newton import Loss, Newton, not_determined

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from distbp.exact.trees import group_by, inverse
+from distbp.jit import kernel
+from distbp.methods.exact.trees import group_by, inverse
 from distbp.slam import gauge, residuals
 from distbp.slam.newton import Loss, Newton
 from distbp.slam.problem import Problem, firsts
 from distbp.slam.residuals import GAUGE, POINT, POSE
-from partitioner.jit import kernel
 
 _STAGES, _STAGE_STEPS = 40, 4
 _PARTIAL = 1e-3  # the chordal weight left to an edge that measures only some axes

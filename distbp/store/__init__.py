@@ -3,6 +3,6 @@
 from distbp.store.manifest import Store
 from distbp.store.model import ModelWriter
 from distbp.store.partitioning import partition
-from distbp.store.source import StoredResult
+from distbp.store.result import StoredResult
 
 __all__ = ["ModelWriter", "Store", "StoredResult", "partition"]

@@ -30,7 +30,7 @@ def catalogue(store: Store) -> Catalogue:
 
 def _scan(store: Store, column: str) -> Iterator[tuple[int, Any]]:
     """Each variable's id and its entry in a column of titles; nothing if the store has none."""
-    listed = itertools.chain(*store.facts["shards"]) if column in store.facts["titles"] else ()
+    listed = itertools.chain(*store.fields["shards"]) if column in store.fields["titles"] else ()
     batch: pa.RecordBatch
     for batch in itertools.filterfalse(variables.hidden, variables.stored(store.folder, [*listed])):
         ids = tables.numbers(batch, "variable", np.uint32).tolist()
@@ -69,7 +69,7 @@ def _entries(store: Store, found: findings.Findings) -> tuple[np.ndarray, Any]:
     if len(np.unique(everything)) < len(everything):
         raise InputError("the evidence names a variable twice")
     ids, states = findings.observed(found, everything[: len(found.variables)])
-    if found.unobserved and not found.likelihoods and "labels" not in store.facts["titles"]:
+    if found.unobserved and not found.likelihoods and "labels" not in store.fields["titles"]:
         return ids[states != -1], states[states != -1]
     values = states.tolist()
     for key, table in found.likelihoods:
@@ -82,7 +82,7 @@ def _entries(store: Store, found: findings.Findings) -> tuple[np.ndarray, Any]:
 
 def _ids(store: Store, given: Any, by_key: bool = False) -> np.ndarray:
     array = keys = rectangular(given, "variables")
-    if array.dtype.kind in "UO" or (by_key and "name" in store.facts["titles"]):
+    if array.dtype.kind in "UO" or (by_key and "name" in store.fields["titles"]):
         listed = given if by_key else array.ravel().tolist()
         wanted = {str(key) for key in listed if by_key or isinstance(key, str)}
         named = _scan(store, "name") if wanted else ()

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 
 from distbp.columns import to_arrow
 from distbp.errors import InputError
-from distbp.io.places import Place
 from distbp.model import parity
 from distbp.model.arrays import integers
 from distbp.model.graph import (
@@ -32,6 +31,7 @@ from distbp.model.potentials import (
     TruncatedQuadratic,
 )
 from distbp.options import choose
+from distbp.runtime.locations import Location
 from distbp.store import output, tables, variables
 
 MANIFEST, MAX_VARIABLES = "model.json", 2**32 - 2
@@ -52,7 +52,7 @@ class ModelWriter:
     """
 
     def __init__(self, folder: Any, filesystem: Any = None) -> None:
-        self.folder, self.variables, self.log_constant = Place.of(folder, filesystem), 0, 0.0
+        self.folder, self.variables, self.log_constant = Location.of(folder, filesystem), 0, 0.0
         self._output = output.OutputFolder(self.folder, FILES)
         self._output.clear()
         self._output.begin()
@@ -112,8 +112,8 @@ class ModelWriter:
             self._add_factors(group.scopes, group.kind, group.parameters)
 
     def close(self) -> None:
-        facts = {"variables": self.variables, "log_constant": _plain(self.log_constant)}
-        described = facts | {"groups": list(self._groups.values())}
+        fields = {"variables": self.variables, "log_constant": _plain(self.log_constant)}
+        described = fields | {"groups": list(self._groups.values())}
         self._output.finish(lambda: (self.folder / MANIFEST).write_json(_FORMAT, described))
 
     def __enter__(self) -> Self:
@@ -190,16 +190,16 @@ def _plain(number: float) -> float | str:
 class Model:
     """What a model folder holds, without its rows."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: Location) -> None:
         content = (folder / MANIFEST).read_bytes()
         if content is None and (folder / output.MARKER).exists():
             raise InputError(f"{folder} is unfinished; run the command that writes it again")
-        facts = (folder / MANIFEST).parse_json(content, _FORMAT)
+        fields = (folder / MANIFEST).parse_json(content, _FORMAT)
         with tables.naming(folder / MANIFEST):
             try:
-                self.variables = _whole(facts["variables"], "variables", 0, MAX_VARIABLES)
-                self.groups = [_checked(group, self.variables) for group in facts["groups"]]
-                self.log_constant = float(LogTable(float(facts.get("log_constant", 0))).parameters)
+                self.variables = _whole(fields["variables"], "variables", 0, MAX_VARIABLES)
+                self.groups = [_checked(group, self.variables) for group in fields["groups"]]
+                self.log_constant = float(LogTable(float(fields.get("log_constant", 0))).parameters)
             except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
                 raise InputError(f"a field is missing or wrong: {error}") from None
         self.folder, self.variable_pieces = folder, tables.pieces(folder / "variables")
@@ -223,7 +223,7 @@ class Model:
                     f"but {MANIFEST} says {group['factors']:,}"
                 )
 
-    def split_checks(self, scratch: Place) -> None:
+    def split_checks(self, scratch: Location) -> None:
         """Replace the parity checks as `model.parity` does, writing the new rows to `scratch`."""
         checks = {n for n, group in enumerate(self.groups) if KINDS[group["kind"]] is Parity}
         if not checks:

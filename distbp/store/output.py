@@ -10,7 +10,7 @@ from typing import IO
 from pyarrow import fs
 
 from distbp.errors import InputError, OutputError
-from distbp.io.places import TEMPORARY, Place
+from distbp.runtime.locations import TEMPORARY, Location
 
 MARKER = ".distbp-unfinished"
 
@@ -30,7 +30,7 @@ class OutputFolder:
         that completes it. No other file is ever deleted.
     """
 
-    def __init__(self, folder: Place, written: str) -> None:
+    def __init__(self, folder: Location, written: str) -> None:
         self._folder, self._marker = folder, folder / MARKER
         self._written = re.compile(rf"{written}|(.*/)?({TEMPORARY}|{re.escape(MARKER)})")
         self._token = secrets.token_hex(8).encode()

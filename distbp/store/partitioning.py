@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from distbp.columns import to_arrow
 from distbp.errors import InputError
-from distbp.io import models, places
-from distbp.io.places import Place
-from distbp.loopy.pieces import route
+from distbp.io import models
 from distbp.model.graph import FactorGraph
 from distbp.model.potentials import LogTable, Truncated
 from distbp.options import Options
+from distbp.runtime import locations
+from distbp.runtime.locations import Location
+from distbp.sharding.subgraphs import route
 from distbp.store import manifest, tables, variables
 from distbp.store import model as folders
 from distbp.store.manifest import Store
@@ -65,11 +66,11 @@ def partition(
     InputError
         If the model or an option is invalid, or `out` holds anything else.
     """
-    from distbp.runtime.tasks import Tasks
+    from distbp.runtime.ray.tasks import Tasks
 
     settings = Options.of(options | {"shards": shards}, "partition", _OPTIONS)
-    folder = Place.of(out, filesystem)
-    source = None if isinstance(model, FactorGraph) else Place.of(model, filesystem)
+    folder = Location.of(out, filesystem)
+    source = None if isinstance(model, FactorGraph) else Location.of(model, filesystem)
     from_file = source is not None and not source.names_a_folder()
     if dialect is not None and not from_file:
         raise InputError("only a model file has a dialect; leave that out")
@@ -87,22 +88,22 @@ def partition(
         visible = described.variables
         described.split_checks(folder / "checks")
         tasks = Tasks(settings.address, settings.workers)
-        places.require_seen(
+        locations.require_seen(
             described.folder, tasks.on_every_node((described.folder / folders.MANIFEST).exists)
         )
-        with places.visible(folder, required=True) as probe:
-            places.require_seen(folder, tasks.on_every_node(probe.exists))
-        facts, assigned = tasks.keep(_assign, described, shards, settings.seed)
+        with locations.visible(folder, required=True) as probe:
+            locations.require_seen(folder, tasks.on_every_node(probe.exists))
+        fields, assigned = tasks.keep(_assign, described, shards, settings.seed)
         work = [(-1, piece) for piece in described.variable_pieces] + described.factor_pieces
-        common = (described.groups, facts["most_states"], visible, shards, assigned)
+        common = (described.groups, fields["most_states"], visible, shards, assigned)
         routed = tasks.map(
             _route, ((*job, folder / f"rows/{n:07}.arrow", *common) for n, job in enumerate(work))
         )
-        facts |= _describe(described, [group for group, _ in work], routed, shards)
-        facts["variables"] = visible
+        fields |= _describe(described, [group for group, _ in work], routed, shards)
+        fields["variables"] = visible
         (folder / "model").remove()
         (folder / "checks").remove()
-        output.finish(lambda: manifest.write(folder, facts))
+        output.finish(lambda: manifest.write(folder, fields))
     except BaseException:
         output.discard()
         raise
@@ -125,18 +126,18 @@ def _assign(model: Model, shards: int, seed: int) -> tuple[dict[str, Any], Assig
             for axis in range(group["arity"] - 1):
                 yield np.ascontiguousarray(scopes[:, axis : axis + 2]), work
 
-    facts = {
+    fields = {
         "states": total,
         "most_states": most,
         "titles": titled,
     }
-    return facts, (partition_stream(model.variables, edges, shards, seed), states)
+    return fields, (partition_stream(model.variables, edges, shards, seed), states)
 
 
 def _route(
     number: int,
     piece: tables.Piece,
-    out: Place,
+    out: Location,
     groups: list[folders.Group],
     most: int,
     visible: int,

@@ -1,53 +1,61 @@
 """A shard that reads its own rows from a store, and writes its own part of the result."""
 
+import contextlib
+import dataclasses
 import math
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from distbp.errors import ContradictionError
 from distbp.io import answers
-from distbp.io.places import Place
-from distbp.loopy.pieces import Piece, PieceGroup
+from distbp.model import search
 from distbp.model.evidence import Observations
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import LogTable, Truncated
+from distbp.results import Beliefs
+from distbp.runtime import locations
+from distbp.runtime.locations import Location
+from distbp.sharding.subgraphs import LocalGroup, Subgraph
+from distbp.store import manifest, tables, variables
 from distbp.store import model as folders
-from distbp.store import tables, variables
 
 
 class StoredShard:
     """Wraps the shard that does the solving. Rows are read again when needed, not kept."""
 
     def __init__(
-        self, number: int, given: tuple[type, Place, dict[str, Any], list[list[int]]]
+        self, number: int, given: tuple[type, Location, dict[str, Any], list[list[int]]]
     ) -> None:
-        shard_class, self._folder, self._facts, self._batches = given
+        shard_class, self._folder, self._fields, self._batches = given
         self._number = number
+        locations.require_seen(self._folder, [(self._folder / manifest.MANIFEST).exists()])
         self._ids, graph = variables.graph_of(self._read(-1))
-        groups, self._ghosts, owners, states = self._factors()
+        groups, self._ghosts, self._owners, states = self._factors()
         joining = [
-            PieceGroup(
+            LocalGroup(
                 n, g.scopes, g.kind, g.parameters, np.arange(len(g.parameters), dtype=np.uint32)
             )
             for n, g in enumerate(groups)
             if g.arity > 1
         ]
         self._inner = shard_class(
-            number, Piece(np.append(graph.states, states).astype(np.uint32), owners, joining)
+            number,
+            Subgraph(np.append(graph.states, states).astype(np.uint32), self._owners, joining),
         )
         pa.default_memory_pool().release_unused()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 
-    def prepare(self, evidence: Any, *settings: Any) -> Any:
+    def prepare(self, evidence: Any, settings: Any) -> Any:
         self._evidence = evidence
-        return self._inner.prepare(*settings, self._observe().log_unary())
+        return self._inner.prepare(self._observe().log_unary(), settings)
 
     @staticmethod
-    def identify(folder: Place, batches: list[list[int]], local: int) -> tuple[int, str | None]:
+    def identify(folder: Location, batches: list[list[int]], local: int) -> tuple[int, str | None]:
         """The id and the name of a shard's variable."""
         rows = list(variables.stored(folder, batches))
         ids, graph = variables.graph_of(rows)
@@ -56,33 +64,63 @@ class StoredShard:
                 return batch.column("origin")[row].as_py(), None
         return int(ids[local]), graph.name(local)
 
-    def propose(self, method: str) -> tuple[np.ndarray, np.ndarray]:
-        """Take the states that the method gives. Returns the ids and states on the boundary."""
-        self._states, own = getattr(self._inner, method)(), len(self._ids)
-        self._groups = self._factors()[0]
-        cut = [g.scopes[(g.scopes >= own).any(axis=1)].ravel() for g in self._groups]
-        edge = np.unique(np.concatenate([np.empty(0, np.uint32), *cut]))
-        return self._ids[edge[edge < own]], self._states[edge[edge < own]]
+    def propose(self, method: str) -> None:
+        """Take the states that a method of the inner shard gives; the next round shares them."""
+        self._states = getattr(self._inner, method)().astype(np.uint32)
+        ghosts = np.zeros(len(self._ghosts), np.uint32)
+        self._inner.shared = np.append(self._states, ghosts)[self._slot_variables()]
 
-    def evaluate(self, ids: np.ndarray, states: np.ndarray) -> float:
-        """Given all boundaries: the log value of the factors whose first variable is here."""
-        groups, self._groups = self._groups, []
-        known = np.append(self._states, states[np.searchsorted(ids, self._ghosts)])
-        values = (
-            g.log_values(known)[g.scopes[:, 0] < len(self._ids)].sum()
-            for g in groups
-            if g.arity > 1
-        )
-        return self._observe().log_value(self._states) + float(sum(values))
+    def evaluate(self) -> float:
+        """Return the log value of the unaries and of the factors whose first variable is here."""
+        graph, states = self._subgraph(), self._with_ghosts()
+        values = (g.log_values(states)[g.scopes[:, 0] < len(self._ids)].sum() for g in graph.groups)
+        return float(graph.log_unary[graph.offsets[:-1] + states].sum() + sum(values))
 
     def accept(self) -> None:
-        self._best = self._states.astype(np.uint32)
+        self._inner.keep(self._states)
 
-    def result(self, maximising: bool, out: Place | None, summary: dict[str, Any]) -> Any:
+    def polish(self, upper: bool, descend: bool, seed: int) -> None:
+        """Improve the proposed states. Of a cut factor, only the `upper` or lowest shard moves."""
+        graph, states, own = self._subgraph(), self._with_ghosts(), len(self._ids)
+        senior = np.append(np.zeros(own, bool), (self._owners > self._number) == upper)
+        fixed = np.arange(len(states)) >= own
+        for group in graph.groups:
+            fixed[group.scopes[senior[group.scopes].any(axis=1)]] = True
+        unary = Observations(graph, (np.flatnonzero(fixed), states[fixed])).log_unary()
+        possible = graph.log_value(states) > -np.inf
+        with contextlib.suppress(ContradictionError):  # with other boundaries it might be possible
+            found = search.improve(graph, graph.groups, unary, states, possible, descend, seed)
+            self._inner.keep(found[:own])
+
+    def factor_beliefs(self, out: Location | None) -> list[tuple[int, FactorGroup, np.ndarray]]:
+        """Return for each group its number, its own factors on global ids, and their beliefs.
+
+        With `out`, write them there instead. Checks with the hidden bits of a parity are left out.
+        """
+        graph, sent, found = self._subgraph(), self._inner.log_messages(), []
+        values = np.ones(graph.offsets[-1])
+        own = self._inner.beliefs()
+        values[: len(own)], ids = own, np.append(self._ids, self._ghosts).astype(np.uint32)
+        numbers = (n for n in range(len(self._fields["groups"])) if self._read(n))
+        for index, (number, group) in enumerate(zip(numbers, self._factors()[0], strict=True)):
+            if group.arity == 1:
+                joints = Beliefs(graph, values).at(group.scopes[:, 0])
+            else:
+                joints = group.beliefs(graph.offsets, sent[index], values)
+            group = dataclasses.replace(group, scopes=ids[local := group.scopes])
+            visible = group.scopes.max(axis=1) < self._fields["variables"]
+            rows = np.flatnonzero((local[:, 0] < len(self._ids)) & visible)
+            found.append((number, group.take(rows), joints[rows]))
+        if out is not None and found:
+            with (out / f"part-{self._number:05}.parquet").writing() as file:
+                answers.write_parquet(file, answers.factor_columns(found), {})
+        return found if out is None else []
+
+    def result(self, maximising: bool, out: Location | None) -> Any:
         """Write this shard's part to `out`; without one, return the variables' rows and values."""
         batches = [batch for batch in self._read(-1) if not variables.hidden(batch)]
         ids = self._ids[: sum(map(len, batches))]
-        values = self._best.astype(np.int64) if maximising else self._inner.beliefs()
+        values = self._inner.best_states() if maximising else self._inner.beliefs()
         values = values[: len(values) - (len(self._ids) - len(ids)) * (1 if maximising else 2)]
         if out is None:
             return batches, ids, values
@@ -91,12 +129,35 @@ class StoredShard:
             graph,
             values,
             ids,
-            "name" in self._facts["titles"],
-            "labels" in self._facts["titles"],
+            "name" in self._fields["titles"],
+            "labels" in self._fields["titles"],
         )
         with (out / f"part-{self._number:05}.parquet").writing() as file:
-            answers.write_parquet(file, columns, summary)
+            answers.write_parquet(file, columns, {})
         return None
+
+    def _slot_variables(self) -> np.ndarray:
+        return self._inner.layout.order[self._inner.structure.slot_positions()]
+
+    def _with_ghosts(self) -> np.ndarray:
+        """Return the proposed states, and after them those that the ghosts were sent."""
+        states = np.append(self._states, self._ghosts).astype(np.int64)
+        states[self._slot_variables()], self._inner.shared = self._inner.shared, None
+        return states
+
+    def _subgraph(self) -> FactorGraph:
+        """Return the own variables with their evidence, the ghosts, and the factors between them."""
+        observed, graph, (groups, *_, ghost_states) = (
+            self._observe(),
+            FactorGraph(),
+            self._factors(),
+        )
+        states = np.append(self._inner.structure.states, ghost_states)
+        graph.add_variables(len(states), states)
+        unary = observed.log_unary()
+        graph.log_unary[: len(unary)] = unary
+        graph.groups = [group for group in groups if group.arity > 1]
+        return graph
 
     def _read(self, group: int) -> list[pa.RecordBatch]:
         return list(variables.stored(self._folder, self._batches, group))
@@ -105,9 +166,9 @@ class StoredShard:
         self, unary: bool = False
     ) -> tuple[list[FactorGroup], np.ndarray, np.ndarray, np.ndarray]:
         """Groups on local ids; and the ghosts' variables, shards and state counts."""
-        groups, count, most = [], len(self._ids), self._facts["most_states"]
+        groups, count, most = [], len(self._ids), self._fields["most_states"]
         ghosts = [np.empty((3, 0), np.int64)]
-        for number, group in enumerate(self._facts["groups"]):
+        for number, group in enumerate(self._fields["groups"]):
             if (unary and group["arity"] > 1) or not (batches := self._read(number)):
                 continue
             batch, arity = pa.concat_batches(batches), group["arity"]

@@ -1,109 +1,87 @@
-"""A store as the source of an engine's shards. The driver sees no rows."""
+"""A store as the source of a method's shards. The driver sees no rows."""
 
-import dataclasses
-import json
+import collections
 import math
-import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from distbp.errors import ContradictionError, InputError
-from distbp.io import answers, places
-from distbp.io.checkpoints import fingerprint
-from distbp.io.places import Place
 from distbp.kernels import rows
-from distbp.loopy import placement
-from distbp.loopy.sources import Finish, flagged
+from distbp.model import search
+from distbp.model.graph import FactorGraph
+from distbp.model.groups import join, put_padded
 from distbp.options import Options
-from distbp.results import Assignment, Marginals, Report
-from distbp.runtime import launch
-from distbp.runtime.stopwatch import Stopwatch
-from distbp.runtime.team import Team
-from distbp.store import manifest, variables
+from distbp.results import Assignment, Marginals
+from distbp.runtime import locations
+from distbp.runtime.checkpoints import fingerprint
+from distbp.runtime.locations import Location
+from distbp.runtime.report import Report
+from distbp.runtime.run import Run
+from distbp.sharding import placement
+from distbp.sharding.shard import DiscreteShard
+from distbp.sharding.source import Pool, Query, R, S, Source, T
+from distbp.store import variables
 from distbp.store.evidence import portable
 from distbp.store.manifest import Store
-from distbp.store.output import MARKER, OutputFolder
+from distbp.store.result import ResultFolder, StoredResult
 from distbp.store.shard import StoredShard
 
-# Written last: without it, a result is not complete. It is a table of no rows with the result's
-# columns, since Polars opens no folder that holds files of another kind.
-SUMMARY = "_distbp.parquet"
-_JSON_SUMMARY = "_distbp.json"  # in its place in the results of release 0.1
-MOST_COLLECTED = 2**26  # states of a result that the driver will hold
-_PARTS = r"part-\d{5}\.parquet"
-_WRITTEN = re.compile(f"{_PARTS}|{places.TEMPORARY}|{re.escape(MARKER)}")
+MOST_COLLECTED = 2**26  # numbers of a result that the driver will hold: 0.5 GB
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class StoredResult:
-    """A result that the shards wrote as a Parquet dataset."""
-
-    folder: Place
-    report: Report
-    log_z: float | None = None
-    log_value: float | None = None
-    bound: float | None = None
-    log_z_reason: str | None = None  # why marginals have no log_z
-
-    def __repr__(self) -> str:
-        name = "log_z" if self.log_value is None else "log_value"
-        value = getattr(self, name)
-        shown = f"None ({self.log_z_reason})" if value is None else f"{value:.8g}"
-        return f"StoredResult({self.folder}, {name}={shown}; {self.report})"
-
-    def dataset(self) -> Any:
-        import pyarrow.dataset
-
-        return pyarrow.dataset.dataset(self.folder.path, filesystem=self.folder.system)
-
-    def summary(self) -> dict[str, Any]:
-        if self.log_value is None:
-            reason = {"log_z_reason": self.log_z_reason} if self.log_z is None else {}
-            return self.report.summary(log_z=self.log_z) | reason
-        gap = None if self.bound is None else self.bound - self.log_value
-        return self.report.summary(log_value=self.log_value, bound=self.bound, gap=gap)
-
-
-class StoreSource:
-    forest = False  # finding out would take the whole graph
-
-    def __init__(self, store: Store, options: Options, clock: Stopwatch) -> None:
-        self._store, self._options, self._clock, self._facts = store, options, clock, store.facts
-        self._groups = [group for group in store.facts["groups"] if group["arity"] > 1]
+class StoreSource(Source):
+    def __init__(self, store: Store, options: Options) -> None:
+        super().__init__(options)
+        self._store, self._value = store, -math.inf
+        self._groups = [group for group in store.fields["groups"] if group["arity"] > 1]
         self.slots = sum(group["factors"] * group["arity"] for group in self._groups)
-        self.log_constant = float(store.facts["log_constant"])
+        self.log_constant = float(store.fields["log_constant"])
 
-    def ask(self, evidence: Any, out: Place | None) -> None:
-        self._evidence, self._out, self._value = portable(self._store, evidence), out, -math.inf
-        self._output = None if out is None else OutputFolder(out, _PARTS)
+    def set_query(self, query: Query) -> None:
+        self.query, self._evidence = query, portable(self._store, query.evidence)
+        size, most = self._store.fields["states"], self._store.fields["most_states"]
+        for group in self._groups if query.factor_beliefs else ():
+            size += group["factors"] * (
+                math.prod(group["shape"]) if "Table" in group["kind"] else most**2
+            )
+        if query.out is None and size > MOST_COLLECTED:
+            raise InputError("this result is too large for the driver; name a folder for it as out")
+        folders = [] if query.out is None else [Location.of(query.out)]
+        if folders and query.factor_beliefs:
+            folders.append(Location.of(f"{folders[0].path}-factors", folders[0].system))
+        self._folders = [ResultFolder(folder, self.options.checkpoint) for folder in folders]
 
-    def start(self) -> Team:
+    def is_pairwise(self) -> bool:
+        return all(group["arity"] == 2 for group in self._groups)
+
+    def is_forest(self) -> bool:
+        return False  # finding out would take the whole graph
+
+    def memory(self) -> int:
         shapes = [
             (g["factors"], g["arity"], math.prod(g["shape"]), "shared" in g) for g in self._groups
         ]
-        memory = placement.memory(
-            self._store.num_variables, self._facts["states"], shapes, self._store.shards
-        )
-        return launch.start(self._store.shards, memory, *self._options.placement)
+        store = self._store
+        return placement.memory(store.num_variables, store.fields["states"], shapes, store.shards)
 
-    def load(self, team: Team, shard_class: type) -> None:
-        folder, facts = (
-            self._store.folder,
-            {name: fact for name, fact in self._facts.items() if name != "shards"},
-        )
-        places.require_seen(folder, team.everywhere((folder / manifest.MANIFEST).exists))
-        team.load(
-            StoredShard, lambda shard: (shard_class, folder, facts, self._facts["shards"][shard])
+    def load(self, run: Run, shard_class: type[S], arity: float, dense_cuts: bool) -> Pool:
+        folder, fields = self._store.folder, dict(self._store.fields)
+        batches = fields.pop("shards")
+        return run.start_pool(
+            StoredShard,
+            lambda shard: (shard_class, folder, fields, batches[shard]),
+            len(batches),
+            self.memory(),
         )
 
-    def prepare(self, team: Team, *settings: Any) -> list[Any]:
+    def prepare(self, pool: Pool, method: Callable[[S, np.ndarray, T], R], settings: T) -> list[R]:
         self._value = -math.inf  # a new actor does not know the best states so far
-        if self._out is not None:
-            with places.visible(self._out, required=True) as probe:
-                places.require_seen(self._out, team.everywhere(probe.exists))
-        return team.tell("prepare", self._evidence, *settings)
+        for result in self._folders:
+            with locations.visible(result.folder, required=True) as probe:
+                locations.require_seen(result.folder, pool.everywhere(probe.exists))
+        return pool.broadcast(StoredShard.prepare, self._evidence, settings)
 
     def fingerprint(self) -> str:
         keys, values = self._evidence or (np.empty(0), [])
@@ -111,114 +89,91 @@ class StoreSource:
         given = [np.asarray(getattr(part, "parameters", part)) for part in (keys, *listed)]
         return fingerprint(
             [
-                self._facts["id"],
+                self._store.fields["id"],
                 *(part.tolist() if part.dtype == object else part for part in given),
             ]
         )
 
     def contradiction(self, shard: int, local: int) -> ContradictionError:
-        ids = StoredShard.identify(self._store.folder, self._facts["shards"][shard], local)
+        ids = StoredShard.identify(self._store.folder, self._store.fields["shards"][shard], local)
         return ContradictionError(*ids)
 
-    def forget_best(self) -> None:
-        self._value = -math.inf
-
     def marginals(
-        self, team: Team, log_z: float | None, reason: str | None, doubtful: bool, finish: Finish
+        self, pool: Pool, run: Run, report: Callable[[], Report], log_z: float | str
     ) -> Marginals | StoredResult:
-        if self._out is not None:
-            return self._write(team, self._out, False, finish, log_z=log_z, log_z_reason=reason)
-        graph, parts = self._collect(team, False)
-        values = np.zeros(graph.offsets[-1])
-        for _, ids, part in parts:
-            rows.add_rows(values, graph.offsets, ids, part)
-        return Marginals.of(graph, values, log_z, finish(), log_z_reason=reason)
+        if self._folders:
+            return self._write(
+                pool, run, report, **{"log_z_reason" if isinstance(log_z, str) else "log_z": log_z}
+            )
+        with run.phase("collect"):
+            graph, parts = self._collect(pool)
+            values = np.zeros(graph.offsets[-1])
+            for _, ids, part in parts:
+                rows.add_rows(values, graph.offsets, ids, part)
+            joints = self._factor_beliefs(pool, graph) if self.query.factor_beliefs else None
+        return Marginals.of(graph, values, log_z, report(), joints)
 
-    def offer(self, team: Team, method: str) -> None:
-        ids, states = map(np.concatenate, zip(*team.tell("propose", method), strict=True))
-        order = np.argsort(ids)
-        value = self.log_constant + sum(team.tell("evaluate", ids[order], states[order]))
-        if value >= self._value:
+    def forget_best(self, pool: Pool) -> None:
+        pool.broadcast(DiscreteShard.keep, -1)
+
+    def update_best(self, pool: Pool, method: Callable[[DiscreteShard], np.ndarray]) -> None:
+        pool.broadcast(StoredShard.propose, method.__name__)
+        if (value := self.log_constant + sum(pool.round(StoredShard.evaluate))) >= self._value:
             self._value = value
-            team.call("accept")
+            pool.broadcast(StoredShard.accept)
+
+    def share_best(self, pool: Pool) -> None:
+        pass  # the shards hold it
+
+    def polish(self, pool: Pool, optimal: bool, descend: bool) -> float:
+        small = 2 * self.slots / pool.shards <= search.MOST_ANNEALED
+        if self._value == -math.inf or (not optimal and (descend or small)):
+            for upper in (True, False):
+                pool.broadcast(StoredShard.propose, DiscreteShard.best_states.__name__)
+                pool.round(StoredShard.polish, upper, descend, self.options.seed)
+            self._value = -math.inf
+            self.update_best(pool, DiscreteShard.best_states)
+        return self._value
 
     def assignment(
-        self, team: Team, bound: float | None, optimal: bool, finish: Finish
+        self, pool: Pool, run: Run, report: Callable[[], Report], value: float, bound: float | None
     ) -> Assignment | StoredResult:
-        value = self._value
-        bound = None if bound is None else max(bound, value)
-        if self._out is not None:
-            return self._write(
-                team,
-                self._out,
-                True,
-                lambda: flagged(finish(), value),
-                log_value=value,
-                bound=bound,
-            )
-        graph, parts = self._collect(team, True)
-        states = np.empty(graph.num_variables, np.int64)
-        for _, ids, part in parts:
-            states[ids] = part
-        return Assignment.of(graph, states, value, bound, flagged(finish(), value))
+        if self._folders:
+            return self._write(pool, run, report, log_value=value, bound=bound)
+        with run.phase("collect"):
+            graph, parts = self._collect(pool)
+            states = np.empty(graph.num_variables, np.int64)
+            for _, ids, part in parts:
+                states[ids] = part
+        return Assignment.of(graph, states, value, bound, report())
 
-    def _collect(self, team: Team, maximising: bool) -> tuple[Any, list[Any]]:
-        with self._clock.phase("collect"):
-            parts = team.tell("result", maximising, None, {})
-            return variables.graph_of([batch for part in parts for batch in part[0]])[1], parts
+    def _collect(self, pool: Pool) -> tuple[FactorGraph, list[Any]]:
+        parts = pool.broadcast(StoredShard.result, self.query.task == "map", None)
+        return variables.graph_of([batch for part in parts for batch in part[0]])[1], parts
+
+    def _factor_beliefs(self, pool: Pool, graph: FactorGraph) -> list[np.ndarray]:
+        """Return the beliefs by group, and give `graph` the factors in the same order."""
+        by_number, found = collections.defaultdict(list), []
+        for shard in pool.broadcast(StoredShard.factor_beliefs, None):
+            for number, *part in shard:
+                by_number[number].append(part)
+        for _, parts in sorted(by_number.items()):
+            groups, joints = zip(*parts, strict=True)
+            graph.groups.append(whole := join(list(groups)))
+            found.append(np.zeros((len(whole), *np.max([j.shape[1:] for j in joints], axis=0))))
+            ends = np.cumsum(list(map(len, joints)))
+            for end, joint in zip(ends, joints, strict=True):
+                put_padded(found[-1], np.arange(end - len(joint), end), joint)
+        return found
 
     def _write(
-        self, team: Team, out: Place, maximising: bool, finish: Finish, **values: Any
+        self, pool: Pool, run: Run, report: Callable[[], Report], **values: Any
     ) -> StoredResult:
-        assert self._output is not None
-        with self._clock.phase("write"):
-            resumed = is_resumed(out, self._options.checkpoint)
-            self._output.begin()
-            if resumed:  # the summary goes first, as it sorts before the parts
-                for name in out.names():
-                    if name in (SUMMARY, _JSON_SUMMARY) or re.fullmatch(_PARTS, name):
-                        (out / name).remove()
-            team.tell("result", maximising, out, {})
-        result, saved = StoredResult(out, finish(), **values), self._options.checkpoint
-        facts = result.summary() | {"checkpoint": saved and str(Place.of(saved))}
-        self._output.finish(lambda: _write_summary(out, facts))
+        with run.phase("write"):
+            pool.broadcast(StoredShard.result, self.query.task == "map", self._folders[0].begin())
+            for factors in self._folders[1:]:
+                pool.broadcast(StoredShard.factor_beliefs, factors.begin())
+        result = StoredResult(self._folders[0].folder, report(), **values)
+        for folder in self._folders[::-1]:
+            folder.finish(result.summary())
         return result
-
-
-def _schema(file: Place) -> Any:
-    import pyarrow.parquet as pq
-
-    with file.reading():
-        return pq.read_schema(file.path, filesystem=file.system)
-
-
-def _write_summary(out: Place, facts: dict[str, Any]) -> None:
-    columns = {field.name: pa.nulls(0, field.type) for field in _schema(out / "part-00000.parquet")}
-    with (out / SUMMARY).writing() as file:
-        answers.write_parquet(file, columns, facts)
-
-
-def read_summary(out: Place) -> dict[str, Any]:
-    """Return the summary of a complete result folder; raise `InputError` for any other folder."""
-    if (out / _JSON_SUMMARY).exists():
-        return (out / _JSON_SUMMARY).read_json("distbp-result")
-    try:
-        return json.loads((_schema(out / SUMMARY).metadata or {})[b"distbp"])
-    except (KeyError, json.JSONDecodeError):
-        raise InputError(f"{out / SUMMARY} is not the summary of a result") from None
-
-
-def is_resumed(out: Place, checkpoint: Any) -> bool:
-    """Whether `out` has just the unconverged result of the run that these checkpoints continue."""
-    others = [name for name in out.names() if not _WRITTEN.fullmatch(name)]
-    if checkpoint is None or others not in ([SUMMARY], [_JSON_SUMMARY]):
-        return False
-    facts, saved = read_summary(out), Place.of(checkpoint)
-    return (
-        facts.get("checkpoint") == str(saved) and not facts.get("converged") and bool(saved.names())
-    )
-
-
-def clear_for_result(out: Place) -> None:
-    """Make the folder, or empty it of what a run that never finished has left."""
-    OutputFolder(out, _PARTS).clear()

@@ -12,7 +12,7 @@ from pyarrow import fs
 
 from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
-from distbp.io.places import Place
+from distbp.runtime.locations import Location
 
 Keys = dict[str, str | None]  # the columns that the names of hive-style folders give
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
@@ -21,7 +21,7 @@ _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 class Piece(NamedTuple):
     """A row group of a Parquet file, or a record batch of an Arrow file."""
 
-    file: Place
+    file: Location
     number: int
     parquet: bool
     keys: Keys
@@ -55,7 +55,7 @@ def _key(name: str, text: str | None) -> pa.Scalar:
 
 
 @contextlib.contextmanager
-def naming(place: Place) -> Iterator[None]:
+def naming(place: Location) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -64,9 +64,9 @@ def naming(place: Place) -> Iterator[None]:
         ) from None
 
 
-def files(folder: Place) -> list[tuple[Place, Keys]]:
+def files(folder: Location) -> list[tuple[Location, Keys]]:
     """Return a table's files, also those in subfolders such as `states=2`, each with its keys."""
-    found: list[tuple[Place, Keys]] = []
+    found: list[tuple[Location, Keys]] = []
     for entry in folder.entries():
         name, subfolder = entry.base_name, entry.type == fs.FileType.Directory
         column, keyed, text = name.partition("=")
@@ -84,7 +84,7 @@ def files(folder: Place) -> list[tuple[Place, Keys]]:
     return found
 
 
-def pieces(folder: Place) -> list[Piece]:
+def pieces(folder: Location) -> list[Piece]:
     import pyarrow.parquet as pq
 
     found = []

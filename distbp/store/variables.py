@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from distbp.errors import InputError
-from distbp.io.places import Place
 from distbp.kernels import rows
 from distbp.model import flat
 from distbp.model.graph import MAX_STATES, MAX_TOTAL_STATES, FactorGraph
 from distbp.model.potentials import LogTable
+from distbp.runtime.locations import Location
 from distbp.store import tables
 
 COLUMNS, TITLES = ("variable", "states", "log_unary"), ("name", "labels")
@@ -67,7 +67,7 @@ def check(batch: pa.RecordBatch) -> None:
 
 
 def census(
-    folder: Place, pieces: Sequence[tables.Piece], count: int
+    folder: Location, pieces: Sequence[tables.Piece], count: int
 ) -> tuple[np.ndarray, list[str]]:
     """Check that each id has one row and no name two. Returns the states, and the title columns."""
     _require_rows(folder, pieces, count)
@@ -95,7 +95,7 @@ def census(
     return states, sorted(titled)
 
 
-def _require_rows(folder: Place, pieces: Sequence[tables.Piece], count: int) -> None:
+def _require_rows(folder: Location, pieces: Sequence[tables.Piece], count: int) -> None:
     """Find a 16th of the rows before memory is taken for them all, unless that is under 16 MB."""
     found = 0
     for piece in pieces:
@@ -113,7 +113,7 @@ def _names(batch: pa.RecordBatch) -> Iterator[str]:
     return (name for name in listed if name is not None)
 
 
-def stored(folder: Place, batches: list[list[int]], group: int = -1) -> Iterator[pa.RecordBatch]:
+def stored(folder: Location, batches: list[list[int]], group: int = -1) -> Iterator[pa.RecordBatch]:
     """A store's rows of variables, or of one group of factors, among these batches."""
     for number, file, at in batches:
         if number == group:

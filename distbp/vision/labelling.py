@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from distbp.api import map_assignment, marginals
 from distbp.errors import InputError
-from distbp.inference import map_assignment, marginals
 from distbp.model.arrays import rectangular
 from distbp.model.graph import FactorGraph
 from distbp.model.grids import grid_edges
 from distbp.model.potentials import LogTable, Potential
 from distbp.options import Options
-from distbp.results import Report
+from distbp.runtime.report import Report
 
 MAX_COSTS = 2**30  # pixels times labels
 TOLERANCE = 1e-4  # the default here: the last digits of the energy do not show in a picture

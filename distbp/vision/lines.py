@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from partitioner.jit import kernel
+from distbp.jit import kernel
 
 _REACH = 12  # steps each way
 _GAP = 1.0  # what a path loses for a pixel that is unlike its start; a like one gains 1

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distbp.inference import map_assignment
+from distbp.api import map_assignment
+from distbp.jit import kernel, uint64
 from distbp.model.graph import FactorGraph
 from distbp.model.potentials import TruncatedLinear
 from distbp.vision import labelling
 from distbp.vision.labelling import Labelling
-from partitioner.jit import kernel, uint64
 
 _NOISE = 2.0  # grey levels of mismatch that cost 1
 _MISMATCH = 5.0  # the most that one pixel costs, since it may be hidden in the other view

@@ -15,11 +15,13 @@ def test_loopy_bp_on_every_uai_model(data, command, tmp_path, placement):
         options = ["--method=loopy", "--max-iterations=400", "--json", "--out", out]
         status, printed, errors = command("solve", model, *evidence, *placement, *options)
         assert status in (0, 3), errors
-        facts = json.loads(printed)
-        assert facts["converged"] == (status == 0), model
-        assert facts["converged"] == (facts["residual"] is not None and facts["residual"] <= 1e-5)
+        fields = json.loads(printed)
+        assert fields["converged"] == (status == 0), model
+        assert fields["converged"] == (
+            fields["residual"] is not None and fields["residual"] <= 1e-5
+        )
         assert np.isfinite(corpus.numbers(out)).all(), model
-        assert np.isfinite(facts["log_z"]), model
+        assert np.isfinite(fields["log_z"]), model
         if model.stem in ACCURATE and not placement:
             published = corpus.numbers(model.with_suffix(".uai.MAR"))
             np.testing.assert_allclose(corpus.numbers(out), published, atol=ACCURATE[model.stem])

@@ -21,9 +21,9 @@ def test_every_output_format(command, pair, tmp_path):
     for ending in ("parquet", "csv", "MAR", "PR"):
         status, out, _ = command("solve", pair, "--out", tmp_path / f"out.{ending}", "--json")
         assert status == 0
-    facts = json.loads(out)
-    assert facts["log_z"] == pytest.approx(np.log(20))
-    assert {"method", "exact", "converged", "residual", "shards", "seconds"} <= set(facts)
+    fields = json.loads(out)
+    assert fields["log_z"] == pytest.approx(np.log(20))
+    assert {"method", "exact", "converged", "residual", "shards", "seconds"} <= set(fields)
     expected = [0.3, 0.7, 0.25, 0.35, 0.4]
     table = pq.read_table(tmp_path / "out.parquet").to_pydict()
     assert table["variable"] == [0, 1]
@@ -94,6 +94,6 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
 def test_generate_and_info(command, tmp_path):
     model = tmp_path / "r.uai"
     command("generate", "random", 90, "--states=3-5", "--arity=3", "--degree=2", "--out", model)
-    facts = json.loads(command("info", model, "--json")[1])
-    assert (facts["variables"], facts["factors_by_arity"]) == (90, {"1": 90, "3": 60})
-    assert (facts["fewest_states"], facts["most_states"]) == (3, 5)
+    fields = json.loads(command("info", model, "--json")[1])
+    assert (fields["variables"], fields["factors_by_arity"]) == (90, {"1": 90, "3": 60})
+    assert (fields["fewest_states"], fields["most_states"]) == (3, 5)

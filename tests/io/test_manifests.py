@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import distbp
-from distbp.io.places import Place
+from distbp.runtime.locations import Location
 from distbp.store import manifest
 
 
@@ -18,8 +18,8 @@ def model(tmp_path):
 
 
 def test_a_model_manifest_as_other_tools_save_it(model):
-    facts = json.loads(model.read_text(), parse_int=float)
-    model.write_text(json.dumps(facts, indent="\t"), "utf-8-sig", newline="\r\n")
+    fields = json.loads(model.read_text(), parse_int=float)
+    model.write_text(json.dumps(fields, indent="\t"), "utf-8-sig", newline="\r\n")
     assert distbp.marginals(distbp.read(model.parent)).log_z == pytest.approx(np.log(8))
 
 
@@ -45,8 +45,8 @@ def test_a_wrong_model_manifest_is_refused(model, old, new, message):
 
 
 def test_a_store_manifest_may_be_reformatted_but_not_changed(tmp_path):
-    facts = {"variables": 3, "groups": [], "cut": 0, "balance": 1.25, "shards": [[(-1, 0, 0)]]}
-    manifest.write(Place.of(tmp_path), facts)
+    fields = {"variables": 3, "groups": [], "cut": 0, "balance": 1.25, "shards": [[(-1, 0, 0)]]}
+    manifest.write(Location.of(tmp_path), fields)
     path = tmp_path / "store.json"
     text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True)
     path.write_text(text, "utf-8-sig", newline="\r\n")

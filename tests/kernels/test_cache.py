@@ -6,7 +6,7 @@ from pathlib import Path
 import numba
 import pytest
 
-from partitioner import jit
+from distbp import jit
 
 
 def triple(x):

@@ -48,8 +48,8 @@ def test_a_part_of_a_core_is_one_thread(monkeypatch):
 def test_tasks_and_actors_keep_to_their_cpus():
     import ray
 
-    from distbp.runtime.tasks import Tasks
-    from distbp.runtime.team import in_parallel
+    from distbp.runtime.cpus import in_parallel
+    from distbp.runtime.ray.tasks import Tasks
 
     def count():
         return in_parallel(lambda _: cpus.cores(), [0, 1], threads=2)

@@ -113,7 +113,7 @@ def test_a_cluster_of_several_nodes():
     source = """
         import os, shutil, numpy as np, pytest, ray, distbp
         from ray.cluster_utils import Cluster
-        from distbp.runtime import cluster, embedded
+        from distbp.runtime.ray import cluster, embedded
 
         with embedded.private_settings():
             nodes = Cluster()

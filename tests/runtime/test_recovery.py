@@ -10,8 +10,8 @@ from scipy import sparse
 
 import distbp
 from distbp.gaussian import exact
-from distbp.io import checkpoints
-from distbp.runtime import actors
+from distbp.runtime import checkpoints
+from distbp.runtime.ray import actors
 
 
 def own_actors():

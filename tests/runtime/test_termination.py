@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import distbp
-from distbp.loopy import placement
 from distbp.runtime import team, wire
 from distbp.runtime.worker import Worker
+from distbp.sharding import placement
 from tests import oracles
 
 

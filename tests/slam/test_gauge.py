@@ -127,9 +127,9 @@ def test_the_result_lists_what_the_measurements_leave_free():
     result = slam.optimize(graph)
     assert result.report.converged
     assert result.cost < 1e-12
-    facts = result.summary()
-    assert (facts["undetermined"], facts["undetermined_landmarks"]) == ([2, 3, 5], [21, 22])
-    assert facts["anchors"] == [0, 9]
+    fields = result.summary()
+    assert (fields["undetermined"], fields["undetermined_landmarks"]) == ([2, 3, 5], [21, 22])
+    assert fields["anchors"] == [0, 9]
     assert "5 undetermined" in repr(result)
     with pytest.raises(distbp.NotPositiveDefiniteError, match="pose 2"):
         result.covariances()

@@ -98,10 +98,10 @@ def test_sensor_data_offsets_and_missing_information(command, tmp_path):
     EDGE_SE2_POINTXY_OFFSET 1 5 3 2 0 1 0 1
     """
     (tmp_path / "a.g2o.xz").write_bytes(lzma.compress(text))
-    facts = json.loads(
+    fields = json.loads(
         command("slam", tmp_path / "a.g2o.xz", "--json", "--out", tmp_path / "b.csv")[1]
     )
-    assert (facts["skipped_lines"], facts["missing_information"]) == (2, 1)
+    assert (fields["skipped_lines"], fields["missing_information"]) == (2, 1)
     found = pd.read_csv(tmp_path / "b.csv")[["x", "y"]]
     np.testing.assert_allclose(found, [[0, 0], [3, 0], [3.5, 2]], atol=1e-9)
 

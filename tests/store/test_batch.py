@@ -33,14 +33,14 @@ def test_a_bad_input_spoils_nothing_and_a_rerun_skips_what_is_unchanged(command,
             list(csv.DictReader((tmp_path / "out/summary.csv").read_text().splitlines())),
         )
 
-    status, facts, rows = run()
-    assert (status, facts["converged"], facts["failed"]) == (2, 4, 1)
+    status, fields, rows = run()
+    assert (status, fields["converged"], fields["failed"]) == (2, 4, 1)
     assert [float(row["log_z"]) for row in rows[:2]] == pytest.approx(np.log([4, 5]))
     assert "bad.uai:1: expected a number" in rows[2]["error"]
     assert pq.read_table(rows[1]["output"])["probabilities"][0].as_py() == pytest.approx([0.4, 0.6])
     paths[2].write_text(paths[0].read_text())
     paths[0].write_text("MARKOV 1 2 1 1 0 2 1 9")
-    status, facts, rows = run()
+    status, fields, rows = run()
     assert (status, [row["skipped"] for row in rows]) == (
         0,
         ["false", "true", "false", "true", "true"],

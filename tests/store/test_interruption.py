@@ -10,19 +10,19 @@ import pyarrow.parquet as pq
 import pytest
 
 import distbp
-from distbp.io.places import Place
+from distbp.runtime.locations import Location
 from distbp.store import ModelWriter, source
 
 # Runs the command, and sends it a signal just before it writes the file that completes its output.
 INTERRUPTED = """
 import os, signal, sys, time
 from distbp import cli
-from distbp.io.places import Place
+from distbp.runtime.locations import Location
 
 number, last, *words = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore these
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
-writing = Place.writing
+writing = Location.writing
 
 def interrupted(place):
     if place.path.endswith(last):
@@ -32,7 +32,7 @@ def interrupted(place):
         time.sleep(30)
     return writing(place)
 
-Place.writing = interrupted
+Location.writing = interrupted
 cli.main(words)
 """
 
@@ -119,9 +119,9 @@ def test_a_result_with_a_json_summary_is_resumed(tmp_path):
     store = distbp.store.partition(distbp.generate.grid((20, 20)), 2, tmp_path / "store")
     options = {"out": (out := tmp_path / "out"), "checkpoint": tmp_path / "saved"}
     assert not distbp.marginals(store, max_iterations=1, **options).report.converged
-    facts = source.read_summary(Place.of(out)) | {"format": "distbp-result"}
+    fields = source.read_summary(Location.of(out)) | {"format": "distbp-result"}
     (out / source.SUMMARY).unlink()
-    (out / "_distbp.json").write_text(json.dumps(facts))
+    (out / "_distbp.json").write_text(json.dumps(fields))
     result = distbp.marginals(store, **options)
     assert result.report.converged
-    assert source.read_summary(Place.of(out))["log_z"] == result.log_z
+    assert source.read_summary(Location.of(out))["log_z"] == result.log_z

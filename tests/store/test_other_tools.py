@@ -26,8 +26,8 @@ LOG_Z = np.log(np.einsum("ab,cb,a,b,c", *TABLES, *map(np.exp, UNARY)))
 
 def describe(folder, **changes):
     group = {"folder": "pairs", "kind": "Table", "arity": 2, "shape": [2, 3], "factors": 2}
-    facts = {"format": "distbp-model", "format_version": 1, "variables": 3, "groups": [group]}
-    (folder / "model.json").write_text(json.dumps(facts | changes))
+    fields = {"format": "distbp-model", "format_version": 1, "variables": 3, "groups": [group]}
+    (folder / "model.json").write_text(json.dumps(fields | changes))
     return folder
 
 
@@ -151,4 +151,4 @@ def test_a_huge_declared_count_takes_no_memory(tmp_path):
 def test_a_constant_of_zero_is_kept(tmp_path):
     model = describe(written(tmp_path / "model", spark), log_constant="-inf")
     for given, name in ((model, "folder"), (distbp.read(model), "graph")):
-        assert distbp.store.partition(given, 2, tmp_path / name).facts["log_constant"] == "-inf"
+        assert distbp.store.partition(given, 2, tmp_path / name).fields["log_constant"] == "-inf"

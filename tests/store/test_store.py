@@ -60,12 +60,15 @@ def test_the_commands_from_a_generated_folder_to_a_dataset(command, tmp_path):
     page = (tmp_path / "run.html").read_text()
     assert ("<polyline" in page, "<b>" in page, "http" in page) == (True, False, False)
     assert "not empty" in command("solve", shards, "--out", out)[2]
-    facts = json.loads(
+    fields = json.loads(
         command("solve", shards, "--task=map", "--out", tmp_path / "map", "--json")[1]
     )
     states = pq.read_table(tmp_path / "map").sort_by("variable")["state"].to_pylist()
-    assert (facts["method"], facts["log_value"]) == ("trws", pytest.approx(graph.log_value(states)))
-    assert facts["bound"] >= distbp.map_assignment(graph).log_value
+    assert (fields["method"], fields["log_value"]) == (
+        "trws",
+        pytest.approx(graph.log_value(states)),
+    )
+    assert fields["bound"] >= distbp.map_assignment(graph).log_value
 
 
 def foreign(folder, scopes):
@@ -83,8 +86,8 @@ def foreign(folder, scopes):
         "shape": [2, 2],
         "shared": [1, 2, 3, 0],
     }
-    facts = {"format": "distbp-model", "format_version": 1, "variables": 3, "groups": [group]}
-    (folder / "model.json").write_text(json.dumps(facts))
+    fields = {"format": "distbp-model", "format_version": 1, "variables": 3, "groups": [group]}
+    (folder / "model.json").write_text(json.dumps(fields))
     return folder
 
 
@@ -104,9 +107,9 @@ def test_tables_of_other_tools_may_be_empty_plain_or_have_more_columns(tmp_path)
     pq.write_table(pa.table({"variable": [], "log_unary": []}), folder / "variables/y.parquet")
     pq.write_table(pa.table({"scope": [[0, 1]], "parameters": [0.5]}), folder / "pairs/x.parquet")
     pq.write_table(pa.table({"scope": [], "parameters": []}), folder / "pairs/y.parquet")
-    facts = json.loads((folder / "model.json").read_text())
-    facts["groups"] = [{"folder": "pairs", "kind": "Potts", "arity": 2, "shape": []}]
-    (folder / "model.json").write_text(json.dumps(facts))
+    fields = json.loads((folder / "model.json").read_text())
+    fields["groups"] = [{"folder": "pairs", "kind": "Potts", "arity": 2, "shape": []}]
+    (folder / "model.json").write_text(json.dumps(fields))
     stored = distbp.marginals(store.partition(folder, 2, tmp_path / "s"), out=tmp_path / "out")
     assert stored.dataset().count_rows() == 3
     for result in (stored, distbp.marginals(distbp.read(folder))):

@@ -1,1 +1,0 @@
-"""Loopy belief propagation on shards."""

@@ -1,0 +1,1 @@
+"""The methods for discrete models, and the choice among them."""

@@ -1,0 +1,217 @@
+"""What a method for discrete models supplies."""
+
+import abc
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any, ClassVar, Generic, NamedTuple
+
+import numpy as np
+
+from distbp.errors import ContradictionError
+from distbp.runtime.locations import Location
+from distbp.runtime.pool import WorkerPool
+from distbp.runtime.report import Report
+from distbp.runtime.run import Run, Step
+from distbp.runtime.shard import Work
+from distbp.sharding.shard import DiscreteShard, LocalContradiction
+from distbp.sharding.source import S, Source, Task
+
+_UPDATE_SECONDS = 3e-8  # for one message on a random graph; on a grid it is far less
+
+
+class Cost(NamedTuple):
+    """An estimate of what a method needs before it has any answer."""
+
+    seconds: float
+    memory: float  # bytes
+
+
+class Method(abc.ABC):
+    """One method on one source. A `Solver` keeps it between solves.
+
+    Attributes
+    ----------
+    name : str
+        What `method=` calls it.
+    tasks : tuple of str
+        Which of "marginals" and "map" it answers.
+    takes : tuple of str
+        The options that it honours beyond `RunOptions`.
+    """
+
+    name: ClassVar[str]
+    tasks: ClassVar[tuple[Task, ...]] = ("marginals", "map")
+    takes: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.options = source, source.options
+
+    def obstacle(self) -> str | None:
+        """Return why the method cannot solve the source's model, or None if it can."""
+        return None
+
+    @abc.abstractmethod
+    def cost(self) -> Cost:
+        """Estimate the cost of the source's query."""
+
+    @abc.abstractmethod
+    def solve(self, run: Run) -> Any:
+        """Return the answer to the source's query."""
+
+    def solve_parts(self) -> None:  # noqa: B027
+        """Solve what fits of a model that as a whole costs too much, and `fix` it in the source."""
+
+    def close(self, healthy: bool = True) -> None:  # noqa: B027
+        """Free what was kept for later solves. Unless `healthy`, a solve has just failed."""
+
+
+class ShardedMethod(Method, Generic[S]):
+    """A method that iterates on shards, which stay on their workers between solves.
+
+    By default the shards step in lockstep, and the residual is the largest that they report.
+    """
+
+    shard_class: type[S]
+    arity: ClassVar[float] = math.inf  # of the widest factor that it takes
+    dense_cuts: ClassVar[bool] = False  # whether threads pay even if most factors are cut
+    pool: WorkerPool[S]
+    run: Run
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._loaded: tuple[int, int] | None = None  # the source's version that the shards have
+        self.solves, self._last = 0, (-1, "", "")  # the number, task and model of a solve
+
+    # What a method may replace
+
+    def steps(self, warm: bool) -> Iterator[Step]:
+        """Prepare the shards, keeping their state if `warm`, and yield after each step."""
+        self.source.prepare(self.pool, DiscreteShard.prepare, warm)
+        self.resume()
+        while True:
+            yield Step(
+                Work.total(work for _, work in self.pool.round(DiscreteShard.advance)).residual
+            )
+
+    def finish(self) -> Any:
+        """Return the result, once the run has ended."""
+        if self.source.query.task == "map":
+            self.source.update_best(self.pool, DiscreteShard.decoding)
+            return self.assignment(self.polish(optimal=False, descend=True), None)
+        return self.source.marginals(self.pool, self.run, self.report, f"{self.name} gives none")
+
+    def answer(self, repeated: bool) -> Any:
+        """Run the method. `repeated` says that the last solve had the same query and model."""
+        return self.iterate(warm=repeated)
+
+    def loaded(self) -> None:
+        """Take note of new shards."""
+
+    def renew(self) -> bool:
+        """Give the shards the model's new potentials. Return False to have them built again."""
+        return False
+
+    def report(self, **fields: Any) -> Report:
+        return self.run.report(self.name, cut=self._cut, **fields)
+
+    # What it builds on
+
+    def obstacle(self) -> str | None:
+        fits = self.arity > 2 or self.source.is_pairwise()
+        return None if fits else "needs factors of at most two variables"
+
+    def cost(self) -> Cost:
+        return Cost(_UPDATE_SECONDS * self.source.slots, self.source.memory())
+
+    def solve(self, run: Run) -> Any:
+        self.run, source = run, self.source
+        if source.log_constant == -math.inf:
+            raise ContradictionError(None)
+        run.pool = self.pool if self._loaded else None
+        if self._loaded and self._loaded != source.version:
+            same_structure = self._loaded[0] == source.version[0]
+            if not (same_structure and run.recovering(lambda _: self.renew())):
+                self.close()
+        if not self._loaded:
+            self._load()
+        self._loaded, self.solves = source.version, self.solves + 1
+        before, task = self._last, source.query.task
+        if source.query.warm and self.remembers_queries():
+            self._last = (self.solves, task, source.fingerprint())
+        repeated = self._last == (self.solves, *before[1:]) and before[0] == self.solves - 1
+        if task == "map" and not repeated:
+            run.recovering(lambda _: source.forget_best(self.pool))
+        try:
+            return self.answer(repeated)
+        except LocalContradiction as error:
+            raise source.contradiction(*error.args) from None
+
+    def remembers_queries(self) -> bool:
+        """Return False if a warm start is safe whatever has changed, which saves a digest."""
+        return True
+
+    def iterate(self, warm: bool, limit: float | None = None) -> Any:
+        """After a loss the survivors go on from their state, unless the bits must repeat."""
+        resumes = not self.options.deterministic
+        return self.run.solve(
+            lambda again: self.steps(resumes if again else warm), self.finish, limit
+        )
+
+    def resume(self, arithmetic: str = "") -> None:
+        """Let shards without a state of their own take that of the last checkpoint."""
+        maximising = self.source.query.task == "map"
+        self.run.resume(
+            lambda: {
+                "method or task": f"{self.shard_class.__name__} {maximising}",
+                "number of shards or threads": str(self.pool.shards),
+                "model, evidence or seed": self.source.fingerprint(),
+                "tolerance or kind of processor": arithmetic,
+            },
+            self,
+        )
+        if maximising and any(self.pool.broadcast(DiscreteShard.has_best)):
+            self.source.update_best(self.pool, DiscreteShard.best_states)
+
+    def save(self, generation: Location) -> list[str]:
+        if self.source.query.task == "map":
+            self.source.share_best(self.pool)
+        return self.pool.save_state(generation)
+
+    def load(self, generation: Location, files: list[str]) -> bool:
+        return self.pool.load_state(generation, files)
+
+    def polish(self, optimal: bool, descend: bool) -> float:
+        """Improve the best assignment, save it with any checkpoint, and return its log value."""
+        with self.run.phase("polish"):
+            value = self.source.polish(self.pool, optimal, descend)
+        self.run.save()
+        return value
+
+    def assignment(self, value: float, bound: float | None) -> Any:
+        if value == -np.inf:
+            self.run.reason = "no assignment of non-zero probability was found"
+        bound = None if bound is None else max(bound, value)
+        return self.source.assignment(self.pool, self.run, self.report, value, bound)
+
+    def close(self, healthy: bool = True) -> None:
+        if self._loaded:
+            self._loaded, self._last = None, (-1, "", "")
+            self._finalizer.detach()
+            self.pool.close(healthy)
+
+    def _load(self) -> None:
+        try:
+            self.pool = self.source.load(self.run, self.shard_class, self.arity, self.dense_cuts)
+        except BaseException:
+            self.run.__exit__(BaseException)
+            raise
+        self._finalizer, self._loaded = weakref.finalize(self, self.pool.close), self.source.version
+        self._finalizer.atexit, self.solves = False, 0
+
+        def inspect(_: bool) -> None:
+            self._cut = round(sum(self.pool.broadcast(DiscreteShard.cut_share)))
+            self.loaded()
+
+        with self.run.phase("build"):
+            self.run.recovering(inspect)

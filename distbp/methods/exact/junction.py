@@ -1,0 +1,201 @@
+"""The junction tree: compiled once, then queried with changing evidence."""
+
+import functools
+import math
+import threading
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distbp.errors import InputError, MemoryLimitError
+from distbp.methods.exact import elimination, propagation
+from distbp.methods.exact.layout import Layout
+from distbp.methods.exact.propagator import Propagator
+from distbp.model.evidence import Evidence, Observations
+from distbp.model.expansion import Expanded, expand
+from distbp.model.graph import FactorGraph
+from distbp.model.parity import MOST_TABULATED
+from distbp.options import Options
+from distbp.results import Assignment, Beliefs, Marginals
+from distbp.runtime.report import Report
+from distbp.runtime.run import Run
+
+_PROPAGATIONS = {"hugin": propagation.HUGIN, "shafer-shenoy": propagation.SHAFER_SHENOY}
+_DRAWS = 1 << 22  # random numbers held at a time
+
+
+class JunctionTree:
+    """Exact answers about the graph as it is now; later changes to it are not seen.
+
+    `evidence` given here holds for all queries, and its variables leave the tree. `order` is auto,
+    min-fill, weighted-min-fill, min-degree, sweep, or the variables in the order of elimination.
+    """
+
+    def __init__(
+        self,
+        graph: FactorGraph,
+        evidence: Evidence = None,
+        *,
+        order: str | ArrayLike = "auto",
+        propagation: str = "hugin",
+        memory_limit: float = Options.memory_limit,
+        workers: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        run = Run(Options(memory_limit=memory_limit, workers=workers, seed=seed))
+        with run.phase("order"):
+            graph = expand(graph.snapshot())
+            layout = Layout(graph, Observations(graph, evidence).log_unary())
+            layout.triangulate(memory_limit, order, seed)
+        self._compile(layout, run, propagation)
+
+    @classmethod
+    def of(cls, layout: Layout, run: Run) -> Self:
+        """Return a tree for one query, whose passes `run` may limit, watch and save."""
+        tree = cls.__new__(cls)
+        tree._compile(layout, run, "hugin")
+        tree._engine.run = run
+        return tree
+
+    def _compile(self, layout: Layout, run: Run, how: str) -> None:
+        options = run.options
+        if how not in _PROPAGATIONS:
+            raise InputError(f"propagation must be {' or '.join(_PROPAGATIONS)}; got {how!r}")
+        self._tree, self._task = layout.require(options.memory_limit), _PROPAGATIONS[how]
+        self.graph, self.width, self.memory = layout.graph.original, layout.width, layout.needed
+        self._layout, self._options, self._run = layout, options, run
+        self._lock = threading.Lock()  # queries share the pool
+        with run.phase("build"):
+            self._engine = Propagator(layout, self._tree, options)
+
+    def __repr__(self) -> str:
+        return f"JunctionTree({len(self._tree.parent):,} cliques, width {self.width})"
+
+    @property
+    def cliques(self) -> list[np.ndarray]:
+        """The variables of each maximal clique. Children come before their parents."""
+        return [self._engine.variables[self._tree.ranks(c)] for c in range(len(self._tree.parent))]
+
+    def to_networkx(self) -> Any:
+        """A forest of clique numbers with their `variables`; edges carry their `separator`."""
+        import networkx
+
+        forest = networkx.Graph()
+        titles = [[self.graph.name(v) or v for v in clique.tolist()] for clique in self.cliques]
+        forest.add_nodes_from((c, {"variables": tuple(names)}) for c, names in enumerate(titles))
+        sizes = np.diff(self._tree.separator_start)
+        for clique in np.flatnonzero(self._tree.parent >= 0).tolist():
+            separator = tuple(titles[clique][-sizes[clique] :])
+            forest.add_edge(clique, int(self._tree.parent[clique]), separator=separator)
+        return forest
+
+    def log_z(self, evidence: Evidence = None) -> float:
+        """For a Bayesian network, log P(evidence). Impossible evidence is an error."""
+        with self._lock:
+            return self._engine.collect(self._unary(evidence))
+
+    def marginals(self, evidence: Evidence = None, *, factor_beliefs: bool = False) -> Marginals:
+        solved = self._layout.graph
+        if factor_beliefs and isinstance(solved, Expanded) and solved.rebuilt_entries:
+            self._allowed(solved.rebuilt_entries)
+            return self._with_whole_checks.marginals(evidence, factor_beliefs=True)
+        with self._lock:
+            with self._run.phase("solve"):
+                extra = int(self._engine.factor_sizes.sum()) if factor_beliefs else 0
+                log_z = self._engine.collect(self._unary(evidence), extra=self._allowed(extra))
+                if factor_beliefs:
+                    values, joints = self._engine.distribute_to_factors(self._task)
+                else:
+                    values = self._engine.distribute(self._task)
+            beliefs, groups = Beliefs(solved, values), None
+            if factor_beliefs:
+                found = iter(joints)
+                groups = [
+                    next(found)
+                    if group.arity > 1 and len(group)
+                    else beliefs.at(group.scopes[:, 0])
+                    for group in solved.groups
+                ]
+            return Marginals.of(solved, values, log_z, self._report(), groups)
+
+    def max_marginals(self, evidence: Evidence = None) -> Beliefs:
+        """For each state, the best value of an assignment that has it; scaled to sum to one."""
+        with self._lock:
+            self._engine.collect(self._unary(evidence), maximising=True)
+            return Beliefs(self.graph, self._engine.distribute(self._task))
+
+    def map_assignment(self, evidence: Evidence = None) -> Assignment:
+        with self._lock:
+            with self._run.phase("solve"):
+                extra = self._engine.largest_residual
+                value = self._engine.collect(self._unary(evidence), True, extra)
+                states = self._engine.descend()[0]
+            return Assignment.of(self.graph, states, value, value, self._report())
+
+    def sample(
+        self, count: int, evidence: Evidence = None, *, seed: int | None = None
+    ) -> np.ndarray:
+        """(count, variables): independent draws from the posterior."""
+        if not (isinstance(count, int | np.integer) and count >= 0):
+            raise InputError(
+                f"the number of samples must be an integer of 0 or more; got {count!r}"
+            )
+        random, cliques = np.random.default_rng(seed), len(self._tree.parent)
+        samples = np.empty((count, len(self._layout.states)), np.int64)
+        step = max(1, _DRAWS // max(len(self._layout.states), 1))
+        with self._lock:
+            self._engine.collect(self._unary(evidence), extra=self._engine.largest_residual)
+            for part in np.split(samples, range(step, count, step)):
+                part[:] = self._engine.descend(random.random((cliques, len(part))))
+        return samples[:, : self.graph.num_variables]
+
+    def clique_marginals(self, evidence: Evidence = None) -> list[np.ndarray]:
+        """The joint of each of `cliques`."""
+        cliques = list(map(self._tree.ranks, range(len(self._tree.parent))))
+        sizes = [math.prod(self._engine.plan.states[ranks].tolist()) for ranks in cliques]
+        self._allowed(sum(sizes))
+        with self._lock:
+            self._engine.collect(self._unary(evidence), extra=max(sizes, default=0))
+            self._engine.distribute(self._task)
+            return [self._engine.table(clique, ranks) for clique, ranks in enumerate(cliques)]
+
+    def joint(self, variables: ArrayLike, evidence: Evidence = None) -> np.ndarray:
+        """The posterior of any few variables, with an axis for each."""
+        ids = elimination.query_ids(self.graph, variables, self._options.memory_limit)
+        ranks = self._engine.rank[ids]
+        ranks, unary = ranks[ranks >= 0], self._unary(evidence)
+        clique = self._tree.owners()[ranks.min()] if len(ranks) else -1
+        if clique < 0 or not np.isin(ranks, self._tree.ranks(clique)).all():
+            self.log_z(evidence)  # elimination would not look at the other components
+            return elimination.joint(self._layout.graph, unary, ids, self._options)[0]
+        with self._lock:
+            self._engine.collect(unary, extra=int(self._engine.plan.states[ranks].prod()))
+            self._engine.distribute(self._task)
+            return elimination.with_fixed(self._layout, ids, self._engine.table(clique, ranks))
+
+    @functools.cached_property
+    def _with_whole_checks(self) -> "JunctionTree":
+        """A tree in which each parity check that gets factor beliefs lies within one clique."""
+        with self._run.phase("order"):
+            graph, own = Expanded(self.graph, MOST_TABULATED), len(self.graph.log_unary)
+            layout = Layout(graph, np.append(self._layout.unary[:own], graph.log_unary[own:]))
+            layout.triangulate(self._options.memory_limit, seed=self._options.seed)
+        tree = JunctionTree.of(layout, self._run)
+        tree._engine.run = self._engine.run
+        return tree
+
+    def _unary(self, evidence: Evidence) -> np.ndarray:
+        if evidence is None:
+            return self._layout.unary
+        return Observations(self.graph, evidence).applied_to(self._layout.unary.copy())
+
+    def _allowed(self, entries: int) -> int:
+        if 8 * entries > self._options.memory_limit:
+            raise MemoryLimitError(8 * entries, self._options.memory_limit)
+        return entries
+
+    def _report(self) -> Report:
+        run, self._run = self._run, Run(self._options)  # the next query starts its own clock
+        done = {"residual": 0.0, "reason": "converged", "iterations": 1.0}
+        return run.report("exact", True, workers=self._engine.threads, **done)

@@ -1,0 +1,117 @@
+"""Exact inference as a method: a junction tree for the model, or for the components that fit."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from distbp.errors import ContradictionError
+from distbp.methods.base import Cost, Method
+from distbp.methods.exact.junction import JunctionTree
+from distbp.methods.exact.layout import Layout
+from distbp.model import components, flat
+from distbp.model.graph import FactorGraph
+from distbp.options import Options
+from distbp.results import Assignment, Marginals
+from distbp.runtime.run import Run
+from distbp.sharding.memory import GraphSource, SolvedPart
+
+# Variables from which looking for an order would take longer than a loopy solve. With few loops,
+# the first order that is tried is good enough.
+_HUGE, _FEW_LOOPS = 250_000, 64
+_ENTRY_SECONDS, _CLIQUE_SECONDS = 3e-9, 1.3e-6  # both passes, on the bnlearn networks and on chains
+_ATTEMPTS = 12  # at an order: enough to find one hard component among 32 by halving
+
+
+def is_huge(graph: FactorGraph, observed: int = 0) -> bool:
+    """Return True if auto does not even look for an elimination order."""
+    joins = sum(len(group) * (group.arity - 1) for group in graph.groups)
+    return graph.num_variables - observed > _HUGE and joins > graph.num_variables + _FEW_LOOPS
+
+
+class Exact(Method):
+    name = "exact"
+    takes = ("memory_limit",)
+    source: GraphSource
+    _layout: Layout
+    _ordered = -1  # the version of the structure that `_layout` is for
+
+    def obstacle(self) -> str | None:
+        return None if isinstance(self.source, GraphSource) else "needs the model in memory"
+
+    def cost(self) -> Cost:
+        source, auto = self.source, self.options.method == "auto"
+        if auto and is_huge(source.graph, len(source.observed.variables)):
+            return Cost(math.inf, math.inf)
+        layout = Layout(source.graph, source.observed.log_unary())
+        if not (self._ordered == source.version[0] and layout.adopt(self._layout)):
+            layout.triangulate(self.options.memory_limit, seed=self.options.seed, hurry=auto)
+        self._layout, self._ordered = layout, source.version[0]
+        if layout.tree is None:
+            return Cost(math.inf, math.inf)
+        seconds = _ENTRY_SECONDS * layout.needed / 8 + _CLIQUE_SECONDS * len(layout.tree.parent)
+        return Cost(seconds, layout.needed)
+
+    def solve(self, run: Run) -> Marginals | Assignment:
+        tree, query = JunctionTree.of(self._layout, run), self.source.query
+        if query.task == "map":
+            return tree.map_assignment()
+        return tree.marginals(factor_beliefs=query.factor_beliefs)
+
+    def solve_parts(self) -> None:
+        """Solve the components with loops whose junction trees fit, from the smallest up.
+
+        Trees are left to message passing, unless a wide factor in one would rule out TRW-S.
+        """
+        graph = self.source.graph
+        groups = [group for group in graph.groups if group.arity > 1]
+        labels, count = components.label(graph.num_variables, [group.scopes for group in groups])
+        if count < 2:
+            return
+        wanted = components.cycle_counts(labels, count, groups) > 0
+        for group in groups:
+            if group.arity > 2 and self.source.query.task == "map":
+                wanted[labels[group.scopes[:, 0]]] = True
+        sizes = np.bincount(labels)
+        ranked = np.flatnonzero(wanted)[np.argsort(sizes[wanted], kind="stable")]
+        if len(ranked) < 2 and sizes[ranked].sum() > graph.num_variables / 2:
+            return  # that one is why the whole graph did not fit
+        ranked, unary = ranked[sizes[ranked] <= _HUGE], self.source.observed.log_unary()
+        waiting = [part for part in (ranked[-1:], ranked[:-1]) if len(part)]
+        for _ in range(_ATTEMPTS):
+            if not waiting:
+                break
+            chosen = waiting.pop()
+            if part := self._solve_part(unary, np.isin(labels, chosen)):
+                self.source.fix(part)
+            elif len(chosen) > 1:
+                waiting += np.array_split(chosen, 2)[::-1]
+
+    def _solve_part(self, unary: np.ndarray, inside: np.ndarray) -> SolvedPart | None:
+        graph, query, options = self.source.graph, self.source.query, self.options
+        ids, local = np.flatnonzero(inside), np.cumsum(inside, dtype=np.uint32) - 1
+        rows, part = [np.flatnonzero(inside[g.scopes[:, 0]]) for g in graph.groups], FactorGraph()
+        part.add_variables(len(ids), graph.states[ids])
+        for group, own in zip(graph.groups, rows, strict=True):
+            part.groups.append(
+                dataclasses.replace(group.take(own), scopes=local[group.scopes[own]])
+            )
+        entries = flat.runs(graph.offsets[ids], part.states)
+        try:
+            layout = Layout(part, unary[entries])
+            layout.triangulate(options.memory_limit, seed=options.seed, hurry=True)
+            if layout.tree is None or layout.needed > options.memory_limit:
+                return None
+            # The whole graph's factor beliefs are no smaller, so these need no limit of their own.
+            run = Run(
+                Options(
+                    memory_limit=math.inf,
+                    workers=options.workers,
+                    deterministic=options.deterministic,
+                )
+            )
+            tree, joints = JunctionTree.of(layout, run), query.factor_beliefs
+            found = tree.marginals(factor_beliefs=joints) if query.task == "marginals" else None
+            return SolvedPart(ids, entries, rows, tree.map_assignment(), found)
+        except ContradictionError as error:
+            raise graph.contradiction(int(ids[error.variable])) from None

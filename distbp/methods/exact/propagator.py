@@ -1,0 +1,289 @@
+"""The arrays of one compiled tree, and the threads that work on its large cliques."""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from distbp.errors import TimeLimitError
+from distbp.kernels import contraction, rows
+from distbp.methods.exact import propagation as kernels
+from distbp.methods.exact.layout import Layout
+from distbp.methods.exact.propagation import COLLECT, CONTRACT, FINISH, PREPARE, QUERY, SPARE
+from distbp.methods.exact.trees import CliqueTree, group_by
+from distbp.model import flat
+from distbp.model.groups import put_padded
+from distbp.model.potentials import LogTable
+from distbp.options import Options
+from distbp.runtime.checkpoints import Stateful, fingerprint
+from distbp.runtime.cpus import cores
+from distbp.runtime.run import Run, Step
+
+_LARGE = 60_000  # entries from which a clique is worth sharing between threads
+_MOST_THREADS = 8
+_STEP = 1 << 24  # clique entries between two looks at the time: about 30 ms
+
+
+class Propagator(Stateful):
+    """With a `run`, the passes of one query are its steps, and their state is saved."""
+
+    run: Run | None = None
+
+    def __init__(self, layout: Layout, tree: CliqueTree, options: Options) -> None:
+        self.layout, self.tree = layout, tree
+        self.variables = layout.free[tree.order]  # by rank
+        self.rank = np.full(len(layout.states), -1)
+        self.rank[self.variables] = np.arange(len(self.variables))
+        states, cliques = layout.states[self.variables], len(tree.parent)
+        self._residuals, separators = np.rint(np.exp(tree.sums(layout.log_sizes))).astype(np.int64)
+        sizes = self._residuals * separators
+
+        scopes, logs, shifts = self._read_factors()
+        member_rank = self.rank[scopes.variable]
+        # A factor belongs to the clique that eliminates the first of its variables.
+        lowest = _reduce(np.minimum, member_rank % (len(states) + 1), scopes.member_start)
+        self._homes = np.append(tree.owners(), -1)[lowest]
+        places = logs.row_start[logs.row] + shifts
+        for factor in np.flatnonzero((self._homes < 0) & (logs.values[places] == -np.inf))[:1]:
+            raise layout.graph.contradiction(scopes.variable[scopes.member_start[factor]])
+        self._constant += logs.values[places[self._homes < 0]].sum()
+        lows = _reduce(np.minimum, np.where(logs.values > -np.inf, logs.values, 0), logs.row_start)
+        factor_low = np.bincount(self._homes + 1, lows[logs.row], cliques + 1)[1:].astype(float)
+        table_start = 2 * len(logs.values) + flat.starts(
+            np.concatenate((states, separators, separators, states))
+        )
+        self.plan = kernels.Plan(
+            tree,
+            states,
+            *tree.children(),
+            *group_by(self._homes, cliques),
+            scopes.member_start,
+            member_rank,
+            scopes.stride,
+            logs.row_start[logs.row],
+            shifts,
+            len(logs.values),
+            factor_low,
+            table_start,
+        )
+        self._scopes = scopes
+        pool = np.zeros(table_start[-1] + SPARE + 8)
+        np.exp(logs.values, out=pool[: len(logs.values)])
+        pool[len(logs.values) : table_start[0]] = logs.values
+        self.arrays = kernels.State(
+            pool,
+            np.zeros(len(table_start), bool),
+            low=np.zeros(len(table_start)),
+            high=np.zeros(len(table_start)),
+            flat=np.zeros(len(states), bool),
+            maximising=np.zeros(cliques, bool),
+            modes=np.zeros(cliques, np.int64),
+            belief_start=np.empty(0, np.int64),
+            query=np.empty(0, np.int64),
+        )
+        # How a large clique is divided among threads shows in the last bits.
+        threads = 1 if options.deterministic else min(options.workers or cores(), _MOST_THREADS)
+        self._breaks = np.flatnonzero(np.diff(np.cumsum(sizes) // _STEP)).tolist()
+        self._large = np.flatnonzero(sizes >= _LARGE).tolist() if threads > 1 else []
+        self._operands = [self._new_operands(sizes) for _ in range(threads if self._large else 1)]
+
+    @property
+    def threads(self) -> int:
+        return len(self._operands)
+
+    def state(self) -> list[np.ndarray]:
+        arrays = (array.view(np.uint8) if array.dtype == bool else array for array in self.arrays)
+        return [self._done, *arrays]
+
+    def collect(
+        self, unary: np.ndarray, maximising: np.ndarray | bool = False, extra: int = 0
+    ) -> float:
+        """The pass up: returns the log of the total. Later steps may use `extra` entries."""
+        layout, plan = self.layout, self.plan
+        if (size := plan.table_start[-1] + SPARE + extra + 8) > len(self.arrays.pool):
+            pool = np.zeros(size)
+            pool[: plan.table_start[0]] = self.arrays.pool[: plan.table_start[0]]
+            self.arrays = self.arrays._replace(pool=pool)
+        self.arrays.maximising[:] = maximising
+        fixed = unary[layout.offsets[layout.fixed] + layout.fixed_states[layout.fixed]]
+        for variable in layout.fixed[fixed == -np.inf][:1]:
+            raise layout.graph.contradiction(variable)
+        scale, rank = kernels.load_unaries(plan, self.arrays, unary, layout.offsets[self.variables])
+        if rank >= 0:
+            raise layout.graph.contradiction(self.variables[rank])
+        self._done = np.zeros(3)  # the steps up and down, and the log of the total so far
+        if self.run:
+            model = [
+                unary,
+                *self._scopes,
+                plan.table_start,
+                self.arrays.pool[: plan.table_start[0]],
+            ]
+            self.run.resume(
+                lambda: {
+                    "method or task": f"junction tree {maximising} {extra}",
+                    "number of shards or threads": str(self.threads),
+                    "model, evidence or seed": fingerprint([*model, self.tree.order]),
+                },
+                self,
+            )
+        self._pass(COLLECT)
+        return float(self._constant + fixed.sum() + scale + self._done[2])
+
+    def distribute(self, task: int) -> np.ndarray:
+        """The pass down: returns the per-state column of marginals."""
+        self._pass(task)
+        return self._marginals()
+
+    @property
+    def factor_sizes(self) -> np.ndarray:
+        firsts = self._scopes.member_start[:-1]
+        return self._scopes.stride[firsts] * self.layout.states[self._scopes.variable[firsts]]
+
+    def distribute_to_factors(self, task: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Also the beliefs of the layout's groups. Needs the sum of `factor_sizes` as extra."""
+        sizes, origin = self.factor_sizes, self.plan.table_start[-1] + SPARE
+        starts = flat.starts(sizes)
+        beliefs = self.arrays.pool[origin : origin + starts[-1]]
+        state = self.arrays._replace(belief_start=origin + starts)
+        everything = PREPARE | CONTRACT | FINISH
+        kernels.visit(
+            self.plan, state, self._operands[0], 0, len(self.tree.parent), task, everything, 0, 1
+        )
+        in_logs = np.append(state.modes != contraction.PROBABILITIES, False)[self._homes]
+        beliefs[(self._homes < 0).repeat(sizes)] = 0
+        beliefs[(starts[:-1] + self.plan.factor_shift)[self._homes < 0]] = 1
+        kernels.normalise_rows(beliefs, starts, in_logs)
+        return self._marginals(), self._by_group(beliefs, starts)
+
+    def table(self, clique: int, ranks: np.ndarray) -> np.ndarray:
+        """The joint of ranks of one clique: of a root after collecting, else after both passes."""
+        state = self.arrays._replace(query=ranks)
+        everything = PREPARE | CONTRACT | FINISH
+        kernels.visit(
+            self.plan, state, self._operands[0], clique, clique + 1, QUERY, everything, 0, 1
+        )
+        shape, origin = self.plan.states[ranks], self.plan.table_start[-1] + SPARE
+        values = state.pool[origin : origin + shape.prod()]
+        kernels.normalise(values, state.modes[clique] != contraction.PROBABILITIES)
+        return values.reshape(shape).copy()
+
+    @property
+    def largest_residual(self) -> int:
+        """The extra entries that `descend` needs."""
+        return int(self._residuals.max(initial=0))
+
+    def descend(self, uniform: np.ndarray | None = None) -> np.ndarray:
+        """(columns, variables): a draw for each column of `uniform`, or else the best states."""
+        columns = 1 if uniform is None else uniform.shape[1]
+        chosen = np.zeros((len(self.variables), columns), np.int64)
+        numbers = np.empty((0, 0)) if uniform is None else uniform
+        kernels.descend(self.plan, self.arrays, self._operands[0], numbers, chosen)
+        states = np.tile(self.layout.fixed_states, (columns, 1))
+        states[:, self.variables] = chosen.T
+        return states
+
+    def _read_factors(self) -> tuple[flat.Scopes, flat.Parameters, np.ndarray]:
+        """Dense tables with a largest log of 0, and where the fixed states lead in each."""
+        layout, dense = self.layout, []
+        for group in layout.groups:
+            dense += [group] if group.kind is LogTable else group.as_tables(layout.offsets)
+        scopes = (
+            layout.scopes if len(dense) == len(layout.groups) else flat.scopes(dense, layout.states)
+        )
+        logs = flat.parameters(dense)
+        tops = _reduce(np.maximum, logs.values, logs.row_start)
+        tops[tops == -np.inf] = 0
+        logs.values[:] -= tops.repeat(np.diff(logs.row_start))
+        self._constant = layout.graph.log_constant + tops[logs.row].sum()
+        steps = scopes.stride * layout.fixed_states[scopes.variable]
+        return scopes, logs, _reduce(np.add, steps, scopes.member_start)
+
+    def _by_group(self, beliefs: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
+        layout, found, factor = self.layout, [], 0
+        for group in layout.groups:
+            joint = np.zeros((len(group), *group.shape(layout.offsets)))
+            for part in group.shape_rows(layout.states):
+                shape = layout.states[group.scopes[part[0]]]
+                values = beliefs[starts[factor] : starts[factor + len(part)]]
+                put_padded(joint, part, values.reshape(-1, *shape))
+                factor += len(part)
+            found.append(joint)
+        return found
+
+    def _marginals(self) -> np.ndarray:
+        layout, values = self.layout, np.zeros(len(self.layout.unary))
+        start = self.plan.table_start[-1 - len(self.variables)]
+        packed = self.arrays.pool[start : self.plan.table_start[-1]]
+        rows.add_rows(values, layout.offsets, self.variables.astype(np.uint32), packed)
+        values[layout.offsets[layout.fixed] + layout.fixed_states[layout.fixed]] = 1
+        return values
+
+    def _new_operands(self, sizes: np.ndarray) -> kernels.Operands:
+        plan, tree = self.plan, self.tree
+        counts = 2 * np.diff(plan.factor_start + plan.child_start + tree.residual_start) + 2
+        block = max(contraction.BLOCK, contraction.SMALL_BLOCK * plan.states.max(initial=0))
+        room = (counts * np.minimum(sizes, block)).max(initial=0)
+        operands = counts.max(initial=0)
+        axes = np.diff(tree.residual_start + tree.separator_start).max(initial=0)
+        work = contraction.Work(
+            sizes=np.zeros(axes, np.int64),
+            counter=np.zeros(axes, np.int64),
+            strides=np.zeros((operands, axes), np.int64),
+            base=np.zeros(operands, np.int64),
+            run=np.zeros(operands, np.int64),
+            moving=np.zeros(operands, bool),
+            offsets=np.empty(room, np.uint32),
+            blocks=np.empty(room),
+        )
+        return kernels.Operands(work, np.zeros(axes, np.int64), *np.zeros((2, operands), np.int64))
+
+    def _pass(self, task: int) -> None:
+        if (run := self.run) is None:
+            collections.deque(self._steps(task), 0)
+        elif run.solve(lambda _: self._steps(task), lambda: run.reason) != "converged":
+            raise TimeLimitError("exact inference did not finish within the time limit")
+
+    def _steps(self, task: int) -> Iterator[Step]:
+        """Runs of small cliques go in one call; each large one is shared between the threads."""
+
+        def visit(first: int, last: int, stages: int, parts: int = 1, part: int = 0) -> float:
+            scale, failed = kernels.visit(
+                self.plan, self.arrays, self._operands[part], first, last, task, stages, part, parts
+            )
+            if failed >= 0:
+                raise self.layout.graph.contradiction(
+                    self.variables[self.tree.residual_start[failed]]
+                )
+            return scale
+
+        large, down = set(self._large), int(task != COLLECT)
+        bounds = {0, len(self.tree.parent), *self._breaks, *large, *(c + 1 for c in large)}
+        spans = list(itertools.pairwise(sorted(bounds)))[:: -1 if down else 1]
+        with ThreadPoolExecutor(self.threads) as threads:
+            for count, span in enumerate(spans[int(self._done[down]) :]):
+                if count:
+                    yield Step(math.inf, 0.5 / len(spans))
+                if span[0] in large:
+                    visit(*span, PREPARE, self.threads)
+                    others = [
+                        threads.submit(visit, *span, CONTRACT, self.threads, part)
+                        for part in range(1, self.threads)
+                    ]
+                    visit(*span, CONTRACT, self.threads)
+                    for other in others:
+                        other.result()
+                    scale = visit(*span, FINISH, self.threads)
+                else:
+                    scale = visit(*span, PREPARE | CONTRACT | FINISH)
+                self._done[down] += 1
+                self._done[2] += 0 if down else scale
+        yield Step(0.0, 0.5 / max(len(spans), 1))
+
+
+def _reduce(operation: np.ufunc, values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Over each of consecutive runs, none of them empty."""
+    return operation.reduceat(values, starts[:-1]) if len(values) else values

@@ -1,0 +1,1 @@
+"""Loopy belief propagation: sum-product and max-product."""

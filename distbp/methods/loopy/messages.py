@@ -1,0 +1,198 @@
+"""The two forms of a shard's messages: a ratio each if binary, otherwise a vector each."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from distbp.kernels import binary, factors, joints, vector
+from distbp.kernels.simd import MAX_LANES
+from distbp.methods import terms
+from distbp.methods.arithmetic import Arithmetic
+from distbp.model import flat
+from distbp.model.potentials import LogTable
+from distbp.sharding.structure import Factors, Structure
+
+
+class Messages(abc.ABC):
+    """The arrays that kernels work on, filled from a shard's factors."""
+
+    state: Any
+    message_start: np.ndarray  # (chunks + 1,)
+    log_scale: float  # this shard's share of what normalising the factors removed
+
+    def __init__(self, structure: Structure, arithmetic: Arithmetic) -> None:
+        self.structure, self.layout = structure, structure.layout
+        self.arithmetic, self.algebra = arithmetic, arithmetic.algebra
+
+    @abc.abstractmethod
+    def set_unary(self, unary: np.ndarray) -> tuple[float, int]:
+        """Returns the log of what normalising removed, and an impossible variable or -1."""
+
+    @abc.abstractmethod
+    def start_messages(self) -> None:
+        """Let each variable send its unary potential."""
+
+    @abc.abstractmethod
+    def beliefs(self) -> np.ndarray:
+        """The per-state column of probabilities, as of the last check."""
+
+    @abc.abstractmethod
+    def log_messages(self, group: Factors) -> np.ndarray:
+        """(factors, arity, states): what the variables send to the original factors."""
+
+    @abc.abstractmethod
+    def log_z_bounds(self) -> tuple[float, float]:
+        """This shard's terms of bounds on log Z, less what normalising removed.
+
+        Z lies between the products of each factor's smallest and largest entry, times the summed
+        unaries. Where a table has zeros, only one assignment of its variables is certain to count.
+        """
+
+    def logarithms(self, values: np.ndarray) -> np.ndarray:
+        values = values.astype(np.float64)
+        return values if self.algebra.logarithmic else np.log(values)
+
+    def locate(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each slot: where its message starts, its length there, and its chunk."""
+        first = self.layout.chunk_slot
+        chunks = np.searchsorted(first, slots, side="right") - 1
+        starts = self.message_start[chunks]
+        widths = (self.message_start[chunks + 1] - starts) // (first[chunks + 1] - first[chunks])
+        return starts + (slots - first[chunks]) * widths, widths, chunks
+
+    def _array(self, size: int) -> np.ndarray:
+        return terms.array(size, self.algebra)
+
+    def reset_ghosts(self) -> None:
+        """Let the ghosts send uniform messages until their owners are heard."""
+        first = self.message_start[self.structure.chunks]
+        self.state.messages[first:] = 0 if self.algebra.logarithmic else 1
+
+
+class BinaryMessages(Messages):
+    def __init__(self, structure: Structure, arithmetic: Arithmetic) -> None:
+        super().__init__(structure, arithmetic)
+        self.message_start = self.layout.chunk_slot.astype(np.int64)
+        groups = structure.factors
+        splits = [_split_binary(group) for group in groups]
+        equal = len(groups) <= 1 and all(group.shared for group in groups)
+        coupling = self._array(MAX_LANES if equal else self.message_start[-1])
+        self.log_scale, absorbed, self._couplings = 0.0, [], np.zeros(2)
+        for group, (weight, constant, fields) in zip(groups, splits, strict=True):
+            coupling[slice(None) if equal else structure.slots_of(group)] = -weight
+            self.log_scale += structure.own_share(group, constant)
+            self._couplings -= [
+                group.total(extreme(weight, 0)) for extreme in (np.maximum, np.minimum)
+            ]
+            if fields.any():
+                absorbed.append((structure.slots_of(group), fields))
+        factors.leave_logarithms(self.algebra, coupling)
+        self._absorbed = structure.sum_by_variable(absorbed) if absorbed else np.empty(0)
+        messages = self._array(self.message_start[-1])
+        self.state = binary.BinaryState(
+            messages=messages,
+            previous=messages,
+            unary=self._array(structure.variables),
+            beliefs=self._array(structure.variables),
+            coupling=coupling,
+            coupling_mask=0 if equal else -1,
+            scratch=self._array(MAX_LANES * int(self.layout.chunk_degree.max(initial=0))),
+            floor=arithmetic.floor,
+        )
+
+    def set_unary(self, unary: np.ndarray) -> tuple[float, int]:
+        return binary.set_unary(self.layout, unary.reshape(-1, 2), self._absorbed, self.state)
+
+    def start_messages(self) -> None:
+        binary.start_messages(self.algebra, self.layout, self.state, self.structure.chunks)
+
+    def beliefs(self) -> np.ndarray:
+        out = np.empty((self.structure.variables, 2))
+        binary.read_beliefs(self.algebra, self.layout, self.state, out)
+        return out.ravel()
+
+    def log_z_bounds(self) -> tuple[float, float]:
+        odds = np.abs(self.state.unary[: self.structure.variables])
+        np.exp(np.negative(odds, out=odds), out=odds)
+        mass = float(np.log(np.add(odds, 1, out=odds), out=odds).sum())
+        return mass + self._couplings[0], mass + self._couplings[1]
+
+    def log_messages(self, group: Factors) -> np.ndarray:
+        ratios = self.logarithms(self.state.messages[self.structure.slots_of(group)])
+        ratios -= _split_binary(group)[2]
+        return np.stack((np.zeros_like(ratios.T), ratios.T), axis=-1)
+
+
+def _split_binary(group: Factors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """log psi(a, b) = constant + fields[0] a + fields[1] b - weight [a != b]"""
+    parameters = group.parameters[group.rows]
+    if group.kind is not LogTable:
+        weight = -group.kind.log_values(parameters, np.zeros(1, int), np.ones(1, int))
+        return weight, np.zeros(1), np.zeros((2, 1))
+    (t00, t01), (t10, t11) = parameters.transpose(1, 2, 0)
+    weight = (t00 + t11 - t01 - t10) / 2
+    return weight, t00, np.stack((t10, t01)) - t00 + weight
+
+
+class VectorMessages(Messages):
+    def __init__(self, structure: Structure, arithmetic: Arithmetic) -> None:
+        super().__init__(structure, arithmetic)
+        layout = self.layout
+        rows = np.diff(layout.chunk_position) * terms.widths(layout.chunk_states, self.algebra)
+        self.message_start = flat.starts(rows * layout.chunk_degree)
+        unary_start = flat.starts(rows[: structure.chunks])
+        self._offsets = flat.starts(structure.states)
+        self.log_scale = structure.log_scale()
+        messages = self._array(self.message_start[-1])
+        self.state = vector.VectorState(
+            messages,
+            messages,
+            self._array(unary_start[-1]),
+            self._array(unary_start[-1]),
+            self.message_start,
+            unary_start,
+            *terms.build(structure, self.algebra, self.message_start),
+            scratch=self._array((rows * (2 * layout.chunk_degree + 2)).max(initial=0)),
+            workspace=terms.workspace(structure, self.algebra),
+            floor=arithmetic.floor,
+        )
+
+    def set_unary(self, unary: np.ndarray) -> tuple[float, int]:
+        given = (unary, self._offsets, -np.inf)
+        return vector.set_unary(self.algebra, self.layout, *given, self.state.unary)
+
+    def start_messages(self) -> None:
+        vector.start_messages(self.algebra, self.layout, self.state, self.structure.chunks)
+
+    def beliefs(self) -> np.ndarray:
+        out = np.empty(self._offsets[-1])
+        vector.read_beliefs(self.algebra, self.layout, self.state, self._offsets, out)
+        return out
+
+    def log_z_bounds(self) -> tuple[float, float]:
+        structure = self.structure
+        states = structure.states[self.layout.order[: structure.variables]]
+        starts = flat.starts(terms.widths(states, self.algebra))
+        unary = self.state.unary[: starts[-1]]
+        masses = least = np.log(np.add.reduceat(np.exp(unary), starts[:-1]))
+        hard = [
+            (f, f.ranges[1] == np.inf) for f in structure.factors if f.ranges[1].max() == np.inf
+        ]
+        if hard:
+            constrained = structure.sum_by_variable([(structure.slots_of(f), z) for f, z in hard])
+            lowest = np.minimum.reduceat(np.where(unary > -np.inf, unary, 0), starts[:-1])
+            least = np.where(constrained > 0, lowest, masses)
+        spreads = sum(factors.total(factors.finite_spread) for factors in structure.factors)
+        return float(least.sum()) - spreads, float(masses.sum())
+
+    def log_messages(self, group: Factors) -> np.ndarray:
+        slots, layout = self.structure.slots_of(group), self.layout
+        chunks = np.arange(len(layout.chunk_degree), dtype=np.uint32).repeat(
+            np.diff(layout.chunk_slot)
+        )[slots]
+        shape = (*slots.T.shape, layout.chunk_states[chunks].max())
+        out = np.full(shape, -np.inf if self.algebra.logarithmic else 0.0)
+        joints.take_messages(layout, self.message_start, self.state.messages, slots, chunks, out)
+        with np.errstate(divide="ignore"):
+            return out if self.algebra.logarithmic else np.log(out, out=out)

@@ -1,0 +1,142 @@
+"""The steps of loopy belief propagation: free runs, each followed by a check of the residual."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from distbp.methods import arithmetic
+from distbp.methods.base import ShardedMethod
+from distbp.methods.loopy import decoding
+from distbp.methods.loopy.shard import LoopyShard, Settings
+from distbp.runtime.report import Report
+from distbp.runtime.run import Step
+from distbp.runtime.shard import Work
+from distbp.sharding.memory import GraphSource
+
+_FIRST_DECODING = 30  # sweeps, when most runs that converge have; decoding costs about five
+_MOST_TIGHTENINGS = 50  # each costs a few sweeps, so more would cost as much as a fresh solve
+
+
+class Loopy(ShardedMethod[LoopyShard]):
+    name = "loopy"
+    takes = ("schedule", "damping")
+    shard_class = LoopyShard
+    dense_cuts = True
+
+    def loaded(self) -> None:
+        self._profiles = self.pool.broadcast(LoopyShard.profile)
+        self._has_zeros = max(profile.spread for profile in self._profiles) == math.inf
+        self._unique: bool | None = None  # whether sum-product provably has one fixed point
+
+    def renew(self) -> bool:
+        assert isinstance(self.source, GraphSource)
+        if subgraphs := self.source.renewed():
+            self.pool.scatter(LoopyShard.renew, lambda shard: (subgraphs(shard).groups,))
+            self.loaded()
+        return subgraphs is not None
+
+    def remembers_queries(self) -> bool:
+        return self.source.query.task == "map" or not self._plainly_unique()
+
+    def answer(self, repeated: bool) -> Any:
+        """Where there are several fixed points, a warm start would stay near the last one."""
+        query = self.source.query
+        if repeated or not query.warm or self.solves == 1:
+            return self.iterate(repeated)
+        if query.task == "map":
+            return self.iterate(self.source.is_forest())
+        if self._unique is None:
+            self._unique = self._plainly_unique() or self.run.recovering(self._prove_unique)
+        return self.iterate(self._unique)
+
+    def steps(self, warm: bool) -> Iterator[Step]:
+        options, pool, run, forest = self.options, self.pool, self.run, self.source.is_forest()
+        maximising, threshold = self.source.query.task == "map", options.tolerance / 2
+        limit, counted = max(run.iterations_left, 0), 0.0
+        # A max-product run that oscillates is decoded now and then, and the best result is kept.
+        allowed = min(_FIRST_DECODING, limit) if maximising and not forest else limit
+        chosen = arithmetic.choose(self._profiles, maximising, options.tolerance)
+        settings = Settings(
+            chosen, options.schedule, threshold, options.damping, allowed, forest, warm
+        )
+        with run.phase("build"):
+            self.source.prepare(pool, LoopyShard.prepare, settings)
+            self.resume(chosen.fingerprint())
+
+        def watch(work: Work) -> None:
+            nonlocal counted
+            run.advance(work.residual, work.sweeps - counted)
+            counted = work.sweeps
+
+        lockstep = options.deterministic or options.schedule == "synchronous"
+        while True:
+            while not pool.run(lockstep, watch, run.next_pause()) and run.time_left() > 0:
+                run.save()
+            # If the check fails, changes that were too small to pass on have added up.
+            threshold = max(threshold * 0.7, options.tolerance / 8)
+            self._checks = pool.round(LoopyShard.check, threshold)
+            work = Work.total(check.work for check in self._checks)
+            reason = max(check.reason or "" for check in self._checks)
+            pausing = reason == "iteration limit" and allowed < limit
+            yield Step(work.residual, work.sweeps - counted, None if pausing else reason)
+            counted = work.sweeps
+            if pausing:
+                self._decode()
+                allowed = min(allowed + allowed // 3, limit)
+                pool.round(LoopyShard.allow, allowed)
+
+    def finish(self) -> Any:
+        source, forest = self.source, self.source.is_forest()
+        if source.query.task == "map":
+            with self.run.phase("collect"):
+                self._decode()
+            optimal = forest and self.run.reason == "converged"
+            return self.assignment(self.polish(optimal, descend=True), None)
+        result = source.marginals(self.pool, self.run, self.report, self._log_z())
+        if self._has_zeros and not forest and isinstance(source, GraphSource):
+            source.look_for_contradiction(result.beliefs.values)
+        return result
+
+    def report(self, **fields: Any) -> Report:
+        updates = round(self.run.iterations * self.source.slots)
+        return super().report(updates=updates, damping=max(c.damping for c in self._checks))
+
+    def _decode(self) -> None:
+        plans = decoding.take_turns(self.pool.broadcast(LoopyShard.begin_decoding))
+        self.pool.scatter(LoopyShard.plan_decoding, plans.__getitem__)
+        for turn in range(1 + max(turns.max(initial=0) for turns, _ in plans)):
+            self.pool.round(LoopyShard.decode, turn)
+        self.source.update_best(self.pool, LoopyShard.decoding)  # type: ignore[arg-type]
+
+    def _log_z(self) -> float | str:
+        """Return the Bethe estimate, or why it cannot be right."""
+        constant = self.source.log_constant
+        log_z = constant + sum(check.log_z for check in self._checks)
+        low, high = constant + np.sum(self.pool.broadcast(LoopyShard.log_z_bounds), axis=0)
+        below, above = 1e-6 * (self.source.slots + np.abs([low, high]))  # rounding in float32
+        if low - below <= log_z <= high + above:
+            return float(log_z)
+        return (
+            f"the Bethe estimate lies outside {low:.6g} to {high:.6g}, "
+            "the bounds that the tables themselves set"
+        )
+
+    def _plainly_unique(self) -> bool:
+        """Apply the test of `uniqueness` as if every factor and variable were the worst one."""
+        spread, degree, arity = np.max([(p.spread, p.degree, p.arity) for p in self._profiles], 0)
+        weak = not self._has_zeros and (degree - 1) * (arity - 1) * math.tanh(spread / 2) < 1
+        return bool(weak) or self.source.is_forest()
+
+    def _prove_unique(self, again: bool) -> bool:
+        if self._has_zeros:
+            return False
+        self.pool.broadcast(LoopyShard.begin_distances)
+        before = math.inf
+        for _ in range(_MOST_TIGHTENINGS):
+            left = sum(self.pool.round(LoopyShard.tighten_distances))
+            if not 0 < left < 0.99 * before:  # proved, or no longer getting closer
+                break
+            before = left
+        return not left

@@ -1,0 +1,256 @@
+"""One shard of a loopy run: its messages, its schedule and its boundary."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from distbp.kernels import rows, sweep
+from distbp.kernels.simd import MAX_LANES
+from distbp.methods import arithmetic
+from distbp.methods.arithmetic import Arithmetic
+from distbp.methods.loopy.damping import Damper, Probe
+from distbp.methods.loopy.decoding import Decoder
+from distbp.methods.loopy.messages import BinaryMessages, Messages, VectorMessages
+from distbp.methods.loopy.uniqueness import DistanceBounds
+from distbp.model.arrays import writeable
+from distbp.runtime.shard import Work
+from distbp.sharding.fragments import Fragments
+from distbp.sharding.shard import DiscreteShard, LocalContradiction
+from distbp.sharding.subgraphs import LocalGroup, Subgraph
+
+_PRIORITY_SHARE = 8  # the priority schedule takes the top 1 / 8 of the pending blocks at a time
+_PROBED_BLOCKS = 8
+_WARM_FLOOR = -10.0  # the log of the smallest message entry that a warm start keeps
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """How one solve runs."""
+
+    arithmetic: Arithmetic
+    schedule: str
+    threshold: float  # blocks pending below this rest
+    damping: float | None
+    allowed: float  # sweeps
+    forest: bool  # messages on a forest cannot oscillate
+    warm: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """One shard's account of a checking round."""
+
+    work: Work  # with the true residual
+    log_z: float
+    damping: float
+    reason: str | None  # why the shard will do no more work, though it has some
+
+
+class LoopyShard(DiscreteShard):
+    def __init__(self, number: int, subgraph: Subgraph) -> None:
+        super().__init__(number, subgraph)
+        blocks = np.arange(self.structure.blocks, dtype=np.uint32)
+        self._sweeps = (blocks[::-1].copy(), blocks)  # by direction: the leaves speak first
+        self._messages: Messages | None = None
+        self._state: Any = None
+        self._stale = False  # whether the form has older potentials
+
+    def profile(self) -> arithmetic.Profile:
+        return arithmetic.profile(self.structure)
+
+    def renew(self, groups: list[LocalGroup]) -> None:
+        """Take other potentials for the same factors. Those from the object store are read-only."""
+        self.structure.factors = [
+            dataclasses.replace(
+                old, kind=new.kind, parameters=writeable(new.parameters), rows=writeable(new.rows)
+            )
+            for old, new in zip(self.structure.factors, groups, strict=True)
+        ]
+        self._stale = True
+
+    def prepare(self, unary: np.ndarray, settings: Settings) -> None:
+        """Get ready to solve with these log unaries, from the last messages if warm."""
+        warm, self.shared = settings.warm, None
+        if (
+            self._messages is None
+            or self._stale
+            or self._messages.arithmetic != settings.arithmetic
+        ):
+            warm = (
+                warm
+                and self._messages is not None
+                and self._messages.arithmetic.like(settings.arithmetic)
+            )
+            messages = self._state.messages if warm else None
+            self._messages = self._state = None  # free the old arrays first
+            self._messages, self._stale = self._new_messages(settings.arithmetic), False
+            if warm:
+                self._messages.state.messages[:] = messages
+        self._algebra, self._state = self._messages.algebra, self._messages.state
+        self._log_scale, impossible = self._messages.set_unary(writeable(unary))
+        if impossible >= 0:
+            raise LocalContradiction(self.number, impossible)
+        self.warm = warm
+        if not warm:
+            self._messages.start_messages()
+            self._messages.reset_ghosts()
+        elif self._algebra.logarithmic:
+            # Zeros, exact or nearly, can keep each other alive in a loop after their cause is gone.
+            np.maximum(self._state.messages, _WARM_FLOOR, out=self._state.messages)
+
+        self._settings, self._threshold = settings, settings.threshold
+        self._pending = np.full(len(self.layout.block_chunk) - 1, np.inf)
+        self._own_pending = self._pending[: self.structure.blocks]
+        self._unsent = np.zeros(self.structure.blocks)
+        self._damper = Damper(settings.damping, self._new_probe)
+        self._updates = self._steps = 0
+        self._residual = self._window_residual = 0.0
+
+    def _new_messages(self, chosen: Arithmetic) -> Messages:
+        form = (BinaryMessages if chosen.binary else VectorMessages)(self.structure, chosen)
+        self._block_message = form.message_start[self.layout.block_chunk]
+        self._exports = {}
+        for neighbour, link in self.structure.links.items():
+            starts, widths, _ = form.locate(link.exports)
+            self._exports[neighbour] = (starts, widths, int(widths.sum()))
+        return form
+
+    def state(self) -> list[np.ndarray]:
+        return [self._state.messages, *[self.best] * self._algebra.maximising]
+
+    def work(self) -> Work:
+        return Work(self._residual, self._updates, self.structure.slots)
+
+    def step(self) -> bool:
+        """Do one sweep's work or less; False if there is none to do."""
+        if self._stop_reason() or self._own_pending.max(initial=0) <= self._threshold:
+            return False
+        forward = self._steps % 2 == 1
+        blocks = self._sweeps[forward]
+        state, threshold = self._state, self._threshold
+        if self._settings.schedule == "synchronous":
+            state, threshold = state._replace(previous=state.messages.copy()), -1.0
+        elif self._settings.schedule == "priority":
+            blocks = self._most_pending(blocks)
+        updates, self._residual, _ = self._sweep(state, blocks, forward, threshold, False)
+        if self._settings.schedule == "synchronous":
+            self._own_pending[:] = self._residual
+        if self._residual <= self._threshold:
+            self._unsent[:] = 0  # or rounding errors would add up and wake the blocks for ever
+        self._updates += updates
+        self._steps += 1
+        self._observe()
+        return True
+
+    def send(self, neighbour: int, always: bool) -> np.ndarray | None:
+        waiting = self._pending[self.structure.links[neighbour].blocks]
+        if not always and waiting.max() <= self._threshold:
+            return None
+        waiting[:] = 0
+        starts, widths, size = self._exports[neighbour]
+        values = np.empty(size + MAX_LANES, self._algebra.dtype)
+        values[size:] = 0
+        rows.take_spans(self._state.messages, starts, widths, values)
+        return values
+
+    def receive(self, neighbour: int, values: np.ndarray) -> None:
+        blocks = self.structure.links[neighbour].blocks
+        values = values.view()
+        values.flags.writeable = False  # as in Arrow buffers: one compiled variant serves both
+        ghosts = (self._block_message, self._pending, blocks.start, blocks.stop, values)
+        sweep.absorb(self._algebra, self.layout, self._state.messages, *ghosts)
+
+    # Rounds
+
+    def check(self, threshold: float) -> Check:
+        """Measure the true residual and form the beliefs; later steps use `threshold`."""
+        _, residual, log_z = self._sweep(self._state, self._sweeps[True], True, -1.0, True)
+        self._pending[self.structure.blocks :] = 0
+        self._residual, self._threshold = residual, threshold
+        log_z += self._log_scale + self._ready.log_scale
+        return Check(self.work(), log_z, self._damper.damping, self._stop_reason())
+
+    def log_z_bounds(self) -> tuple[float, float]:
+        low, high = self._ready.log_z_bounds()
+        scale = self._log_scale + self._ready.log_scale
+        return low + scale, high + scale
+
+    def begin_distances(self) -> None:
+        self._distances = DistanceBounds(self.structure)
+        self.shared = self._distances.bounds
+
+    def tighten_distances(self) -> float:
+        return self._distances.tighten()
+
+    def allow(self, iterations: float) -> None:
+        self._settings = dataclasses.replace(self._settings, allowed=iterations)
+
+    def beliefs(self) -> np.ndarray:
+        return self._ready.beliefs()
+
+    def log_messages(self) -> dict[int, np.ndarray]:
+        """By group, what the variables send to the factors."""
+        return {f.number: self._ready.log_messages(f) for f in self.structure.factors}
+
+    def begin_decoding(self) -> Fragments:
+        self._decoder = Decoder(self._ready)
+        return self._decoder.fragments
+
+    def plan_decoding(self, turns: np.ndarray, entries: np.ndarray) -> None:
+        self._decoder.plan(turns, entries)
+
+    def decode(self, turn: int) -> None:
+        self._decoder.decode(turn)
+
+    def decoding(self) -> np.ndarray:
+        decoder = self._decoder
+        del self._decoder
+        return decoder.finish()
+
+    @property
+    def _ready(self) -> Messages:
+        assert self._messages is not None
+        return self._messages
+
+    def _budget(self) -> int:
+        return int(self._settings.allowed * self.structure.slots) - self._updates
+
+    def _stop_reason(self) -> str | None:
+        if self._damper.stalled:
+            return "stalled"
+        return "iteration limit" if self.structure.slots and self._budget() <= 0 else None
+
+    def _sweep(
+        self, state: sweep.State, blocks: np.ndarray, forward: bool, threshold: float, check: bool
+    ) -> tuple[int, float, float]:
+        budget = 2**62 if check else min(max(self._budget(), 1), 2**62)
+        how = (forward, threshold, budget, self._damper.damping, check)
+        *outcome, failed = sweep.sweep(
+            self._algebra, self.layout, state, self._pending, self._unsent, blocks, *how
+        )
+        if failed >= 0:
+            raise self.contradiction(failed)
+        return outcome[0], outcome[1], outcome[2]
+
+    def _most_pending(self, blocks: np.ndarray) -> np.ndarray:
+        waiting = blocks[self._own_pending[blocks] > self._threshold]
+        ranked = waiting[np.argsort(-self._own_pending[waiting], kind="stable")]
+        return ranked[: math.ceil(len(ranked) / _PRIORITY_SHARE)]
+
+    def _observe(self) -> None:
+        """Show the damper each sweep, or the steps of the priority schedule that amount to one."""
+        self._window_residual = max(self._window_residual, self._residual)
+        if self._settings.schedule == "priority" and self._steps % _PRIORITY_SHARE:
+            return
+        if not self._settings.forest:
+            self._damper.observe(self._window_residual)
+        self._window_residual = 0.0
+
+    def _new_probe(self) -> Probe:
+        busiest = np.argsort(-self._own_pending, kind="stable")[:_PROBED_BLOCKS]
+        entries = np.concatenate([np.arange(*self._block_message[b : b + 2]) for b in busiest])
+        entries = entries[:: 1 + len(entries) // 4096 * 2]
+        form = self._ready
+        return lambda: np.maximum(form.logarithms(form.state.messages[entries]), -700)

@@ -1,0 +1,1 @@
+"""Sequential tree-reweighted message passing, for MAP on pairwise models."""

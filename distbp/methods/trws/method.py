@@ -1,0 +1,129 @@
+"""The steps of TRW-S: some iterations, and then one that bounds and decodes."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from distbp.methods import arithmetic
+from distbp.methods.base import ShardedMethod
+from distbp.methods.trws.gaps import Gaps
+from distbp.methods.trws.shard import Settings, TrwsShard
+from distbp.runtime.locations import Location
+from distbp.runtime.report import STOPPED_IMPROVING, Report
+from distbp.runtime.run import Step
+from distbp.sharding import fragments
+from distbp.sharding.memory import GraphSource
+from distbp.sharding.shard import DiscreteShard
+
+_ROUNDING = 1e-3  # the share of the energy that float32 may add to the bound
+_HARD = 1e9  # costs this many times the small ones leave those 7 of 16 digits, and are capped
+
+
+class Trws(ShardedMethod[TrwsShard]):
+    name = "trws"
+    tasks = ("map",)
+    shard_class = TrwsShard
+    arity = 2
+
+    def loaded(self) -> None:
+        self._profiles = self.pool.broadcast(TrwsShard.profile)
+        found, squares = zip(*self.pool.broadcast(TrwsShard.fragments), strict=True)
+        self._labels, count = fragments.join(found)  # by shard, the component of each fragment
+        self._joined = np.concatenate(self._labels)
+        self._norms = np.sqrt(np.bincount(self._joined, np.concatenate(squares), count))
+        self._precise = False  # whether float32 has proved too coarse
+        self._converged_in = 0.0  # the iterations of the last fresh solve, if it converged
+
+    def answer(self, repeated: bool) -> Any:
+        """After a change, a warm start stands only if it soon proves its answer the best."""
+        run, self._bound = self.run, math.inf
+        affordable = 0 < 4 * self._converged_in <= self.options.max_iterations
+        self._trial = self.source.query.warm and affordable and not repeated
+        if self._trial and (result := self.iterate(True, self._converged_in)) is not None:
+            return result
+        self._trial, self._precise, before = False, self._precise and repeated, run.iterations
+        result = self.iterate(repeated, self.options.max_iterations - before)
+        if not repeated:
+            self._converged_in = (run.iterations - before) * (run.reason == "converged")
+        return result
+
+    def steps(self, warm: bool) -> Iterator[Step]:
+        # Threads lose nothing by working in lockstep, and then give the same answer every time.
+        lockstep, hardness = self.options.deterministic or not self.options.shards, _HARD
+        while True:
+            offset, cap = self._begin(warm, hardness)
+            gaps, done, more = self._gaps, 1, 0
+            while True:
+                self._bound = min(self._bound, float(gaps.bound.sum()) + offset)
+                stopped = gaps.remaining(done, self.run.tolerance) <= self.run.tolerance
+                capped = gaps.finite.min(initial=0) <= -cap
+                if stopped and capped:  # the answer pays a capped cost: go on under a higher cap
+                    yield Step(math.inf, more + 1)
+                    break
+                residual = math.inf if capped else gaps.relative_gap
+                yield Step(residual, more + 1, STOPPED_IMPROVING if stopped else None)
+                # Decoding costs about an iteration, so it grows rarer.
+                more = int(min(1 + done // 4, 4 + done // 20, self.run.iterations_left - 1))
+                self.pool.broadcast(TrwsShard.allow, done + more)
+                self.pool.run(lockstep)
+                self._check()
+                done += more + 1
+            hardness, warm = hardness * 1e6, True
+
+    def finish(self) -> Any:
+        run, gaps = self.run, self._gaps
+        if self._trial and run.reason != "converged":
+            return None
+        with run.phase("collect"):
+            self.source.update_best(self.pool, DiscreteShard.decoding)
+        # On a large graph, TRW-S leaves little for single moves.
+        value = self.polish(optimal=run.residual <= 1e-9, descend=False)
+        gap = max(self._bound - self._margin - value, 0) / gaps.energy.min(initial=math.inf)
+        if run.residual > gap:  # polishing has narrowed it
+            run.residual, run.reason = gap, "converged" if gap <= run.tolerance else run.reason
+        return self.assignment(value, self._bound)
+
+    def save(self, generation: Location) -> list[str]:
+        self.source.update_best(self.pool, DiscreteShard.decoding)
+        return super().save(generation)
+
+    def report(self, **fields: Any) -> Report:
+        return super().report(updates=round(self.run.iterations * self.source.slots))
+
+    def _begin(self, warm: bool, hardness: float) -> tuple[float, float]:
+        """Prepare the shards and make the first iteration.
+
+        Returns what turns a scaled bound into the model's, and the cap on costs.
+        """
+        pool, source = self.pool, self.source
+        chosen = arithmetic.choose_for_trws(self._profiles, self.options.tolerance, self._precise)
+        with self.run.phase("build"):
+            prepared = source.prepare(pool, TrwsShard.prepare, Settings(chosen, warm, hardness))
+        scales, margins, caps = zip(*prepared, strict=True)
+        # Independent rounding errors add up like a random walk.
+        eps, self._margin = float(np.finfo(chosen.algebra.dtype).eps), sum(margins)
+        self._gaps = Gaps(eps * np.minimum(self._norms, min(caps)))
+        if warm and any(pool.broadcast(TrwsShard.recall)):
+            self._fuse()
+        self._check()
+        if chosen.algebra.bits == 32 and self._margin > _ROUNDING * abs(self._gaps.bound.sum()):
+            self._precise = True
+            return self._begin(warm, hardness)
+        self.resume(chosen.fingerprint())
+        fixed = source.left_out_value() if isinstance(source, GraphSource) else 0.0
+        return source.log_constant + fixed + sum(scales) + self._margin, min(caps)
+
+    def _check(self) -> None:
+        self._gaps.add_bounds(self._by_component(self.pool.round(TrwsShard.iterate, True)))
+        self._fuse()
+
+    def _fuse(self) -> None:
+        taken = self._gaps.add_gains(self._by_component(self.pool.round(TrwsShard.fuse)))
+        if taken.any():
+            self.pool.scatter(TrwsShard.take_shared, lambda shard: (taken[self._labels[shard]],))
+
+    def _by_component(self, parts: list[np.ndarray]) -> np.ndarray:
+        columns = np.concatenate(parts).T
+        return np.stack([np.bincount(self._joined, c, len(self._norms)) for c in columns], axis=1)

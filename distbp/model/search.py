@@ -1,0 +1,202 @@
+"""Improving a decoded assignment: first make it possible, then make it better."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from distbp.kernels import search as kernels
+from distbp.kernels.search import Flat, Search
+from distbp.model import components, flat
+from distbp.model.graph import FactorGraph
+from distbp.model.groups import FactorGroup
+from distbp.model.potentials import LogTable, Potts, TruncatedLinear, TruncatedQuadratic
+from partitioner.traversal import breadth_first, sort_by
+
+_KINDS = {
+    LogTable: kernels.TABLE,
+    Potts: kernels.POTTS,
+    TruncatedLinear: kernels.LINEAR,
+    TruncatedQuadratic: kernels.QUADRATIC,
+}
+_ANNEALING = 60_000_000  # factor evaluations
+_SWEEPS = range(100, 2001)  # annealing with fewer is not worth starting, nor going on with more
+MOST_ANNEALED = _ANNEALING // _SWEEPS[0]  # factor evaluations in one sweep
+_BACKTRACKING = 1_000_000_000  # steps, beyond a few for each table entry
+_HEATS = (0.5, 1.0, 0.25, 2.0)  # first temperatures, in typical leads, while the budget lasts
+_DESCENT = 30  # sweeps
+
+
+def improve(
+    graph: FactorGraph,
+    groups: Sequence[FactorGroup],
+    unary: np.ndarray,
+    states: np.ndarray,
+    possible: bool,
+    descend: bool,
+    seed: int,
+) -> np.ndarray:
+    """Return an assignment that is at least as good as `states`.
+
+    Unless that is `possible`, backtracking looks for one that is. Small components are annealed;
+    the others get single moves if `descend` is true.
+    """
+    labels, small, cost = _small_components(graph, groups, unary)
+    if not groups or (possible and not descend and not len(small)):
+        return states
+    model, hard = _flatten(graph, groups, unary)
+    found = (
+        states.copy() if possible else _satisfy(graph, groups, model, hard, states, _BACKTRACKING)
+    )
+    if found is None:
+        return states
+    leads = np.zeros(len(found))
+    _descend(model, np.arange(len(found)) if descend or not possible else small, found, leads)
+    if not len(small):
+        return found
+    leads = (np.bincount(labels, leads) / np.bincount(labels))[labels]
+    sweeps = min(int(_ANNEALING / cost), _SWEEPS[-1], 20 * len(small) + _SWEEPS[0])
+    random, best = np.random.default_rng(seed), found
+    noise = random.gumbel(size=1 << 16)
+    for heat in _HEATS[: int(_ANNEALING / cost / sweeps)]:
+        annealed = found.copy()
+        for temperature in np.geomspace(heat, 1 / 40, sweeps):
+            shift = random.integers(len(noise))
+            kernels.resample(model, small, annealed, temperature, leads, noise, shift)
+        _descend(model, small, annealed, leads.copy())
+        best = fuse(graph, groups, unary, best, annealed)
+    return best
+
+
+def fuse(
+    graph: FactorGraph,
+    groups: Sequence[FactorGroup],
+    unary: np.ndarray,
+    old: np.ndarray,
+    new: np.ndarray,
+) -> np.ndarray:
+    """Return the better of two assignments in each connected region in which they differ."""
+    differs, starts = old != new, graph.offsets[:-1]
+    touched = [g.take(np.flatnonzero(differs[g.scopes].any(axis=1))) for g in groups]
+    members = [g.scopes[np.arange(len(g)), differs[g.scopes].argmax(axis=1)] for g in touched]
+    links = [
+        np.where(differs[g.scopes], g.scopes, m[:, None])
+        for g, m in zip(touched, members, strict=True)
+    ]
+    labels, count = components.label(len(old), links)
+    regions = np.concatenate([labels, *(labels[member] for member in members)])
+    before, after = (
+        np.concatenate([unary[starts + states], *(g.log_values(states) for g in touched)])
+        for states in (old, new)
+    )
+    avoided = np.bincount(regions, np.isinf(before) * 1.0 - np.isinf(after), count)
+    gained = np.bincount(
+        regions, np.nan_to_num(after, neginf=0) - np.nan_to_num(before, neginf=0), count
+    )
+    return np.where(((avoided > 0) | ((avoided == 0) & (gained >= 0)))[labels], new, old)
+
+
+def find_possible(
+    graph: FactorGraph,
+    groups: Sequence[FactorGroup],
+    unary: np.ndarray,
+    preferred: np.ndarray,
+    steps: float = _BACKTRACKING,
+) -> np.ndarray | None:
+    """Return an assignment of non-zero probability, or None if about `steps` steps find none.
+
+    Raises `ContradictionError` on proving that there is none.
+    """
+    return _satisfy(graph, groups, *_flatten(graph, groups, unary), preferred, steps, least=0)
+
+
+def _small_components(
+    graph: FactorGraph, groups: Sequence[FactorGroup], unary: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return each variable's component, the variables to anneal, and the cost of one sweep of them.
+
+    Those are the smallest components that have loops and a choice, as far as the budget goes.
+    """
+    labels, count = components.label(graph.num_variables, [group.scopes for group in groups])
+    if count == 1:
+        members = sum(group.scopes.size for group in groups)
+        cost = (members / graph.num_variables + 1) * float(graph.offsets[-1])
+        return labels, np.arange(graph.num_variables * (cost <= MOST_ANNEALED)), cost
+    sizes, owners = np.bincount(labels), labels.repeat(graph.states)
+    degrees = sum(np.bincount(labels[g.scopes.ravel()], minlength=count) for g in groups) / sizes
+    costs = (degrees + 1) * np.bincount(owners)
+    choice = np.bincount(owners, unary > -np.inf) > sizes
+    ranked = np.flatnonzero(choice & (components.cycle_counts(labels, count, groups) > 0))
+    ranked = ranked[np.argsort(costs[ranked], kind="stable")]
+    ranked = ranked[np.cumsum(costs[ranked]) <= MOST_ANNEALED]
+    return labels, np.flatnonzero(np.isin(labels, ranked)), float(costs[ranked].sum())
+
+
+def _descend(model: Flat, variables: np.ndarray, states: np.ndarray, leads: np.ndarray) -> None:
+    """Make single moves while they gain."""
+    for _ in range(_DESCENT):
+        if not kernels.resample(model, variables, states, 0.0, leads, np.zeros(1), 0):
+            break
+
+
+def _satisfy(
+    graph: FactorGraph,
+    groups: Sequence[FactorGroup],
+    model: Flat,
+    hard: np.ndarray,
+    preferred: np.ndarray,
+    steps: float,
+    least: float = 2,
+) -> np.ndarray | None:
+    """Backtrack with restarts, each deciding first the variables that failed most.
+
+    Beyond `steps`, it may take `least` times what one descent to an assignment can take.
+    """
+    count, total = graph.num_variables, len(model.unary)
+    rings = components.rings(count, [group.scopes for group in groups])
+    nearby = breadth_first(*rings).order.astype(np.int64)
+    states, blame = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    budget = 100_000 + 20 * sum(g.scopes.size * max(g.entries, total / count) for g in groups)
+    limit = steps / 4 + least * budget  # the budgets of all restarts add up to four times the last
+    budget = min(budget, limit)
+    while 0 < budget <= limit:
+        alive = model.unary > -np.inf
+        search = Search(
+            alive=alive,
+            left=np.add.reduceat(alive, model.offsets[:-1], dtype=np.int64),
+            trail=np.empty((total, 2), np.int64),
+            decisions=np.empty((count, 3), np.int64),
+            queue=np.empty(len(hard), np.int64),
+            queued=np.zeros(len(hard), bool),
+            hard=hard,
+            supported=np.empty(total, bool),
+            blame=blame,
+            counts=np.zeros(3, np.int64),
+        )
+        order = nearby[np.argsort(-blame[nearby], kind="stable")]
+        outcome, culprit = kernels.backtrack(model, search, order, preferred, int(budget), states)
+        if outcome == kernels.EXHAUSTED:
+            raise graph.contradiction(culprit)
+        if outcome == kernels.FOUND:
+            return states
+        budget *= 1.3
+    return None
+
+
+def _flatten(
+    graph: FactorGraph, groups: Sequence[FactorGroup], unary: np.ndarray
+) -> tuple[Flat, np.ndarray]:
+    """The model for the kernels, and which factors have zeros."""
+    scopes, given = flat.scopes(groups, graph.states), flat.parameters(groups)
+    kinds = np.repeat([_KINDS[group.kind] for group in groups], [len(group) for group in groups])
+    owners = np.arange(len(kinds), dtype=np.uint32).repeat(np.diff(scopes.member_start))
+    model = Flat(
+        graph.offsets,
+        unary,
+        *scopes,
+        kind=kinds.astype(np.uint8),
+        table=given.row_start[given.row],
+        parameters=given.values,
+        factor_start=flat.starts(np.bincount(scopes.variable, minlength=graph.num_variables)),
+        factors=sort_by(scopes.variable, owners)[0],
+    )
+    return model, np.logical_or.reduceat(np.isinf(given.values), given.row_start[:-1])[given.row]

@@ -1,0 +1,207 @@
+"""Folders on any `pyarrow.fs` file system, and the tables and JSON that we keep in them."""
+
+import contextlib
+import dataclasses
+import errno
+import json
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from distbp.errors import InputError, OutputError
+
+T = TypeVar("T")
+TEMPORARY = r"\.distbp-[0-9a-f]{12}\.tmp|\.probe-[0-9a-f]{12}"  # the names of drafts and probes
+RETRY_SECONDS = 10.0  # well below the minute of silence after which an actor counts as lost
+_PERMANENT = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError)
+
+
+class StorageError(InputError):
+    """The storage kept failing. This says nothing about the file's content."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    system: fs.FileSystem
+    path: str
+
+    @classmethod
+    def of(cls, address: Any, system: fs.FileSystem | None = None) -> "Location":
+        """From a local path, an address such as s3://bucket/key, or a path in `system`."""
+        if isinstance(address, Location):
+            return address
+        if system is not None:
+            return cls(system, str(address).rstrip("/"))
+        if "://" not in str(address):
+            return cls(fs.LocalFileSystem(), os.path.abspath(address))
+        try:
+            system, path = fs.FileSystem.from_uri(str(address))
+        except (OSError, pa.ArrowException):  # Arrow's message would repeat any credentials
+            raise InputError(f"cannot open this {str(address).partition(':')[0]} address") from None
+        return cls(system, path.rstrip("/"))
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.system, f"{self.path}/{name}")
+
+    def __str__(self) -> str:
+        return self.path
+
+    def holds(self, other: "Location") -> bool:
+        return self.system.equals(other.system) and f"{other.path}/".startswith(f"{self.path}/")
+
+    def exists(self) -> bool:
+        return bool(self._info().type != fs.FileType.NotFound)
+
+    def names_a_folder(self) -> bool:
+        return bool(self._info().type == fs.FileType.Directory)
+
+    def _info(self) -> fs.FileInfo:
+        return self._retried(lambda: self.system.get_file_info(self.path))
+
+    def entries(self, recursive: bool = False, retry: bool = True) -> list[fs.FileInfo]:
+        """Return what this folder holds, sorted by path; nothing if it does not exist."""
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        found = self._retried(lambda: self.system.get_file_info(selector), retry)
+        return sorted(found, key=lambda entry: entry.path)
+
+    def names(self) -> list[str]:
+        return [entry.base_name for entry in self.entries()]
+
+    def read_bytes(self) -> bytes | None:
+        """Return the file's content, or None if there is no such file."""
+
+        def read() -> bytes | None:
+            try:
+                with self.system.open_input_file(self.path) as file:
+                    return file.read()
+            except FileNotFoundError:
+                return None
+
+        return self._retried(read)
+
+    def _retried(self, read: Callable[[], T], retry: bool = True) -> T:
+        """Repeat a request, with doubling pauses, while it fails in a way that may pass."""
+        deadline, pause = time.monotonic() + RETRY_SECONDS * retry, 0.05
+        while True:
+            with self.reading():
+                try:
+                    return read()
+                except OSError as error:
+                    bad_name = error.errno in (errno.ENAMETOOLONG, errno.ELOOP)
+                    if bad_name or isinstance(error, _PERMANENT):
+                        raise
+                    if (left := deadline - time.monotonic()) <= 0:
+                        raise StorageError(f"could not read {self}: {error}") from None
+            time.sleep(min(pause := 2 * pause, left))
+
+    def make_folder(self) -> None:
+        with self._failing():
+            self.system.create_dir(self.path)
+
+    def remove(self) -> None:
+        """Delete this file or folder, if that can be done."""
+        with contextlib.suppress(OSError, pa.ArrowException):
+            folder = self.system.get_file_info(self.path).type == fs.FileType.Directory
+            (self.system.delete_dir if folder else self.system.delete_file)(self.path)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowException, KeyError, UnicodeError) as error:
+            raise InputError(f"{self}: {error}") from None
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[pa.NativeFile]:
+        """A file that appears whole or not at all."""
+        folder = self.path.rpartition("/")[0]
+        draft = Location(self.system, f"{folder}/.distbp-{secrets.token_hex(6)}.tmp")
+        try:
+            with self._failing():
+                self.system.create_dir(folder)
+                with self.system.open_output_stream(draft.path, compression=None) as file:
+                    yield file
+                self.system.move(draft.path, self.path)
+        except BaseException:
+            draft.remove()
+            raise
+
+    def write_json(self, kind: str, fields: dict[str, Any]) -> None:
+        with self.writing() as file:
+            file.write(json.dumps({"format": kind, "format_version": 1, **fields}).encode())
+
+    def read_json(self, kind: str) -> dict[str, Any]:
+        return self.parse_json(self.read_bytes(), kind)
+
+    def parse_json(self, content: bytes | None, kind: str) -> dict[str, Any]:
+        """Return the fields of this file's `content`, which must have the format `kind`."""
+        if content is None:
+            raise InputError(f"{self}: No such file or directory")
+        try:
+            fields = json.loads(content.decode("utf-8-sig"))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self}: not JSON in UTF-8: {error}") from None
+        if not isinstance(fields, dict) or fields.get("format") != kind:
+            raise InputError(f"{self}: expected the format {kind}")
+        if fields.get("format_version") != 1:
+            raise InputError(
+                f"{self}: this release reads format version 1, not {fields.get('format_version')}"
+            )
+        return fields
+
+    def write_batches(self, batches: list[pa.RecordBatch]) -> None:
+        with self.writing() as file, pa.ipc.new_file(file, batches[0].schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+
+    def read_batch(self, number: int) -> pa.RecordBatch:
+        with self.reading(), self.system.open_input_file(self.path) as file:
+            return pa.ipc.open_file(file).get_batch(number)
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OutputError(f"could not write {self}: {error}") from None
+
+
+class Probe(NamedTuple):
+    """A new file for other nodes to look for; None if it could not be written."""
+
+    file: Location | None
+
+    def exists(self) -> bool:
+        return self.file is None or self.file.exists()
+
+
+@contextlib.contextmanager
+def visible(folder: Location, required: bool = False) -> Iterator[Probe]:
+    """Yield a probe in the folder, whose `exists` answers go to `require_seen`.
+
+    A folder that cannot be written raises `OutputError` if it is `required`, and otherwise passes.
+    """
+    file = folder / f".probe-{secrets.token_hex(6)}"
+    try:
+        with file.writing():
+            probe = Probe(file)
+    except OutputError:
+        if required:
+            raise
+        probe = Probe(None)
+    try:
+        yield probe
+    finally:
+        file.remove()
+
+
+def require_seen(folder: Location, answers: list[bool]) -> None:
+    if not all(answers):
+        raise InputError(
+            f"some node cannot see {folder}: use a shared file system or an object store"
+        )

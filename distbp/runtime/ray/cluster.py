@@ -1,0 +1,208 @@
+"""The connection to Ray, and the actors that are kept between solves."""
+
+import dataclasses
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+
+from distbp.errors import ClusterError
+from distbp.runtime.cpus import cores
+from distbp.runtime.pool import MOST_LOSSES
+from distbp.runtime.ray.embedded import EmbeddedRay, init
+
+log = logging.getLogger(__name__)
+
+_IDLE = 10.0  # seconds until unused actors give their cores back to a shared cluster
+_FIRST_NOTICE = 5.0  # seconds: starting actors takes a moment even where there is room
+
+
+@dataclasses.dataclass(eq=False)
+class Lease:
+    actors: list[Any]
+    memory: int  # bytes reserved by each
+
+
+class Cluster:
+    """The Ray that this process uses. Make it with `connect`."""
+
+    def __init__(self, address: str | None) -> None:
+        self.address = address
+        self.embedded: EmbeddedRay | None = None
+        self._ours = not ray.is_initialized()
+        self._session: Any = None
+        self._spare: Lease | None = None
+        if self._ours and address in (None, "local"):
+            self.embedded = EmbeddedRay(cores())  # starts in the background
+            return
+        if self._ours:
+            try:
+                init(address)
+            except Exception as error:
+                raise ClusterError(f"could not connect to Ray at {address}: {error}") from error
+        self._session = _session()
+
+    @property
+    def connected(self) -> bool:
+        if self.embedded:
+            return self.embedded.running
+        return ray.is_initialized() and _session() == self._session
+
+    def free_cores(self) -> int:
+        if self.embedded:
+            return cores()
+        with _lock:
+            spare = len(self._spare.actors) if self._spare else 0
+        total = int(ray.cluster_resources().get("CPU", 0))
+        return max(1, min(total, spare + int(ray.available_resources().get("CPU", 0))))
+
+    def lease(self, kind: type, count: int, memory: int, timeout: float) -> Lease:
+        """`count` running actors that each hold `memory` bytes: those of the last solve if fit."""
+        if self.embedded:
+            self.embedded.wait()
+        with _lock:
+            spare, self._spare = self._spare, None
+        if spare and len(spare.actors) >= count and spare.memory >= memory and _alive(spare):
+            return Lease(spare.actors, spare.memory)  # a new one, which no old timer can expire
+        self._end(spare)
+        # Rounded up, so that the next solve of a similar size can have the same actors.
+        memory = -(-memory // 2**28) * 2**28
+        # An embedded Ray has the machine to itself, and must not block the user's own tasks.
+        cpus = 0 if self.embedded else 1
+        request = f"{count} actors with {'1 CPU and ' * cpus}{memory / 2**30:.2f} GiB each"
+        if self.embedded and count * memory > (room := ray.cluster_resources()["memory"]):
+            raise ClusterError(
+                f"this solve needs {request}, and the embedded Ray has {room / 2**30:.2f} GiB: "
+                "use fewer workers, a cluster, or no shards"
+            )
+        lease = Lease([self._new_actor(kind, memory) for _ in range(count)], memory)
+        try:
+            self._place(lease, kind, range(count), request, timeout)
+        except BaseException:
+            self._end(lease)
+            raise
+        return lease
+
+    def replace(self, lease: Lease, kind: type, numbers: list[int], timeout: float) -> None:
+        """End these of the lease's actors, and start others wherever there is room."""
+        for number in numbers:
+            ray.kill(lease.actors[number])
+            lease.actors[number] = self._new_actor(kind, lease.memory)
+        self._place(lease, kind, numbers, f"{len(numbers)} replacement actors", timeout)
+
+    def _place(
+        self, lease: Lease, kind: type, numbers: Iterable[int], request: str, timeout: float
+    ) -> None:
+        """Wait until these actors run. One sent to a node that has just died is started again."""
+        start, notice, failures = time.monotonic(), min(_FIRST_NOTICE, timeout / 2), 0
+        waiting = {lease.actors[number].ready.remote(): number for number in numbers}
+        while waiting:
+            left = start + min(notice, timeout) - time.monotonic()
+            done = ray.wait(list(waiting), timeout=max(left, 0))[0]
+            for call in done:
+                number = waiting.pop(call)
+                try:
+                    ray.get(call)
+                except ray.exceptions.RayError as error:
+                    if (failures := failures + 1) >= MOST_LOSSES * len(lease.actors):
+                        raise ClusterError(
+                            f"an actor could not start; is distbp installed on every node? {error}"
+                        ) from error
+                    ray.kill(lease.actors[number])
+                    lease.actors[number] = self._new_actor(kind, lease.memory)
+                    waiting[lease.actors[number].ready.remote()] = number
+            if not done:
+                _report_pending(f"{len(waiting)} of {request}", timeout, final=notice >= timeout)
+                notice *= 2
+
+    def _new_actor(self, kind: type, memory: int) -> Any:
+        if kind not in _classes:
+            # Ray would keep a record of every call, and there are thousands in a solve.
+            _classes[kind] = ray.remote(max_concurrency=6, enable_task_events=False)(kind)
+        return _classes[kind].options(num_cpus=0 if self.embedded else 1, memory=memory).remote()
+
+    def release(self, lease: Lease, healthy: bool) -> None:
+        if not healthy:
+            return self._end(lease)
+        with _lock:
+            spare, self._spare = self._spare, lease
+        self._end(spare)
+        if not self.embedded:
+            timer = threading.Timer(_IDLE, self._expire, [lease])
+            timer.daemon = True
+            timer.start()
+
+    def close(self) -> None:
+        """End the spare actors, and Ray too if it was started or connected here."""
+        if self.embedded:
+            self.embedded.stop()
+        elif self.connected:
+            self._expire(self._spare)
+            if self._ours:
+                ray.shutdown()
+
+    def _expire(self, lease: Lease | None) -> None:
+        with _lock:
+            if self._spare is lease:
+                self._spare = None
+                self._end(lease)
+
+    def _end(self, lease: Lease | None) -> None:
+        for actor in lease.actors if lease and self.connected else ():
+            ray.kill(actor)
+
+
+_lock = threading.RLock()
+_current: Cluster | None = None
+_classes: dict[type, Any] = {}
+
+
+def connect(address: str | None) -> Cluster:
+    """The cluster at `address`, else the connected one, else RAY_ADDRESS, else an embedded one."""
+    global _current
+    with _lock:
+        moved = _current is not None and _current._ours and address not in (None, _current.address)
+        if _current is not None and (moved or not _current.connected):
+            shutdown()
+        if _current is None:
+            _current = Cluster(address or os.environ.get("RAY_ADDRESS") or None)
+        return _current
+
+
+def shutdown() -> None:
+    global _current
+    with _lock:
+        cluster, _current = _current, None
+        if cluster is not None:
+            cluster.close()
+
+
+def _session() -> tuple[str, str]:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _alive(lease: Lease) -> bool:
+    try:
+        ray.get([actor.ready.remote() for actor in lease.actors], timeout=10)
+    except ray.exceptions.RayError:
+        return False
+    return True
+
+
+def _report_pending(actors: str, timeout: float, final: bool) -> None:
+    free = ray.available_resources()
+    state = (
+        f"{actors} pending; the cluster has {free.get('CPU', 0):g} CPUs "
+        f"and {free.get('memory', 0) / 2**30:.2f} GiB free"
+    )
+    if final:
+        raise ClusterError(
+            f"gave up after {timeout:g} s with {state}. "
+            "Change workers or shards, add nodes, or raise the placement timeout"
+        )
+    log.warning("waiting for Ray, up to %g s: %s", timeout, state)

@@ -1,0 +1,108 @@
+"""Independent jobs as Ray tasks. Ray runs one again if its worker or node is lost."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from distbp.errors import ClusterError, DistbpError
+from distbp.runtime.ray import cluster
+
+_GRACE = 2.5  # seconds; twice this is half of what Docker allows between SIGTERM and SIGKILL
+
+
+@ray.remote(max_retries=2)
+def _run(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except DistbpError as error:
+        return error  # Ray would wrap it in a traceback
+
+
+class Tasks:
+    def __init__(self, address: str | None, workers: int | None) -> None:
+        connected = cluster.connect(address)
+        if connected.embedded:
+            connected.embedded.wait()
+        self._window = workers or 2 * connected.free_cores()
+
+    def outcomes(
+        self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]
+    ) -> Iterator[tuple[int, Any]]:
+        """(the job's number, its result or a `DistbpError`), as they finish."""
+        waiting, running = enumerate(jobs), dict[Any, int]()
+        try:
+            while True:
+                for number, arguments in itertools.islice(waiting, self._window - len(running)):
+                    running[_run.remote(function, *arguments)] = number
+                if not running:
+                    return
+                (done,), _ = ray.wait(list(running))
+                yield running.pop(done), _outcome(done)
+        finally:
+            if running and ray.is_initialized():
+                _stop(list(running))
+
+    def map(self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> list[Any]:
+        """After a failure the running jobs finish, so the caller can remove what they wrote."""
+        results, failures = {}, list[DistbpError]()
+        started = itertools.takewhile(lambda _: not failures, jobs)
+        for number, result in self.outcomes(function, started):
+            results[number] = result
+            failures += [result] * isinstance(result, DistbpError)
+        return [_checked(results[number]) for number in range(len(results))]
+
+    def keep(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+        """For a function that returns (small, large): the first, and a handle on the second.
+
+        Passed to a later job, the handle becomes the value. The driver never holds that.
+        """
+        small, large = _pair.remote(function, *arguments)
+        return _checked(_outcome(small)), large
+
+    def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        nodes = [
+            node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
+        ]
+        strategies = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]
+        calls = [
+            _run.options(num_cpus=0, scheduling_strategy=s).remote(function, *arguments)
+            for s in strategies
+        ]
+        return [_checked(_outcome(call)) for call in calls]
+
+
+@ray.remote(max_retries=2, num_returns=2)
+def _pair(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except DistbpError as error:
+        return error, None
+
+
+def _stop(calls: list[Any]) -> None:
+    """Return once these tasks have stopped writing, so that the caller can remove their files.
+
+    Short tasks may finish: Ray aborts the driver if a task is cancelled just as its reply arrives.
+    """
+    if late := ray.wait(calls, num_returns=len(calls), timeout=_GRACE)[1]:
+        for call in late:
+            ray.cancel(call, force=True)
+        ray.wait(late, num_returns=len(late), timeout=_GRACE)
+
+
+def _outcome(call: Any) -> Any:
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        return ClusterError(f"a task failed: {error.cause!r}")
+    except ray.exceptions.RayError as error:
+        return ClusterError(f"a task was lost three times: {' '.join(str(error).split())}")
+
+
+def _checked(result: Any) -> Any:
+    if isinstance(result, DistbpError):
+        raise result
+    return result

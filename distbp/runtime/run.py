@@ -1,0 +1,212 @@
+"""One solve by any method: its budget, progress, recovery, checkpoints and report."""
+
+import collections
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from distbp import jit
+from distbp.errors import ActorLostError, ClusterError
+from distbp.options import Options, Progress
+from distbp.runtime import cpus, locations
+from distbp.runtime.checkpoints import Checkpoints, Saveable
+from distbp.runtime.pool import MOST_LOSSES, WorkerPool
+from distbp.runtime.report import Report
+from distbp.runtime.shard import Shard
+from distbp.runtime.threads import ThreadPool
+
+R = TypeVar("R")
+S = TypeVar("S", bound=Shard)
+
+
+class Step(NamedTuple):
+    """What a method says after each step."""
+
+    residual: float  # infinite if it cannot be judged yet
+    iterations: float = 1.0  # that the step took
+    reason: str | None = None  # why the method cannot go on, though it has not converged
+
+
+class Run:
+    """A method yields its steps; the run decides when they end.
+
+    Used in a `with` statement, it closes the pool that `start_pool` made.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.pool: WorkerPool[Any] | None = None
+        self.iterations, self.residual, self.reason, self.restarts = 0.0, math.inf, "", 0
+        self.tolerance, self._limit = options.tolerance, float(options.max_iterations)
+        self._deadline: float | None = None
+        self._checkpoints: Checkpoints | None = None
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._nested = 0.0  # seconds of the present phase that belong to phases inside it
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, error: type | None, *_: object) -> None:
+        if self.pool:
+            self.pool.close(healthy=error is None)
+
+    # Workers
+
+    def connect(self) -> None:
+        """Let an embedded Ray start in the background, if the options ask for actors."""
+        if self.options.shards is not None:
+            from distbp.runtime.ray import cluster
+
+            with self.phase("start"):
+                cluster.connect(self.options.address)
+
+    def start_pool(
+        self, build: Callable[[int, Any], S], rows: Callable[[int], Any], shards: int, memory: int
+    ) -> WorkerPool[S]:
+        """Start threads or actors, and make each shard on them by build(number, rows(number)).
+
+        `memory` is what all shards need together, in bytes.
+        """
+        options = self.options
+        pool: WorkerPool[S]
+        with self.phase("start"):
+            if options.shards is None:
+                pool = ThreadPool(shards, min(options.workers or cpus.cores(), shards))
+            else:
+                from distbp.runtime.ray.actors import ActorPool
+
+                pool = ActorPool(shards, memory, options)
+        self.pool = pool
+        with self.phase("build"):
+            self.recovering(lambda again: None if again else pool.load(build, rows))
+        return pool
+
+    def recovering(self, work: Callable[[bool], R]) -> R:
+        """Return work(False). After each loss of an actor, replace it and call work(True)."""
+        losses = collections.Counter[int]()
+        while True:
+            try:
+                if losses and self.pool:
+                    self.pool.replace_lost()
+                return work(bool(losses))
+            except ActorLostError as error:
+                losses[error.worker] += 1
+                self.restarts += 1
+                if losses[error.worker] >= MOST_LOSSES:
+                    raise ClusterError(f"gave up after {MOST_LOSSES} attempts: {error}") from error
+
+    # The budget
+
+    def solve(
+        self,
+        steps: Callable[[bool], Iterable[Step]],
+        finish: Callable[[], R],
+        limit: float | None = None,
+        tolerance: float | None = None,
+    ) -> R:
+        """Take `steps(False)` until one ends the run, and return `finish()`.
+
+        After the loss of an actor, `steps(True)` must bring the new shards up to date and go on;
+        the budget goes on too. A method with several stages calls this once for each, and may give
+        a stage its own `limit` on iterations and its own `tolerance`.
+        """
+        self._limit = self.iterations + (limit or self.options.max_iterations)
+        self.tolerance = tolerance or self.options.tolerance
+        self.time_left()
+
+        def attempt(again: bool) -> R:
+            with self.phase("solve"):
+                if not any(map(self.review, steps(again))):
+                    self.reason = "stalled"
+            return finish()
+
+        return self.recovering(attempt)
+
+    def review(self, step: Step) -> str:
+        """Count a step and save a checkpoint if one is due. Return why the run ends, or ""."""
+        self.advance(step.residual, step.iterations)
+        if step.residual <= self.tolerance:
+            self.reason = "converged"
+        elif step.reason:
+            self.reason = step.reason
+        elif self.iterations_left <= 0:
+            self.reason = "iteration limit"
+        else:
+            self.reason = "time limit" if self.time_left() <= 0 else ""
+        if self._checkpoints:
+            # A run that has saved before must not resume from that older state once it has ended.
+            final = self.reason and (self.reason != "converged" or self._checkpoints.in_use)
+            if final or (not self.reason and time.monotonic() >= self._checkpoints.due):
+                self.save()
+        return self.reason
+
+    def advance(self, residual: float, iterations: float) -> None:
+        """Count work and tell the caller of it, also in the middle of a long step."""
+        self.residual, self.iterations = residual, self.iterations + iterations
+        if self.options.progress:
+            self.options.progress(Progress(residual, self.iterations))
+
+    @property
+    def iterations_left(self) -> float:
+        return self._limit - self.iterations
+
+    def time_left(self) -> float:
+        """Return the seconds left. The clock starts at the first call and pauses for compiling."""
+        now = time.monotonic() - jit.seconds_compiling()
+        if self._deadline is None:
+            self._deadline = now + (self.options.time_limit or math.inf)
+        return self._deadline - now
+
+    def next_pause(self) -> float:
+        """Return the monotonic time by which a long step must end or call `save`."""
+        due = self._checkpoints.due if self._checkpoints else math.inf
+        return min(due, time.monotonic() + self.time_left())
+
+    # Checkpoints
+
+    def resume(self, identity: Callable[[], dict[str, str]], state: Saveable) -> bool:
+        """Load `state` from the last checkpoint, if there is one, and save it from now on.
+
+        `identity` gives what must be the same to resume, under the words for it in a refusal.
+        """
+        if self.options.checkpoint is None:
+            return False
+        self._state, options = state, self.options
+        self._checkpoints = Checkpoints(options.checkpoint, identity(), options.checkpoint_interval)
+        if self.pool:
+            with locations.visible(self._checkpoints.folder) as probe:
+                locations.require_seen(self._checkpoints.folder, self.pool.everywhere(probe.exists))
+        return self._checkpoints.restore(state.load)
+
+    def save(self) -> None:
+        """Write a checkpoint now, if the options name a folder and `resume` has been called."""
+        if self._checkpoints:
+            with self.phase("checkpoint"):
+                self._checkpoints.save(self._state.save)
+
+    # The report
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Count the time inside a `with` statement under `name`, less that of inner phases."""
+        start, outer, self._nested = time.perf_counter(), self._nested, 0.0
+        try:
+            yield
+        finally:
+            seconds = time.perf_counter() - start
+            self.seconds[name] += seconds - self._nested
+            self._nested = outer + seconds
+
+    def report(self, method: str, exact: bool = False, **fields: Any) -> Report:
+        """Return the report, once the answer is in hand. `fields` add to it or replace its own."""
+        if pool := self.pool:
+            usage = self.recovering(lambda _: pool.usage())
+            fields = {"shards": pool.shards, "workers": pool.workers, "usage": usage} | fields
+        own = {
+            name: getattr(self, name) for name in ("residual", "reason", "iterations", "restarts")
+        }
+        fields = own | fields
+        converged = fields["reason"] == "converged"
+        return Report(method, exact, converged, seconds=dict(self.seconds), **fields)

@@ -1,0 +1,58 @@
+"""How many shards a graph gets, which variables each owns, and the memory that they need."""
+
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from distbp.model.graph import FactorGraph
+from distbp.model.groups import FactorGroup
+from distbp.options import Options
+from distbp.runtime.cpus import cores
+from distbp.sharding import splitting
+from distbp.sharding.subgraphs import Partition
+
+_THREAD_WORK = 150_000  # binary messages that make a thread worth starting
+_DETERMINISTIC_SHARDS = 8  # the most; it must not depend on the machine
+
+# The latest METIS partition of each graph, with what it was made for.
+_partitions: weakref.WeakKeyDictionary[FactorGraph, tuple[tuple[int, ...], np.ndarray]]
+_partitions = weakref.WeakKeyDictionary()
+
+
+def divide(
+    graph: FactorGraph, groups: Sequence[FactorGroup], options: Options, dense_cuts: bool
+) -> Partition:
+    count, shards = graph.num_variables, options.shards
+    states = graph.offsets[-1] / max(count, 1)
+    if shards is None:
+        worthwhile = max(1, splitting.total_work(groups, states) // _THREAD_WORK)
+        if options.deterministic:
+            shards = min(_DETERMINISTIC_SHARDS, 1 << worthwhile.bit_length() - 1)
+        else:
+            shards = min(options.workers or cores(), worthwhile)
+        parts = splitting.id_runs(count, groups, states, shards, splitting.THREAD_CUT)
+        if parts is None:
+            shards = shards if dense_cuts else 1
+            parts = splitting.breadth_first_runs(count, groups, states, shards)
+        return Partition(graph.offsets, parts, shards)
+    purpose = (count, len(graph.groups), shards, options.seed)
+    if graph not in _partitions or _partitions[graph][0] != purpose:
+        parts = splitting.metis_parts(count, groups, states, shards, options.seed)
+        _partitions[graph] = (purpose, parts)
+    return Partition(graph.offsets, _partitions[graph][1], shards)
+
+
+def memory(
+    variables: int, states: int, groups: Sequence[tuple[int, int, int, bool]], shards: int
+) -> int:
+    """Bytes that all shards need together; groups are (factors, arity, entries, shared)."""
+    binary = states == 2 * variables and all(arity == 2 for _, arity, *_ in groups)
+    width = -(-states // max(4 * variables, 1)) * 4
+    needed = 24 * variables + (0 if binary else 24 * states)
+    for factors, arity, entries, shared in groups:
+        tables = 8 * entries * (arity + 1) * (1 if shared else factors)
+        needed += factors * arity * (14 if binary else 28 + 8 * width) + tables
+    return int(
+        needed * (1 + min(2, 6 / shards))
+    )  # the shard being built takes several times its share

@@ -1,0 +1,125 @@
+"""Checkpoints on storage that fails."""
+
+import itertools
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+import distbp
+from distbp.runtime import checkpoints
+from distbp.runtime.checkpoints import SavedArrays
+from distbp.runtime.locations import Location
+from tests.storage import faulty
+
+LIKE = np.zeros(50)
+
+
+def save(folder, *values):
+    saved = SavedArrays(folder, 1, ["model"])
+    saved.restore(LIKE)
+    for value in values:
+        saved.save([LIKE + value, LIKE - value])
+
+
+def restored(folder):
+    return [array[0] for array in SavedArrays(folder, 1, ["model"]).restore(LIKE)]
+
+
+def content(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def failing(folder, when):
+    """The folder, on storage that refuses the requests whose numbers `when` accepts."""
+    requests = itertools.count()
+
+    def before(*_):
+        if when(next(requests)):
+            raise OSError("503 Slow Down")
+
+    return Location(faulty(before), str(folder))
+
+
+@pytest.mark.parametrize("request_number", range(4))
+def test_an_error_while_reading_is_retried_or_raised_and_deletes_nothing(
+    tmp_path, monkeypatch, request_number
+):
+    save(tmp_path, 1, 2)
+    before = content(tmp_path)
+    assert restored(failing(tmp_path, lambda n: n == request_number)) == [2, -2]
+    monkeypatch.setattr(locations, "RETRY_SECONDS", 0.01)
+    with pytest.raises(distbp.DistbpError, match="503"):
+        restored(failing(tmp_path, lambda n: n >= request_number))
+    assert content(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["checkpoint.json", "shard-1.arrow"])
+@pytest.mark.parametrize("kept", [0, 0.5, None])
+def test_a_damaged_checkpoint_does_not_displace_the_whole_one(tmp_path, name, kept):
+    save(tmp_path, 1, 2)
+    file = tmp_path / "distbp-checkpoint-000002" / name
+    whole = file.read_bytes()
+    file.unlink() if kept is None else file.write_bytes(whole[: int(kept * len(whole))])
+    before = content(tmp_path)
+    assert restored(tmp_path) == [1, -1]
+    assert content(tmp_path) == before
+    save(tmp_path, 3)
+    assert sorted(path.name[-1] for path in tmp_path.iterdir()) == ["1", "3"]
+
+
+def test_storage_may_fail_at_any_request_of_a_save(tmp_path):
+    found = []
+    for start in range(4, 20):  # the first four requests restore
+        save(folder := tmp_path / str(start), 1, 2)
+        save(failing(folder, lambda n, start=start: n >= start), 3)
+        found.append(restored(folder)[0])
+    assert found == sorted(found)
+    assert set(found) == {2, 3}
+
+
+def loopy(**options):
+    graph = distbp.generate.grid((12, 12))
+    return distbp.marginals(graph, method="loopy", schedule="synchronous", **options).beliefs[:]
+
+
+def trws(**options):
+    return distbp.map_assignment(distbp.generate.grid((12, 12)), method="trws", **options).log_value
+
+
+def gaussian(**options):
+    path = sparse.diags_array([-1.0, 2.1, -1.0], offsets=[-1, 0, 1], shape=(9, 9))
+    matrix = sparse.kronsum(path, path, "csr")
+    return distbp.gaussian.solve(matrix, np.ones(81), method="loopy", **options).means
+
+
+def slam(**options):
+    return distbp.slam.optimize(distbp.slam.city(200)[0], **options).poses
+
+
+@pytest.mark.parametrize("solve", [loopy, trws, gaussian, slam])
+@pytest.mark.parametrize("failures", [2, np.inf])
+def test_a_solve_outlives_a_full_disk(tmp_path, monkeypatch, caplog, solve, failures):
+    monkeypatch.setattr(checkpoints, "_SHARE", 1e9)
+    writes = itertools.count()
+
+    def before(operation, _):
+        if operation == "open_output_stream" and next(writes) < failures:
+            raise OSError(28, "No space left on device")
+
+    found = solve(checkpoint=Location(faulty(before), str(tmp_path)), checkpoint_interval=1e-9)
+    np.testing.assert_allclose(found, solve(), atol=1e-5)
+    assert caplog.text.count("No space left") == 1
+    assert any(tmp_path.glob("*/checkpoint.json")) == (failures == 2)
+
+
+@pytest.mark.slow
+def test_a_solve_outlives_an_actor_that_cannot_write(tmp_path, caplog):
+    def before(operation, path):
+        if operation == "open_output_stream" and "distbp-checkpoint-" in path:
+            raise OSError("503 Slow Down")
+
+    saving = {"checkpoint": Location(faulty(before), str(tmp_path)), "checkpoint_interval": 1e-9}
+    np.testing.assert_allclose(loopy(shards=2, **saving), loopy(), atol=1e-5)
+    assert "shard-1.arrow: 503" in caplog.text
+    assert not list(tmp_path.iterdir())
