@@ -1,4 +1,4 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled and cached. No other module imports Numba's internals or llvmlite."""
 
 import contextlib
 import functools
@@ -7,25 +7,27 @@ import logging
 import pickle
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import ir as ir  # other modules take it from here
 from numba.core import (
     caching,
     cgutils,
     compiler,
     compiler_machinery,
     event,
+    imputils,
     lowering,
     serialize,
     typed_passes,
 )
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
+from numba.core.typing import templates
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +95,7 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def view(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `inline`, for a function that returns part of an array."""
+    """Compile like `inline` a function that returns part of an array."""
     return numba.njit(inline="always", **_OPTIONS)(function)
 
 
@@ -104,17 +106,62 @@ def overload(stub: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
+def define_operator(
+    symbol: Any, result_type: Callable[..., Any], operands: Iterable[tuple], codegen: Any
+) -> None:
+    """Give an operator such as `operator.add` a meaning for new Numba types.
+
+    `result_type` maps the operands' types to the result's, or to None if they are not its concern.
+    `codegen` is registered for each tuple of type classes in `operands`.
+    """
+
+    @templates.infer_global(symbol)
+    class Typing(templates.AbstractTemplate):
+        def generic(self, given: Any, keywords: Any) -> Any:
+            result = result_type(*given)
+            return result and result(*given)
+
+    for classes in operands:
+        imputils.lower_builtin(symbol, *classes)(codegen)
+
+
+def define_constants(type_class: type) -> None:
+    """Make a Numba type that has no data: its attributes are the integers in its `constants`."""
+    numba.extending.register_model(type_class)(numba.extending.models.OpaqueModel)
+    imputils.lower_constant(type_class)(lambda context, *_: context.get_dummy_value())
+
+    @numba.extending.unbox(type_class)
+    def unbox(kind: Any, value: Any, c: Any) -> Any:
+        return numba.extending.NativeValue(c.context.get_dummy_value())
+
+    @templates.infer_getattr
+    class Attributes(templates.AttributeTemplate):
+        key = type_class
+
+        def generic_resolve(self, kind: Any, name: str) -> Any:
+            return numba.int64 if name in kind.constants else None
+
+    @imputils.lower_getattr_generic(type_class)
+    def attribute(context: Any, builder: Any, kind: Any, value: Any, name: str) -> Any:
+        return context.get_constant(numba.int64, int(kind.constants[name]))
+
+
+def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    """Emit a call of the LLVM intrinsic `name`, whose return type is `result`."""
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
 @numba.extending.intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Ask for the cache line of array.flat[index]. An index out of range does no harm."""
+    """Start loading the cache line of array.flat[index]. An index out of range does no harm."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         data = context.make_array(array)(context, builder, values[0]).data
         address = builder.gep(data, [context.cast(builder, values[1], index, numba.int64)])
-        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.bitcast(address, pointer), word(0), word(3), word(1)])
+        pointer = builder.bitcast(address, ir.IntType(8).as_pointer())
+        flags = map(ir.IntType(32), (0, 3, 1))  # for reading, into all cache levels, as data
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *flags)
 
     return numba.void(array, index), emit
 
@@ -129,20 +176,21 @@ def seconds_compiling() -> float:
 
 
 def announce() -> None:
+    """Tell the user that the wait is for compilation."""
     log.info("compiling kernels for this kind of input; later runs load them from disk")
 
 
 def compiling() -> bool:
-    """Whether another thread is compiling a kernel."""
+    """Return True if another thread is compiling a kernel."""
     lock = global_compiler_lock._lock
-    if free := lock.acquire(timeout=0.2):  # loading from the cache holds it for less
+    if free := lock.acquire(timeout=0.2):  # loading a kernel takes milliseconds, compiling seconds
         lock.release()
     return not free
 
 
 @functools.cache
 def _source(module: str) -> tuple[bytes, list[str]]:
-    """The digest of one of our modules, if there is one of that name, and what it imports."""
+    """Return the digest of our module of this name, if there is one, and the names it imports."""
     path = _ROOT.joinpath(*module.split(".")).with_suffix(".py")
     text = path.read_bytes() if path.is_file() else b""
     imported = []
@@ -153,7 +201,7 @@ def _source(module: str) -> tuple[bytes, list[str]]:
 
 @functools.cache
 def _source_digest(module: str) -> str:
-    """Of a module and all that it imports from our packages."""
+    """Return one digest of a module and all that it imports from our packages."""
     reached, waiting = set(), [module]
     while waiting:
         if (name := waiting.pop()) not in reached:

@@ -6,7 +6,7 @@ from distbp.jit import inline, int64, kernel, prefetch, uint32
 from partitioner.graph import Graph
 from partitioner.traversal import sort_by
 
-FREE = 0xFFFFFFFF
+FREE = 0xFFFFFFFF  # in no cluster yet
 
 
 @inline
@@ -15,7 +15,10 @@ def edge_weight(graph: Graph, entry: int) -> int:
 
 
 def coarsen(graph: Graph, heaviest: int) -> tuple[Graph, np.ndarray]:
-    """About half the vertices, none merged past `heaviest`; and each old vertex's new one."""
+    """Return a graph of about half the vertices, and each old vertex's new number.
+
+    No merged vertex weighs more than `heaviest`.
+    """
     clusters = np.full(graph.vertices, FREE, np.uint32)
     weights = np.empty(graph.vertices, np.int64)
     count = _match(graph, heaviest, clusters, weights, np.full(graph.vertices + 1, FREE, np.uint32))
@@ -23,7 +26,7 @@ def coarsen(graph: Graph, heaviest: int) -> tuple[Graph, np.ndarray]:
 
 
 def contract(graph: Graph, clusters: np.ndarray, weights: np.ndarray) -> Graph:
-    """The graph of the clusters, without repeated edges or self-loops."""
+    """Return the graph of the clusters, without repeated edges or self-loops."""
     (members,) = sort_by(clusters, np.arange(graph.vertices, dtype=np.uint32))
     room = len(graph.neighbours) + 1
     starts = np.zeros(len(weights) + 1, np.uint32)
@@ -86,13 +89,14 @@ def _match(
 
 @kernel
 def _merge_rows(
-    graph: Graph, clusters: np.ndarray, members: np.ndarray, places: np.ndarray, coarse: Graph
+    graph: Graph, clusters: np.ndarray, members: np.ndarray, positions: np.ndarray, coarse: Graph
 ) -> None:
-    """places[c] is one past where cluster c last stood in `coarse.neighbours`."""
+    """positions[c] is one past where cluster c last stood in `coarse.neighbours`."""
     end = start = uint32(0)
     current = uint32(0)
     for rank in range(len(members)):
         vertex = members[rank]
+        # A chain of four dependent loads, each fetched some vertices before the next needs it.
         if rank + 24 < len(members):
             prefetch(graph.starts, members[rank + 24])
             prefetch(graph.neighbours, graph.starts[members[rank + 16]])
@@ -104,17 +108,17 @@ def _merge_rows(
             for entry in range(
                 graph.starts[members[rank + 3]], graph.starts[members[rank + 3] + 1]
             ):
-                prefetch(places, clusters[graph.neighbours[entry]])
+                prefetch(positions, clusters[graph.neighbours[entry]])
         if clusters[vertex] != current:
             current, start = clusters[vertex], end
         for entry in range(graph.starts[vertex], graph.starts[vertex + 1]):
             other = clusters[graph.neighbours[entry]]
             if other == current:
                 continue
-            if places[other] > start:
-                coarse.edge_weights[uint32(places[other] - 1)] += edge_weight(graph, entry)
+            if positions[other] > start:
+                coarse.edge_weights[uint32(positions[other] - 1)] += edge_weight(graph, entry)
             else:
                 coarse.neighbours[end], coarse.edge_weights[end] = other, edge_weight(graph, entry)
                 end = uint32(end + 1)
-                places[other] = end
+                positions[other] = end
         coarse.starts[current + 1] = end

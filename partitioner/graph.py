@@ -6,27 +6,39 @@ import numpy as np
 
 from distbp.jit import int64, kernel, uint64
 
-_WEIGHT_TOTAL = 2**30  # edge weights are scaled to integers whose sum stays near this
+# Weights become integers that sum to about this. Rounding up adds at most 1 for each of under
+# 2^31 entries, so any sum of merged edges fits a uint32.
+_WEIGHT_TOTAL = 2**30
 
 
 class Graph(NamedTuple):
     """An undirected graph in compressed rows, with each edge in the rows of both its ends.
 
-    Repeated edges add up, and self-loops are ignored.
+    Repeated edges add up, and self-loops are ignored. The arrays are not checked.
+
+    Attributes
+    ----------
+    starts : (vertices + 1,) uint32
+        The row of vertex v is ``neighbours[starts[v] : starts[v + 1]]``.
+    neighbours : (entries,) uint32
+    edge_weights : (entries,) uint32
+        Empty if all weights are 1.
+    vertex_weights : (vertices,) int64
     """
 
-    starts: np.ndarray  # (vertices + 1,) uint32
-    neighbours: np.ndarray  # uint32
-    edge_weights: np.ndarray  # uint32 like `neighbours`, or empty if all are 1
-    vertex_weights: np.ndarray  # (vertices,) int64
+    starts: np.ndarray
+    neighbours: np.ndarray
+    edge_weights: np.ndarray
+    vertex_weights: np.ndarray
 
     @property
     def vertices(self) -> int:
+        """The number of vertices."""
         return len(self.vertex_weights)
 
 
 def compressed(matrix: Any) -> Any:
-    """A dense or sparse matrix as a CSR array. SciPy converts without looking at the indices."""
+    """Return a dense or sparse matrix as a CSR array, after checking its indices."""
     from scipy import sparse
 
     if hasattr(matrix, "check_format"):
@@ -35,7 +47,7 @@ def compressed(matrix: Any) -> Any:
 
 
 def adjacency(graph: Any, weighted: bool) -> Any:
-    """A SciPy or networkx graph as a symmetric CSR array without repeated or zero entries."""
+    """Return a SciPy or networkx graph as a symmetric CSR array, without repeats or zeros."""
     from scipy import sparse
 
     if hasattr(graph, "adj"):
@@ -65,6 +77,7 @@ def adjacency(graph: Any, weighted: bool) -> Any:
 
 
 def from_adjacency(matrix: Any, weighted: bool, vertex_weights: Any) -> Graph:
+    """Return the `Graph` of a matrix from `adjacency`, with its weights scaled to integers."""
     count = matrix.shape[0]
     edges = _integers(matrix.data, 1) if weighted else np.empty(0)
     if vertex_weights is None:
@@ -91,14 +104,14 @@ def _integers(weights: np.ndarray, least: int) -> np.ndarray:
 
 @kernel
 def _asymmetry(starts: np.ndarray, neighbours: np.ndarray) -> int:
-    """A sum of 64-bit hashes in which each entry cancels its mirror image."""
+    """Return 0 for a symmetric pattern: a sum of 64-bit hashes in which mirror entries cancel."""
     balance = uint64(0)
     for row in range(len(starts) - 1):
         vertex = uint64(row)
         for entry in range(starts[row], starts[row + 1]):
             other = uint64(neighbours[entry])
             mixed = (min(vertex, other) << uint64(32)) | max(vertex, other)
-            for _ in range(2):
+            for _ in range(2):  # multiply by 2^64 / golden ratio, then fold the high bits down
                 mixed *= uint64(0x9E3779B97F4A7C15)
                 mixed ^= mixed >> uint64(29)
             balance += mixed * uint64(int64(vertex < other) - int64(vertex > other))

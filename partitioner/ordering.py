@@ -12,14 +12,15 @@ from partitioner.graph import Graph
 
 
 def simplify(starts: np.ndarray, neighbours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Without repeated edges or self-loops."""
+    """Return the rows without repeated edges or self-loops."""
     count = len(starts) - 1
     graph = Graph(starts, neighbours, np.empty(0, np.uint32), np.ones(count, np.int64))
     return contract(graph, np.arange(count, dtype=np.uint32), graph.vertex_weights)[:2]
 
 
 def dissection(starts: np.ndarray, neighbours: np.ndarray, seed: int = 0) -> np.ndarray:
-    """METIS's nested dissection. It dies on an empty graph and hangs on self-loops."""
+    """Return the vertices in the order of METIS's nested dissection."""
+    # METIS hangs on self-loops and dies on an empty graph.
     starts, neighbours = simplify(starts, neighbours)
     if not len(neighbours):
         return np.arange(len(starts) - 1)
@@ -46,11 +47,12 @@ class _Quotient(NamedTuple):
 
 
 def minimum_degree(starts: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
-    """Approximate minimum degree (Amestoy, Davis and Duff, 1996). Hubs go last."""
+    """Return the vertices in approximate minimum degree order (Amestoy, Davis and Duff, 1996)."""
     starts, neighbours = simplify(starts, neighbours)
     count, degrees = len(starts) - 1, np.diff(starts).astype(np.int64)
+    # Dense rows go last, since each pivot would scan them. AMD also takes 10 sqrt(n) as dense.
     hubs = degrees > max(64, 10 * math.sqrt(count))
-    room = 3 * len(neighbours) + 8 * count
+    room = 3 * len(neighbours) + 8 * count  # a first guess, tripled until it is enough
     while True:
         pool, order = np.empty(room, np.int64), np.empty(count, np.int64)
         pool[: len(neighbours)] = neighbours
@@ -121,7 +123,7 @@ def _update(q: _Quotient, vertex: int, pivot: int, stamp: int) -> None:
 
 
 @inline
-def _merge_twins(q: _Quotient, code: int, mark: int) -> int:
+def _merge_indistinguishable(q: _Quotient, code: int, mark: int) -> int:
     vertex, q.bucket[code] = q.bucket[code], -1
     while vertex >= 0 and q.after[vertex] >= 0:
         mark += 1
@@ -141,7 +143,7 @@ def _merge_twins(q: _Quotient, code: int, mark: int) -> int:
 
 @kernel
 def _eliminate(q: _Quotient, free: int, order: np.ndarray) -> bool:
-    """False if the pool is too small."""
+    """Fill `order`, and return False if the pool is too small."""
     count, done, lowest, stamp, mark = 0, 0, 0, 2, 0
     for vertex in range(len(order)):
         if q.weight[vertex]:
@@ -181,7 +183,7 @@ def _eliminate(q: _Quotient, free: int, order: np.ndarray) -> bool:
             total -= q.weight[vertex]
         for vertex in clique:
             if q.weight[vertex]:
-                mark = _merge_twins(q, q.before[vertex], mark)
+                mark = _merge_indistinguishable(q, q.before[vertex], mark)
         member = int64(pivot)
         while member >= 0:
             order[done], done, member = member, done + 1, q.follower[member]

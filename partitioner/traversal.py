@@ -1,4 +1,4 @@
-"""Orders on graphs in compressed sparse rows."""
+"""Breadth-first search, union-find and counting sort, on compressed sparse rows."""
 
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ def _search(
         while head < tail:
             if head == level_end:
                 depth, level_end = depth + 1, tail
+            # Two dependent loads: a row's start is fetched twice as far ahead as the row.
             if head + 24 < tail:
                 prefetch(starts, order[uint64(head + 24)])
                 prefetch(neighbours, starts[order[uint64(head + 12)]])
@@ -65,6 +66,7 @@ def _search(
 
 @inline
 def root_of(parent: np.ndarray, node: int) -> int:
+    """Return the root of the node's set, halving the path to it."""
     while parent[uint64(node)] != node:
         parent[uint64(node)] = parent[uint64(parent[uint64(node)])]
         node = int64(parent[uint64(node)])
@@ -79,7 +81,7 @@ def unite(parent: np.ndarray, a: int, b: int) -> None:
 
 
 def sort_by(keys: np.ndarray, *columns: np.ndarray) -> list[np.ndarray]:
-    """Rearrange `columns` by small unsigned `keys`: stable, in linear time."""
+    """Return `columns` sorted by small unsigned `keys`. The sort is stable and linear."""
     starts = np.zeros(int(keys.max(initial=0)) + 2, np.int64)
     _count_keys(keys, starts)
     results = [np.empty_like(column) for column in columns]

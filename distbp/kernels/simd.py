@@ -12,22 +12,23 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import from_dtype, types
-from numba.core import cgutils
-from numba.core.imputils import lower_builtin, lower_constant, lower_getattr_generic
-from numba.core.typing import templates
-from numba.extending import NativeValue, intrinsic, models, register_model, unbox
+from numba.extending import intrinsic, models, register_model
+
+from distbp.jit import call_llvm, define_constants, define_operator, ir
 
 Vector = Any  # exists only in compiled code
-MAX_LANES = 16  # arrays that are read by vectors end in this much padding
+# 512 bits of float32, the widest register. Arrays read by vectors end in this much padding.
+MAX_LANES = 16
 
 _I32 = ir.IntType(32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """Kernels are compiled once per value, and see its integer fields as constants."""
+    """A vector's precision and length. Kernels are compiled once for each value, and see its
+    integer fields, and those of a subclass, as constants.
+    """
 
     bits: int
     lanes: int
@@ -42,8 +43,8 @@ class Format:
 
 
 @functools.cache
-def _type_of(form: Format) -> types.Type:
-    return _FormatType(dataclasses.asdict(form))
+def _type_of(fmt: Format) -> types.Type:
+    return _FormatType(dataclasses.asdict(fmt))
 
 
 class _FormatType(types.Type):
@@ -67,30 +68,7 @@ class _VectorType(types.Type):
         return _VectorType(types.boolean, self.lanes)
 
 
-register_model(_FormatType)(models.OpaqueModel)
-
-
-@lower_constant(_FormatType)
-def _constant_format(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    return context.get_dummy_value()
-
-
-@unbox(_FormatType)
-def _unbox_format(kind: Any, value: Any, c: Any) -> Any:
-    return NativeValue(c.context.get_dummy_value())
-
-
-@templates.infer_getattr
-class _FormatFields(templates.AttributeTemplate):
-    key = _FormatType
-
-    def generic_resolve(self, kind: _FormatType, name: str) -> Any:
-        return types.int64 if name in kind.constants else None
-
-
-@lower_getattr_generic(_FormatType)
-def _format_field(context: Any, builder: Any, kind: _FormatType, value: Any, name: str) -> Any:
-    return context.get_constant(types.int64, int(kind.constants[name]))
+define_constants(_FormatType)
 
 
 @register_model(_VectorType)
@@ -116,7 +94,7 @@ class _Emitter:
         return self.ir.shuffle_vector(single, blank, ir.VectorType(_I32, lanes)(None))
 
     def vector(self, position: int, kind: _VectorType) -> Any:
-        """The argument as a vector; a number fills all lanes."""
+        """Return the argument as a vector; a number fills all lanes."""
         if isinstance(self.kinds[position], _VectorType):
             return self.values[position]
         return self.broadcast(self.scalar(position, kind.element), kind.lanes)
@@ -129,10 +107,6 @@ class _Emitter:
         element = self.context.get_data_type(self.kinds[array].dtype)
         return self.ir.bitcast(pointer, ir.VectorType(element, lanes).as_pointer())
 
-    def call(self, name: str, result: Any, *values: Any) -> Any:
-        kind = ir.FunctionType(result, [value.type for value in values])
-        return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), values)
-
 
 def _codegen(body: Callable[[_Emitter], Any]) -> Callable[..., Any]:
     return lambda *call: body(_Emitter(*call))
@@ -142,25 +116,23 @@ def _suffix(kind: _VectorType) -> str:
     return f"v{kind.lanes}f{kind.element.bitwidth}"
 
 
-def _vector_among(*kinds: Any) -> _VectorType | None:
+def _vector_among(*kinds: Any) -> Any:
+    """Return the first of these types that is a vector, or None."""
     return next((kind for kind in kinds if isinstance(kind, _VectorType)), None)
 
 
 def _define(symbol: Any, emit: Callable[..., Any], compares: bool = False) -> None:
-    @templates.infer_global(symbol)
-    class Typing(templates.AbstractTemplate):
-        def generic(self, operands: Any, keywords: Any) -> Any:
-            kind = _vector_among(*operands)
-            return kind and templates.signature(kind.mask if compares else kind, *operands)
+    def result_type(*operands: Any) -> Any:
+        kind = _vector_among(*operands)
+        return kind.mask if kind and compares else kind
 
     def body(e: _Emitter) -> Any:
         kind = _vector_among(*e.kinds)
-        assert kind is not None
         return emit(e.ir, e.vector(0, kind), e.vector(1, kind))
 
     number, vector = types.Number, _VectorType
-    for pair in ((vector, vector), (vector, number), (number, vector)):
-        lower_builtin(symbol, *pair)(_codegen(body))
+    pairs = (vector, vector), (vector, number), (number, vector)
+    define_operator(symbol, result_type, pairs, _codegen(body))
 
 
 # "contract" allows fused multiply-adds and nothing else: infinities keep their meaning.
@@ -174,35 +146,36 @@ _define(operator.gt, lambda b, x, y: b.fcmp_ordered(">", x, y), compares=True)
 
 
 @intrinsic
-def splat(typing: Any, form: Any, number: Any) -> Any:
-    """`number` in every lane."""
-    return form.vector(form, number), _codegen(lambda e: e.vector(1, e.result))
+def splat(typing: Any, fmt: Any, number: Any) -> Any:
+    """Return a vector with `number` in every lane."""
+    return fmt.vector(fmt, number), _codegen(lambda e: e.vector(1, e.result))
 
 
 @intrinsic
-def first_lanes(typing: Any, form: Any, count: Any) -> Any:
-    """The mask of the lanes below `count`."""
+def first_lanes(typing: Any, fmt: Any, count: Any) -> Any:
+    """Return the mask of the lanes below `count`."""
 
     def body(e: _Emitter) -> Any:
         lanes = e.result.lanes
         numbers = ir.VectorType(_I32, lanes)(list(range(lanes)))
         return e.ir.icmp_signed("<", numbers, e.broadcast(e.scalar(1, types.int32), lanes))
 
-    return form.vector.mask(form, count), _codegen(body)
+    return fmt.vector.mask(fmt, count), _codegen(body)
 
 
 @intrinsic
-def lane_numbers(typing: Any, form: Any) -> Any:
-    """0, 1, 2, ..."""
+def lane_numbers(typing: Any, fmt: Any) -> Any:
+    """Return the vector 0, 1, 2, ..."""
 
     def body(e: _Emitter) -> Any:
         return e.context.get_value_type(e.result)([float(n) for n in range(e.result.lanes)])
 
-    return form.vector(form), _codegen(body)
+    return fmt.vector(fmt), _codegen(body)
 
 
 @intrinsic
 def lane(typing: Any, vector: Any, number: Any) -> Any:
+    """Return vector[number]."""
     return vector.element(vector, number), _codegen(lambda e: e.ir.extract_element(*e.values))
 
 
@@ -225,12 +198,12 @@ slide_down = _slide(False)
 
 @intrinsic
 def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
-    """Lane by lane, `chosen` if `mask` else `other`. One of the two may be a number."""
+    """Return, lane by lane, `chosen` if `mask` else `other`. One of the two may be a number."""
 
     def body(e: _Emitter) -> Any:
         return e.ir.select(e.values[0], e.vector(1, e.result), e.vector(2, e.result))
 
-    return templates.signature(_vector_among(chosen, other), mask, chosen, other), _codegen(body)
+    return _vector_among(chosen, other)(mask, chosen, other), _codegen(body)
 
 
 def _extremum(comparison: str) -> Callable[..., Vector]:
@@ -239,7 +212,7 @@ def _extremum(comparison: str) -> Callable[..., Vector]:
             x, y = e.vector(0, e.result), e.vector(1, e.result)
             return e.ir.select(e.ir.fcmp_ordered(comparison, x, y), x, y)
 
-        return templates.signature(_vector_among(a, b), a, b), _codegen(body)
+        return _vector_among(a, b)(a, b), _codegen(body)
 
     return intrinsic(pick)
 
@@ -250,24 +223,24 @@ minimum = _extremum("<")
 
 
 @intrinsic
-def load(typing: Any, form: Any, array: Any, start: Any) -> Any:
-    """array[start : start + lanes], converted to the format's precision."""
+def load(typing: Any, fmt: Any, array: Any, start: Any) -> Any:
+    """Return array[start : start + lanes], converted to the format's precision."""
 
     def body(e: _Emitter) -> Any:
         loaded = e.ir.load(e.address(1, 2, e.result.lanes), align=4)
         return _convert(e, loaded, e.kinds[1].dtype, e.result.element)
 
-    return form.vector(form, array, start), _codegen(body)
+    return fmt.vector(fmt, array, start), _codegen(body)
 
 
 @intrinsic
-def convert(typing: Any, form: Any, vector: Any) -> Any:
-    """To the format's precision."""
+def convert(typing: Any, fmt: Any, vector: Any) -> Any:
+    """Return the vector in the format's precision."""
 
     def body(e: _Emitter) -> Any:
         return _convert(e, e.values[1], vector.element, e.result.element)
 
-    return form.vector(form, vector), _codegen(body)
+    return fmt.vector(fmt, vector), _codegen(body)
 
 
 def _convert(e: _Emitter, value: Any, source: Any, target: Any) -> Any:
@@ -283,7 +256,7 @@ def _convert(e: _Emitter, value: Any, source: Any, target: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
-    """array[start : start + lanes] = vector"""
+    """Set array[start : start + lanes] = vector."""
 
     def body(e: _Emitter) -> None:
         value = _convert(e, e.values[2], vector.element, array.dtype)
@@ -298,17 +271,16 @@ def store_where(typing: Any, mask: Any, array: Any, start: Any, vector: Any) -> 
 
     def body(e: _Emitter) -> None:
         name = f"llvm.masked.store.{_suffix(vector)}.p0"
-        e.call(
-            name, ir.VoidType(), e.values[3], e.address(1, 2, vector.lanes), _I32(4), e.values[0]
-        )
+        address, alignment = e.address(1, 2, vector.lanes), _I32(4)
+        call_llvm(e.ir, name, ir.VoidType(), e.values[3], address, alignment, e.values[0])
 
     assert array.dtype == vector.element
     return types.void(mask, array, start, vector), _codegen(body)
 
 
 @intrinsic
-def gather(typing: Any, form: Any, array: Any, indices: Any, start: Any) -> Any:
-    """array[indices[start : start + lanes]]"""
+def gather(typing: Any, fmt: Any, array: Any, indices: Any, start: Any) -> Any:
+    """Return array[indices[start : start + lanes]]."""
 
     def body(e: _Emitter) -> Any:
         # Plain loads, since the gather instructions of most processors are no faster.
@@ -321,7 +293,7 @@ def gather(typing: Any, form: Any, array: Any, indices: Any, start: Any) -> Any:
         return result
 
     assert indices.dtype == types.uint32
-    return form.vector(form, array, indices, start), _codegen(body)
+    return fmt.vector(fmt, array, indices, start), _codegen(body)
 
 
 def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
@@ -339,13 +311,14 @@ def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(reduce)
 
 
+# The maximum and the sum of all lanes.
 largest = _reduction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 total = _reduction(lambda b, x, y: b.fadd(x, y))
 
 
 @intrinsic
 def first_true(typing: Any, mask: Any) -> Any:
-    """The lowest lane of a mask that is set, or the number of lanes."""
+    """Return the lowest lane of a mask that is set, or the number of lanes."""
 
     def body(e: _Emitter) -> Any:
         bits = e.ir.bitcast(e.values[0], ir.IntType(mask.lanes))
@@ -355,7 +328,7 @@ def first_true(typing: Any, mask: Any) -> Any:
 
 
 def _bit_fields(kind: _VectorType) -> tuple[Any, int, int]:
-    """The integer vector of the same size, the mantissa's bits and the exponent's bias."""
+    """Return the integer vector type of equal size, the mantissa's bits and the exponent's bias."""
     info = np.finfo(str(kind.element))
     return ir.VectorType(ir.IntType(info.bits), kind.lanes), info.nmant, info.maxexp - 1
 
@@ -363,14 +336,14 @@ def _bit_fields(kind: _VectorType) -> tuple[Any, int, int]:
 @intrinsic
 def nearest_integer(typing: Any, vector: Any) -> Any:
     def body(e: _Emitter) -> Any:
-        return e.call(f"llvm.rint.{_suffix(vector)}", e.values[0].type, e.values[0])
+        return call_llvm(e.ir, f"llvm.rint.{_suffix(vector)}", e.values[0].type, e.values[0])
 
     return vector(vector), _codegen(body)
 
 
 @intrinsic
 def power_of_two(typing: Any, vector: Any) -> Any:
-    """2 ** vector for whole numbers; 0 and inf one step outside the normal exponents."""
+    """Return 2 ** vector for whole numbers; 0 and inf one step outside the normal exponents."""
 
     def body(e: _Emitter) -> Any:
         integers, mantissa, bias = _bit_fields(vector)
@@ -383,7 +356,7 @@ def power_of_two(typing: Any, vector: Any) -> Any:
 
 @intrinsic
 def exponent(typing: Any, vector: Any) -> Any:
-    """floor(log2(vector)) for positive normal numbers."""
+    """Return floor(log2(vector)) for positive normal numbers."""
 
     def body(e: _Emitter) -> Any:
         integers, mantissa, bias = _bit_fields(vector)

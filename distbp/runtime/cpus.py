@@ -20,11 +20,13 @@ def cores() -> int:
 
 def _ray_reservation() -> float:
     """Return the CPUs of the Ray task or actor that this code runs in, if it runs in one."""
-    worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
-    ray = sys.modules.get("ray")
-    if ray is None or worker is None or worker.mode != ray.WORKER_MODE:
-        return math.inf
-    return ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+    # Ray's public interface tells a driver from a worker only by an assertion in this call.
+    with contextlib.suppress(KeyError, AttributeError, AssertionError):
+        if (ray := sys.modules["ray"]).is_initialized():
+            assigned = ray.get_runtime_context().get_assigned_resources()
+            if assigned or __debug__:  # under `python -O`, a driver gets an empty answer
+                return assigned.get("CPU", 0)
+    return math.inf
 
 
 @functools.cache
@@ -64,7 +66,7 @@ def cgroup_quota(proc: Path = Path("/proc/self")) -> float:
 def in_parallel(
     function: Callable[[Any], Any], items: Sequence[Any], threads: int = 0
 ) -> list[Any]:
-    """A map on up to `threads` threads, or one a core. A single item stays on this one."""
+    """Return the function's value for each item, on up to `threads` threads or one per core."""
     if len(items) < 2 or (threads := min(threads or cores(), len(items))) < 2:
         return list(map(function, items))
     with ThreadPoolExecutor(threads) as pool:
