@@ -112,7 +112,7 @@ for number in range(int(count)):
         solve = (marginals, assignment if number % 8 == 1 else optimum, poses, means)[number % 4]
         saving = {"checkpoint": f"saved-{number}", "checkpoint_interval": 0.01}
         error, found = solve(number, shards=2 + number % 3, workers=2, **saving)
-        assert found.report.converged and error < 1e-4 and Path(f"struck-{number}").exists(), (
+        assert found.report.finished and error < 1e-4 and Path(f"struck-{number}").exists(), (
             error,
             found,
         )

@@ -7,23 +7,30 @@ import pytest
 from scipy import sparse
 
 import distbp
-from distbp.runtime import checkpoints
-from distbp.runtime.checkpoints import SavedArrays
+from distbp.runtime import checkpoints, locations
 from distbp.runtime.locations import Location
+from distbp.runtime.run import Run
 from tests.storage import faulty
 
-LIKE = np.zeros(50)
+
+class Arrays(checkpoints.Stateful):
+    def __init__(self, folder):
+        self.arrays, self.run = np.zeros((2, 50)), Run(distbp.Options(checkpoint=folder))
+        self.run.resume(lambda: {"model": "this"}, self)
+
+    def state(self):
+        return list(self.arrays)
 
 
 def save(folder, *values):
-    saved = SavedArrays(folder, 1, ["model"])
-    saved.restore(LIKE)
+    saved = Arrays(folder)
     for value in values:
-        saved.save([LIKE + value, LIKE - value])
+        saved.arrays[:] = [[value], [-value]]
+        saved.run.save()
 
 
 def restored(folder):
-    return [array[0] for array in SavedArrays(folder, 1, ["model"]).restore(LIKE)]
+    return Arrays(folder).arrays[:, 0].tolist()
 
 
 def content(folder):

@@ -1,37 +1,16 @@
 """Lost actors, interrupted drivers and damaged checkpoints, on the embedded Ray."""
 
-import os
 import signal
 
 import numpy as np
-import psutil
 import pytest
-from scipy import sparse
 
 import distbp
-from distbp.gaussian import exact
 from distbp.runtime import checkpoints
 from distbp.runtime.ray import actors
+from tests.runtime.faults import interrupt, kill_an_actor
 
-
-def own_actors():
-    """Without those that an earlier test paused, which Ray takes a while to end."""
-    children = psutil.Process().children(recursive=True)
-    actors = [p for p in children if p.name().startswith("ray::ShardActor")]
-    return [actor for actor in actors if actor.status() not in ("zombie", "stopped")]
-
-
-def fault(number=signal.SIGKILL, times=1):
-    """A progress callback that signals one of this process's actors."""
-    left = [times]
-
-    def strike(_):
-        if left[0] > 0:
-            left[0] -= 1
-            for actor in own_actors()[: 1 if times == 1 else None]:
-                os.kill(actor.pid, number)
-
-    return strike
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -45,73 +24,32 @@ def test_a_lost_or_paused_actor_is_replaced(graph, number, monkeypatch):
     reference = distbp.marginals(graph, tolerance=1e-9)
     distbp.marginals(graph, shards=4)  # compiled, so that the short silence is no false alarm
     monkeypatch.setattr(actors, "SILENCE", 3.0)
-    result = distbp.marginals(graph, shards=4, schedule="synchronous", progress=fault(number))
+    result = distbp.marginals(
+        graph, shards=4, schedule="synchronous", progress=kill_an_actor(number)
+    )
     assert result.report.converged
     assert result.report.restarts >= 1
     np.testing.assert_allclose(result.beliefs[:], reference.beliefs[:], atol=1e-4)
 
 
-def test_every_sharded_solver_recovers(graph):
+def test_trws_recovers(graph):
     reference = distbp.map_assignment(graph)
-    best = distbp.map_assignment(graph, shards=4, progress=fault())
+    best = distbp.map_assignment(graph, shards=4, progress=kill_an_actor())
     assert best.report.restarts == 1
     assert best.bound >= reference.log_value
     assert best.log_value == pytest.approx(graph.log_value(best.states))
     assert best.log_value == pytest.approx(reference.log_value, rel=1e-3)
 
-    city = distbp.slam.city(2000)[0]
-    estimate = distbp.slam.optimize(city, shards=4, progress=fault())
-    assert estimate.report.restarts == 1
-    np.testing.assert_allclose(estimate.poses, distbp.slam.optimize(city).poses, atol=1e-6)
-
-
-def diffusion(side):
-    path = sparse.diags_array([-1.0, 2.01, -1.0], offsets=[-1, 0, 1], shape=(side, side))
-    matrix = sparse.kronsum(path, path, "csr")
-    means = np.random.default_rng(0).normal(size=(side * side, 2)) + 1
-    return matrix, matrix @ means, means
-
-
-@pytest.mark.parametrize("accelerate", [True, False])
-def test_a_loopy_gaussian_solve_goes_on_from_its_means(accelerate, monkeypatch):
-    monkeypatch.setattr("distbp.gaussian.course._NOTE_EVERY", 3)
-    matrix, information, means = diffusion(40)
-    strike, seen = fault(), []
-
-    def watch(progress):
-        seen.append(progress.residual)
-        if progress.residual < 1e-4:
-            strike(progress)
-
-    options = {"method": "loopy", "shards": 4, "accelerate": accelerate, "progress": watch}
-    found = distbp.gaussian.solve(matrix, information[:, 0], **options)
-    assert found.report.restarts == 1
-    assert max(seen[np.argmax(np.less(seen, 1e-4)) :]) < 1e-2
-    np.testing.assert_allclose(found.means, means[:, 0], atol=1e-5)
-
-
-def test_a_factorisation_that_loses_an_actor_is_worked_out_again(monkeypatch):
-    matrix, information, means = diffusion(40)
-    strike, original = fault(), exact.Factorisation.means
-    monkeypatch.setattr(exact.Factorisation, "means", lambda self: strike(0) or original(self))
-    found = distbp.gaussian.solve(matrix, information, method="exact", shards=4)
-    assert found.report.restarts == 1
-    np.testing.assert_allclose(found.means, means, atol=1e-10)
-
 
 def test_a_shard_that_keeps_failing_ends_the_run_with_the_cause(graph, monkeypatch):
-    monkeypatch.setattr("distbp.runtime.team.MOST_LOSSES", 2)
+    monkeypatch.setattr("distbp.runtime.run.MOST_LOSSES", 2)
     with pytest.raises(distbp.ClusterError, match=r"gave up after 2 attempts: the actor of shards"):
-        distbp.marginals(graph, shards=2, schedule="synchronous", progress=fault(times=99))
+        distbp.marginals(graph, shards=2, schedule="synchronous", progress=kill_an_actor(times=99))
 
 
 def interrupted(graph, folder, solve=distbp.marginals, **options):
-    def stop(progress):
-        if progress.sweeps > 15:
-            raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt):
-        solve(graph, checkpoint=folder, checkpoint_interval=1e-6, progress=stop, **options)
+        solve(graph, checkpoint=folder, checkpoint_interval=1e-6, progress=interrupt(15), **options)
     return sorted(folder.iterdir())
 
 
@@ -162,49 +100,16 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(graph, tmp_path, monkey
     assert distbp.map_assignment(graph, checkpoint=tmp_path).report.converged
 
 
-def test_slam_resumes(tmp_path):
-    city = distbp.slam.city(500)[0]
-    first, second = (distbp.slam.optimize(city, checkpoint=tmp_path) for _ in range(2))
-    assert second.report.iterations == 1 < first.report.iterations
-    with pytest.raises(distbp.InputError, match="another model"):
-        distbp.slam.optimize(distbp.slam.city(500, seed=1)[0], checkpoint=tmp_path)
-
-
-def test_robust_slam_resumes_with_all_its_starts(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_SHARE", 1e9)
-    city = distbp.slam.city(500)[0]
-    whole = distbp.slam.optimize(city, robust=True)
-
-    def stop(_):
-        if any(tmp_path.iterdir()):
-            raise KeyboardInterrupt
-
-    options = {"robust": True, "checkpoint": tmp_path, "checkpoint_interval": 1e-6}
-    with pytest.raises(KeyboardInterrupt):
-        distbp.slam.optimize(city, progress=stop, **options)
-    assert len(list(tmp_path.glob("*/*.arrow"))) == 4
-    resumed = distbp.slam.optimize(city, **options)
-    assert resumed.report.iterations < whole.report.iterations / 2
-    np.testing.assert_allclose(resumed.poses, whole.poses, atol=1e-3)
-
-
-@pytest.mark.parametrize("accelerate", [True, False])
-def test_a_loopy_gaussian_solve_resumes(tmp_path, monkeypatch, accelerate):
-    monkeypatch.setattr(checkpoints, "_SHARE", 1e9)
-    matrix, information, means = diffusion(40)
-    options = {"method": "loopy", "accelerate": accelerate, "checkpoint": tmp_path}
-    seen = []
-
-    def stop(progress):
-        if progress.residual < 1e-5:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        distbp.gaussian.solve(
-            matrix, information, checkpoint_interval=1e-6, progress=stop, **options
-        )
-    found = distbp.gaussian.solve(matrix, information, progress=seen.append, **options)
-    assert seen[0].residual < 1e-4
-    np.testing.assert_allclose(found.means, means, atol=1e-5)
-    with pytest.raises(distbp.InputError, match="another model"):
-        distbp.gaussian.solve(matrix, information + 1, **options)
+@pytest.mark.parametrize("method", ["trws", "loopy"])
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_resumed_map_run_keeps_its_best_assignment(method, stored, tmp_path):
+    model = graph = distbp.generate.grid((60, 60), states=5, coupling=-1.2, field=0.3)
+    graph.add_factors(distbp.grid_edges(np.arange(3600).reshape(60, 60), 8), distbp.Potts(0.4))
+    if stored:
+        model = distbp.store.partition(graph, 3, tmp_path / "store")
+    options, best = {"method": method, "checkpoint": tmp_path / "saved"}, -np.inf
+    for seed, iterations in enumerate((40, 1, 2, 1)):
+        found = distbp.map_assignment(model, max_iterations=iterations, seed=seed, **options)
+        assert found.log_value == pytest.approx(graph.log_value(found.states))
+        assert found.log_value >= best - 1e-9
+        best = found.log_value

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 import distbp
-from distbp.runtime import team, wire
+from distbp.runtime import pool, run, wire
 from distbp.runtime.worker import Worker
-from distbp.sharding import placement
 from tests import oracles
 
 
-class Simulation(team.Team):
+class Simulation(pool.WorkerPool):
     """Real workers on one thread. Buffers linger in the network across rounds and runs."""
 
     def __init__(self, shards, workers, random):
@@ -18,9 +17,9 @@ class Simulation(team.Team):
         self.random, self.network = random, []
         self.members = [Worker(self.hosts, n, self.post) for n in range(workers)]
 
-    def post(self, host, envelopes):
+    def post(self, host, boundaries):
         copies = self.random.choice([1, 1, 2, 3])
-        self.network += [(host, wire.encode(envelopes))] * copies
+        self.network += [(host, wire.encode(boundaries))] * copies
 
     def carry(self):
         if self.network:
@@ -35,21 +34,24 @@ class Simulation(team.Team):
         pass
 
     def _start(self, worker, method, *arguments):
-        return getattr(self.members[worker], method)(*arguments)
+        return method(self.members[worker], *arguments)
 
     def _wait(self, calls):
         return calls
 
-    def round(self, method, *arguments):
-        epoch = next(team._epochs)
-        for member in self.members:
-            member.open_round(epoch)
-        while not all(member.has_round() for member in self.members):
-            self.carry()
-        return self._by_shard([member.close_round(method, *arguments) for member in self.members])
+    def scatter(self, method, arguments, exchange=False):
+        if exchange:
+            epoch = next(pool.epochs)
+            for member in self.members:
+                member.open_round(epoch)
+            while not all(member.has_round() for member in self.members):
+                self.carry()
+            for member in self.members:
+                member.close_round()
+        return super().scatter(method, arguments)
 
-    def run_free(self, watch, until):
-        epoch, before, now = next(team._epochs), None, []
+    def run(self, lockstep, watch, until):
+        epoch, before, now = next(pool.epochs), None, []
         for member in self.members:
             member.begin(epoch)
         chances = self.random.dirichlet([2, 2, 2]) * 0.85 + 0.05
@@ -62,7 +64,7 @@ class Simulation(team.Team):
             else:  # a poll reaches one worker at a time
                 now.append(self.members[len(now)].status(epoch, 0))
                 if len(now) == self.workers:
-                    if team.terminated(before, now):
+                    if pool.terminated(before, now):
                         break
                     before, now = now, []
         for host, buffer in self.network:
@@ -77,7 +79,7 @@ def test_a_faulty_network_never_stops_a_run_early(seed, scatter, monkeypatch):
     shards = int(random.integers(2, 7))
     scatter(shards)
     simulation = Simulation(shards, int(random.integers(2, shards + 1)), random)
-    monkeypatch.setattr(placement, "start_team", lambda *_: simulation)
+    monkeypatch.setattr(run, "ThreadPool", lambda *_: simulation)
     model = oracles.random_loopy(
         random, 24, [2] if seed % 2 else [2, 3], [2] if seed % 2 else [2, 3]
     )
@@ -90,5 +92,5 @@ def test_a_faulty_network_never_stops_a_run_early(seed, scatter, monkeypatch):
                 # One more undamped update, against the neighbours' present messages.
                 for neighbour in shard.neighbours:
                     source = simulation.members[simulation.hosts[neighbour]]._shards[neighbour]
-                    shard.absorb(neighbour, source.outgoing(shard._number, True))
-                assert shard.check(1e-6).progress.residual <= 1e-6
+                    shard.absorb(neighbour, source.outgoing(shard.number, True))
+                assert shard.check(1e-6).work.residual <= 1e-6
