@@ -170,13 +170,19 @@ class Solver:
         warm: bool = True,
         out: Folder | None = None,
     ) -> Any:
-        """Return what `distbp.marginals` does. With `warm=False`, start afresh in any case."""
+        """Return what `distbp.marginals` does for this `evidence`, `factor_beliefs` and `out`.
+
+        With `warm=False`, start afresh in any case.
+        """
         return self._solve(Query("marginals", evidence, warm, factor_beliefs, out))
 
     def map_assignment(
         self, evidence: Evidence = None, *, warm: bool = True, out: Folder | None = None
     ) -> Any:
-        """Return what `distbp.map_assignment` does. With `warm=False`, start afresh in any case."""
+        """Return what `distbp.map_assignment` does for this `evidence` and `out`.
+
+        With `warm=False`, start afresh in any case.
+        """
         return self._solve(Query("map", evidence, warm, False, out))
 
     def close(self) -> None:

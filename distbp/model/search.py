@@ -18,12 +18,12 @@ _KINDS = {
     TruncatedLinear: kernels.LINEAR,
     TruncatedQuadratic: kernels.QUADRATIC,
 }
-_ANNEALING = 60_000_000  # factor evaluations
+_ANNEALING = 60_000_000  # factor evaluations: about a quarter of a second
 _SWEEPS = range(100, 2001)  # annealing with fewer is not worth starting, nor going on with more
 MOST_ANNEALED = _ANNEALING // _SWEEPS[0]  # factor evaluations in one sweep
-_BACKTRACKING = 1_000_000_000  # steps, beyond a few for each table entry
+_BACKTRACKING = 1_000_000_000  # steps, beyond a few for each table entry: some seconds
 _HEATS = (0.5, 1.0, 0.25, 2.0)  # first temperatures, in typical leads, while the budget lasts
-_DESCENT = 30  # sweeps
+_DESCENT = 30  # sweeps of single moves at most, so that they cost no more than the messages did
 
 
 def improve(

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _FORMAT, _MANIFEST = "distbp-checkpoint", "checkpoint.json"
 MODEL = "model or task"
-_SHARE = 0.03  # of the run that writing may take
+_SHARE = 0.03  # of the run that writing may take, as the manual promises
 
 
 def fingerprint(parts: Iterable[Any]) -> str:

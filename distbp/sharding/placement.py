@@ -12,8 +12,10 @@ from distbp.runtime.cpus import cores
 from distbp.sharding import splitting
 from distbp.sharding.subgraphs import Partition
 
-_THREAD_WORK = 150_000  # binary messages that make a thread worth starting
-_DETERMINISTIC_SHARDS = 8  # the most; it must not depend on the machine
+# Binary messages that make a thread worth starting: at a nanosecond each, a sweep then takes longer
+# than handing work to a thread, about 0.1 ms.
+_THREAD_WORK = 150_000
+_DETERMINISTIC_SHARDS = 8  # the most: it must not depend on the machine, and serves up to 8 cores
 
 # The latest METIS partition of each graph, with what it was made for.
 _partitions: weakref.WeakKeyDictionary[FactorGraph, tuple[tuple[int, ...], np.ndarray]]

@@ -10,9 +10,10 @@ from distbp.model.components import rings
 from distbp.model.groups import FactorGroup
 from partitioner.traversal import breadth_first
 
-# Runs of ids make good shards if they cut less than this share of the work.
+# Runs of ids make good shards if they cut less than this share of the work. Threads copy a boundary
+# for about the price of its updates; between actors it costs tens of times as much.
 THREAD_CUT, _ACTOR_CUT = 0.02, 0.0005
-_SAMPLED_CUTS = 100  # cut factors in a sample, at that share
+_SAMPLED_CUTS = 100  # cut factors in a sample, at that share: the estimate is then good to 10%
 
 
 def slot_work(group: FactorGroup, states: float) -> int:

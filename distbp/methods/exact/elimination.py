@@ -17,7 +17,8 @@ from distbp.model.potentials import LogTable
 from distbp.options import Options
 from partitioner.traversal import breadth_first
 
-_NORMALISED = 1e-13  # the most by which the log of a row's sum may miss 0
+# The most by which the log of a row's sum may miss 0: the rounding of a few hundred terms.
+_NORMALISED = 1e-13
 
 
 def query_ids(

@@ -22,14 +22,40 @@ from distbp.runtime.report import Report
 from distbp.runtime.run import Run
 
 _PROPAGATIONS = {"hugin": propagation.HUGIN, "shafer-shenoy": propagation.SHAFER_SHENOY}
-_DRAWS = 1 << 22  # random numbers held at a time
+_DRAWS = 1 << 22  # random numbers held at a time: 32 MB
 
 
 class JunctionTree:
-    """Exact answers about the graph as it is now; later changes to it are not seen.
+    """A junction tree: compiled once, then queried exactly with changing evidence.
 
-    `evidence` given here holds for all queries, and its variables leave the tree. `order` is auto,
-    min-fill, weighted-min-fill, min-degree, sweep, or the variables in the order of elimination.
+    It answers about the graph as it is now; later changes to the graph are not seen. The `evidence`
+    of each query has the forms that `distbp.marginals` takes, and every query raises
+    `ContradictionError` if it is impossible.
+
+    Parameters
+    ----------
+    graph : FactorGraph
+    evidence : optional
+        Evidence that holds for all queries. Its variables leave the tree, which makes it smaller.
+    order : str or list of variables
+        "auto", "min-fill", "weighted-min-fill", "min-degree", "sweep", or all unobserved variables
+        in the order of elimination.
+    propagation : {"hugin", "shafer-shenoy"}
+        The second never divides.
+    memory_limit, workers, seed
+        As in `Options`.
+
+    Attributes
+    ----------
+    width : int
+        The number of variables in the largest clique, less one.
+    memory : float
+        The bytes that count against the limit: the messages or, if more, the clique tables.
+
+    Raises
+    ------
+    MemoryLimitError
+        If the tree would not fit. Nothing large has been allocated then.
     """
 
     def __init__(
@@ -52,7 +78,7 @@ class JunctionTree:
 
     @classmethod
     def of(cls, layout: Layout, run: Run) -> Self:
-        """Return a tree for one query, whose passes `run` may limit, watch and save."""
+        """Return the tree of a `layout` for one query, whose passes `run` may limit and save."""
         tree = cls.__new__(cls)
         tree._compile(layout, run, "hugin")
         tree._engine.run = run
@@ -74,11 +100,11 @@ class JunctionTree:
 
     @property
     def cliques(self) -> list[np.ndarray]:
-        """The variables of each maximal clique. Children come before their parents."""
+        """The ids in each maximal clique. Children come before their parents."""
         return [self._engine.variables[self._tree.ranks(c)] for c in range(len(self._tree.parent))]
 
     def to_networkx(self) -> Any:
-        """A forest of clique numbers with their `variables`; edges carry their `separator`."""
+        """Return a forest of clique numbers with `variables`, and edges with `separator`."""
         import networkx
 
         forest = networkx.Graph()
@@ -91,11 +117,12 @@ class JunctionTree:
         return forest
 
     def log_z(self, evidence: Evidence = None) -> float:
-        """For a Bayesian network, log P(evidence). Impossible evidence is an error."""
+        """Return log Z of the model times `evidence`; for a Bayesian network, log P(evidence)."""
         with self._lock:
             return self._engine.collect(self._unary(evidence))
 
     def marginals(self, evidence: Evidence = None, *, factor_beliefs: bool = False) -> Marginals:
+        """Return what `distbp.marginals` does for this `evidence` and `factor_beliefs`."""
         solved = self._layout.graph
         if factor_beliefs and isinstance(solved, Expanded) and solved.rebuilt_entries:
             self._allowed(solved.rebuilt_entries)
@@ -120,12 +147,16 @@ class JunctionTree:
             return Marginals.of(solved, values, log_z, self._report(), groups)
 
     def max_marginals(self, evidence: Evidence = None) -> Beliefs:
-        """For each state, the best value of an assignment that has it; scaled to sum to one."""
+        """Return for each state the best value, given `evidence`, of an assignment that has it.
+
+        Each variable's values are scaled to sum to one, and are indexed like beliefs.
+        """
         with self._lock:
             self._engine.collect(self._unary(evidence), maximising=True)
             return Beliefs(self.graph, self._engine.distribute(self._task))
 
     def map_assignment(self, evidence: Evidence = None) -> Assignment:
+        """Return the most probable joint assignment given `evidence`."""
         with self._lock:
             with self._run.phase("solve"):
                 extra = self._engine.largest_residual
@@ -136,7 +167,10 @@ class JunctionTree:
     def sample(
         self, count: int, evidence: Evidence = None, *, seed: int | None = None
     ) -> np.ndarray:
-        """(count, variables): independent draws from the posterior."""
+        """Return `count` independent draws given `evidence`: states of shape (count, variables).
+
+        The same `seed` gives the same draws; None gives new ones each time.
+        """
         if not (isinstance(count, int | np.integer) and count >= 0):
             raise InputError(
                 f"the number of samples must be an integer of 0 or more; got {count!r}"
@@ -151,7 +185,10 @@ class JunctionTree:
         return samples[:, : self.graph.num_variables]
 
     def clique_marginals(self, evidence: Evidence = None) -> list[np.ndarray]:
-        """The joint of each of `cliques`."""
+        """Return the joint of each of `cliques` given `evidence`, with an axis for each variable.
+
+        Raises `MemoryLimitError` if they would not fit.
+        """
         cliques = list(map(self._tree.ranks, range(len(self._tree.parent))))
         sizes = [math.prod(self._engine.plan.states[ranks].tolist()) for ranks in cliques]
         self._allowed(sum(sizes))
@@ -161,7 +198,10 @@ class JunctionTree:
             return [self._engine.table(clique, ranks) for clique, ranks in enumerate(cliques)]
 
     def joint(self, variables: ArrayLike, evidence: Evidence = None) -> np.ndarray:
-        """The posterior of any few variables, with an axis for each."""
+        """Return the posterior of any few `variables` given `evidence`, with an axis for each.
+
+        Raises `MemoryLimitError` if that would not fit.
+        """
         ids = elimination.query_ids(self.graph, variables, self._options.memory_limit)
         ranks = self._engine.rank[ids]
         ranks, unary = ranks[ranks >= 0], self._unary(evidence)

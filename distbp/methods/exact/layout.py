@@ -33,8 +33,8 @@ class Layout:
         if unary.min(initial=0) == -np.inf:
             possible = unary > -np.inf
             counts = np.diff(flat.starts(possible)[self.offsets])
-            for variable in np.flatnonzero(counts == 0)[:1].tolist():
-                raise graph.contradiction(variable)
+            if not counts.all():
+                raise graph.contradiction(int(counts.argmin()))
             entries = np.flatnonzero(possible & (counts == 1).repeat(self.states))
             self.fixed_states[counts == 1] = entries - self.offsets[:-1][counts == 1]
         self.free, self.fixed = np.flatnonzero(counts > 1), np.flatnonzero(counts == 1)

@@ -11,9 +11,13 @@ from partitioner.traversal import breadth_first
 
 ORDERS = ("auto", *greedy.RULES, "sweep")
 _STEP = 16  # a step of the search takes as long as this many clique entries
-_HOPELESS = 2.0**12  # times the limit: from here, restarts are not tried
-_MOST_STEPS = 100_000_000
-_SAMPLE = 1500  # vertices in the first part of a graph that is tried alone
+# Times the limit. Restarts would have to take 12 binary variables off the widest clique, so they
+# are not tried.
+_HOPELESS = 2.0**12
+_MOST_STEPS = 100_000_000  # as long as six passes over the tables of the default memory limit
+# Vertices in the first part of a graph that is tried alone. That many of a binary grid have cliques
+# of about 2^40 entries, which is the default limit times _HOPELESS.
+_SAMPLE = 1500
 
 
 def total_size(tree: CliqueTree, log_sizes: np.ndarray) -> float:

@@ -20,7 +20,7 @@ COLLECT, HUGIN, SHAFER_SHENOY, QUERY = range(4)
 # A large clique is visited in stages, the middle one by several threads.
 PREPARE, CONTRACT, FINISH = 1, 2, 4
 SPARE = 1 << 21  # entries for the threads' own copies of outputs
-_RANGE = 660.0  # in logarithms
+_RANGE = 660.0  # in logarithms: float64 reaches down to -708, and its precision takes 37
 _DOUBLES = simd.Format(64, 8)
 
 

@@ -22,8 +22,8 @@ from distbp.runtime.checkpoints import Stateful, fingerprint
 from distbp.runtime.cpus import cores
 from distbp.runtime.run import Run, Step
 
-_LARGE = 60_000  # entries from which a clique is worth sharing between threads
-_MOST_THREADS = 8
+_LARGE = 60_000  # entries from which a clique takes longer than waking a thread, about 0.1 ms
+_MOST_THREADS = 8  # each needs its own copy of a clique's outputs, in `SPARE`
 _STEP = 1 << 24  # clique entries between two looks at the time: about 30 ms
 
 
@@ -47,8 +47,8 @@ class Propagator(Stateful):
         lowest = _reduce(np.minimum, member_rank % (len(states) + 1), scopes.member_start)
         self._homes = np.append(tree.owners(), -1)[lowest]
         places = logs.row_start[logs.row] + shifts
-        for factor in np.flatnonzero((self._homes < 0) & (logs.values[places] == -np.inf))[:1]:
-            raise layout.graph.contradiction(scopes.variable[scopes.member_start[factor]])
+        if (zero := (self._homes < 0) & (logs.values[places] == -np.inf)).any():
+            raise layout.graph.contradiction(scopes.variable[scopes.member_start[zero.argmax()]])
         self._constant += logs.values[places[self._homes < 0]].sum()
         lows = _reduce(np.minimum, np.where(logs.values > -np.inf, logs.values, 0), logs.row_start)
         factor_low = np.bincount(self._homes + 1, lows[logs.row], cliques + 1)[1:].astype(float)
@@ -109,8 +109,8 @@ class Propagator(Stateful):
             self.arrays = self.arrays._replace(pool=pool)
         self.arrays.maximising[:] = maximising
         fixed = unary[layout.offsets[layout.fixed] + layout.fixed_states[layout.fixed]]
-        for variable in layout.fixed[fixed == -np.inf][:1]:
-            raise layout.graph.contradiction(variable)
+        if fixed.min(initial=0) == -np.inf:
+            raise layout.graph.contradiction(layout.fixed[fixed.argmin()])
         scale, rank = kernels.load_unaries(plan, self.arrays, unary, layout.offsets[self.variables])
         if rank >= 0:
             raise layout.graph.contradiction(self.variables[rank])

@@ -5,10 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
+# Damping d steadies an oscillation that grows by up to (1 + d) / (1 - d) a sweep. That is 1.7, 3,
+# 5.7, 12 and 28 here, so each level about doubles it.
 LEVELS = (0.0, 0.25, 0.5, 0.7, 0.85, 0.93)
-_WINDOW = 12  # sweeps between verdicts, before damping slows everything down
-_PATIENCE = 500  # sweeps without progress after which an oscillating run has stalled
-_WANDERING = 0.4  # messages oscillate if they end up nearer than this share of their path
+_WINDOW = 12  # sweeps between verdicts: cycles of 2, 3, 4 and 6 sweeps all end where they began
+# Sweeps. A residual that halves more slowly would need over 8,500 to fall from 1 to 1e-5, which is
+# most of the default limit.
+_PATIENCE = 500
+# Messages oscillate if they end up nearer than this share of their path. A random walk of 12 steps
+# ends at 0.29, and steady drift at 1.
+_WANDERING = 0.4
 
 Probe = Callable[[], np.ndarray]  # the logarithms of a fixed sample of messages
 

@@ -15,7 +15,7 @@ from distbp.runtime.run import Step
 from distbp.runtime.shard import Work
 from distbp.sharding.memory import GraphSource
 
-_FIRST_DECODING = 30  # sweeps, when most runs that converge have; decoding costs about five
+_FIRST_DECODING = 30  # sweeps. Weakly coupled models converge in fewer, and are decoded only once
 _MOST_TIGHTENINGS = 50  # each costs a few sweeps, so more would cost as much as a fresh solve
 
 

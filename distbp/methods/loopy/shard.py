@@ -20,9 +20,14 @@ from distbp.sharding.fragments import Fragments
 from distbp.sharding.shard import DiscreteShard, LocalContradiction
 from distbp.sharding.subgraphs import LocalGroup, Subgraph
 
-_PRIORITY_SHARE = 8  # the priority schedule takes the top 1 / 8 of the pending blocks at a time
+# The priority schedule takes the top eighth of the pending blocks at a time, so it sorts them eight
+# times for a sweep's worth of work.
+_PRIORITY_SHARE = 8
+# An eighth of a small shard, which has 64; on a large one, far less than a sweep.
 _PROBED_BLOCKS = 8
-_WARM_FLOOR = -10.0  # the log of the smallest message entry that a warm start keeps
+# The log of the smallest message entry that a warm start keeps. Any finite floor is right; at this
+# one, entries that matter at the default tolerance stay.
+_WARM_FLOOR = -10.0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-_WINDOW = 10  # the fewest iterations over which a stall is judged
-_CLOSING = 0.03  # a gap is still closing if the bound took this share off it in the second half
+_WINDOW = 10  # the fewest iterations over which a stall is judged: they hold three checks
+# A gap is still closing if the bound took this share off it in the second half of the run. Without
+# that, a 300 x 300 grid in the tests ends before a region of 36 flips.
+_CLOSING = 0.03
 
 
 class Record(NamedTuple):

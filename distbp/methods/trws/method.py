@@ -17,7 +17,7 @@ from distbp.sharding import fragments
 from distbp.sharding.memory import GraphSource
 from distbp.sharding.shard import DiscreteShard
 
-_ROUNDING = 1e-3  # the share of the energy that float32 may add to the bound
+_ROUNDING = 1e-3  # the share of the energy that float32 may add to the bound: three digits stay
 _HARD = 1e9  # costs this many times the small ones leave those 7 of 16 digits, and are capped
 
 

@@ -22,7 +22,9 @@ from distbp.runtime.worker import Boundary, Worker
 log = logging.getLogger(__name__)
 
 _MEMORY_BASE = 400 * 2**20  # an actor's interpreter and libraries, with the compiler
-SILENCE = 60.0  # seconds without an answer after which an actor counts as lost
+# Seconds without an answer after which an actor counts as lost: over twice the longest compilation,
+# 26 s, during which it may not answer.
+SILENCE = 60.0
 
 
 class ShardActor:
