@@ -1,4 +1,4 @@
-"""Facts about a model."""
+"""The size and structure of a model, and the cost of exact inference on it."""
 
 import collections
 from typing import Any
@@ -16,31 +16,28 @@ from distbp.options import Options
 
 
 def describe(graph: FactorGraph, evidence: Evidence = None) -> dict[str, Any]:
+    """Return what `distbp info` prints. Evidence can lower the width and the memory."""
     joining = [group for group in graph.groups if group.arity > 1]
-    scopes = [group.scopes for group in joining]
+    scopes, states = [group.scopes for group in joining], graph.states
+    degrees = np.diff(components.rings(graph.num_variables, scopes)[0])
     arities: dict[int, int] = collections.Counter()
     for group in graph.groups:
         arities[group.arity] += len(group)
-    states = graph.states
-    solved = expand(graph)
+    solved, memory = expand(graph), "not estimated: the graph is huge"
     layout = Layout(solved, Observations(solved, evidence).log_unary())
     if not is_huge(graph):
         layout.triangulate(Options.memory_limit)
-    known = layout.tree is not None
+        memory = "more than " * (layout.tree is None) + show_bytes(layout.needed)
     return {
         "variables": graph.num_variables,
         "factors": graph.num_factors,
         "factors_by_arity": dict(sorted(arities.items())),
         "fewest_states": int(states.min()) if len(states) else 0,
         "most_states": int(states.max(initial=0)),
-        "largest_degree": int(
-            np.diff(components.rings(graph.num_variables, scopes)[0]).max(initial=0)
-        ),
+        "largest_degree": int(degrees.max(initial=0)),
         "components": components.label(graph.num_variables, scopes)[1],
         "forest": components.is_forest(graph.num_variables, joining),
         "width": layout.width,
-        "exact_bytes": round(layout.needed) if known else None,
-        "exact_memory": "not estimated: the graph is huge"
-        if is_huge(graph)
-        else "more than " * (not known) + show_bytes(layout.needed),
+        "exact_bytes": None if layout.tree is None else round(layout.needed),
+        "exact_memory": memory,
     }

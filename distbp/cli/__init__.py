@@ -13,19 +13,8 @@ from distbp.runtime.cpus import cores
 from distbp.runtime.locations import StorageError
 from distbp.runtime.signals import exit_on_signals
 
-_COMMANDS = (
-    "solve",
-    "info",
-    "convert",
-    "generate",
-    "partition",
-    "batch",
-    "ldpc",
-    "slam",
-    "stereo",
-    "denoise",
-    "segment",
-)
+_DISCRETE = ("solve", "info", "convert", "generate", "partition", "batch")
+_COMMANDS = (*_DISCRETE, "ldpc", "slam", "stereo", "denoise", "segment")
 
 
 class _Commands(click.Group):
@@ -43,11 +32,12 @@ class _Commands(click.Group):
 def distbp() -> None:
     """Inference on factor graphs by sharded belief propagation.
 
-    Exit status: 0 done, 2 bad input, 3 not converged (the result is still written), 1 otherwise.
+    Exit status: 0 done, 2 bad input, 3 cut short or stalled (with a result), 1 otherwise.
     """
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the command on `arguments`, or on those of the process, and exit with its status."""
     pa.set_cpu_count(min(pa.cpu_count(), cores()))  # Arrow knows of no container's quota
     handled = exit_on_signals()
     try:

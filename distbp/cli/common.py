@@ -8,20 +8,32 @@ import click
 
 from distbp.errors import show_bytes
 from distbp.io.dialects import DIALECTS
-from distbp.methods import registry
 from distbp.options import SCHEDULES, Options
 
 
 def size(text: Any) -> float:
-    """Bytes from 500M, 2GB, 1.5GiB or a plain number."""
+    """Return the bytes in 500M, 2GB, 1.5GiB or a plain number."""
     found = re.fullmatch(r"([\d.e+]+)\s*(?:([kmgt])(i?))?b?", str(text).strip().lower())
     if not found:
         raise ValueError(f"{text!r} is not a size such as 500MB or 4GB")
     return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
 
 
+class _Methods(click.Choice):
+    """The names in the registry when the command runs. Other commands do not import it."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = True
+
+    @property
+    def choices(self) -> list[str]:  # type: ignore[override]
+        from distbp.methods import registry
+
+        return registry.names()
+
+
 _OPTIONS: dict[str, tuple[Any, str]] = {
-    "method": (click.Choice(registry.names()), "auto picks by the model and the task."),
+    "method": (_Methods(), "auto picks by the model and the task."),
     "schedule": (click.Choice(SCHEDULES), "The order of loopy updates."),
     "tolerance": (float, "Stop at this residual."),
     "damping": (float, "From 0 to below 1.  [default: rises if the run oscillates]"),
@@ -49,7 +61,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON o
 
 
 def options(*names: str) -> Callable[[Any], Any]:
-    """Add the named options, or all."""
+    """Return a decorator that adds the named options, or all of them."""
 
     def decorate(command: Any) -> Any:
         for name in reversed(names or list(_OPTIONS)):
@@ -65,6 +77,6 @@ def options(*names: str) -> Callable[[Any], Any]:
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
-    """Those that the user set, so that a method's own defaults apply to the rest."""
+    """Return the options that the user set, so that a method's own defaults apply to the rest."""
     source = click.get_current_context().get_parameter_source
     return {n: v for n, v in values.items() if source(n) is not click.core.ParameterSource.DEFAULT}

@@ -14,7 +14,5 @@ def command(model: str, out: str, dialect: str | None) -> None:
     """Write a model in the format that OUT's ending names: .uai, .LG, .bif or .fg."""
     check_output(out, WRITTEN)
     if not isinstance(graph := distbp.read(model, dialect=dialect), distbp.FactorGraph):
-        raise distbp.InputError(
-            f"{graph.folder} is a shard store; convert the model that it was made from"
-        )
+        raise distbp.InputError(f"{graph.folder} is a shard store; convert its model instead")
     distbp.write(graph, out)

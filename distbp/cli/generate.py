@@ -10,16 +10,16 @@ from distbp.io.files import check_output, ending
 from distbp.store.generate import write_grid
 
 
-@click.group("generate")
+@click.group("generate", context_settings={"show_default": True})
 def command() -> None:
     """Write a random model."""
 
 
 def _shared(function: Any) -> Any:
     for option in (
-        click.option("--coupling", default=0.4, show_default=True, help="Of the factors."),
-        click.option("--field", default=0.5, show_default=True, help="Deviation of log unaries."),
-        click.option("--seed", type=click.IntRange(0), default=0, show_default=True),
+        click.option("--coupling", default=0.4, help="Of the factors."),
+        click.option("--field", default=0.5, help="Deviation of log unaries."),
+        click.option("--seed", type=click.IntRange(0), default=0),
         click.option("--out", metavar="FILE", required=True, help=", ".join(models.WRITTEN)),
     ):
         function = option(function)
@@ -34,14 +34,13 @@ def _whole_numbers(text: str, separator: str, example: str) -> list[int]:
 
 def _write(graph: distbp.FactorGraph, out: str) -> None:
     distbp.write(graph, out)
-    terminal.say(
-        f"wrote {graph.num_variables:,} variables and {graph.num_factors:,} factors to {out}"
-    )
+    sizes = f"{graph.num_variables:,} variables and {graph.num_factors:,} factors"
+    terminal.say(f"wrote {sizes} to {out}")
 
 
 @command.command()
 @click.argument("shape", nargs=-1, required=True)
-@click.option("--states", default=2, show_default=True)
+@click.option("--states", default=2)
 @_shared
 def grid(shape: tuple[str, ...], out: str, **parameters: Any) -> None:
     """A Potts model on a grid, such as 1000x1000. An OUT without an ending is a model folder."""
@@ -54,9 +53,9 @@ def grid(shape: tuple[str, ...], out: str, **parameters: Any) -> None:
 
 @command.command()
 @click.argument("variables", type=int)
-@click.option("--degree", default=4.0, show_default=True, help="Factors per variable.")
-@click.option("--states", default="2", show_default=True, help="A count, or a range such as 3-7.")
-@click.option("--arity", default=2, show_default=True)
+@click.option("--degree", default=4.0, help="Factors per variable.")
+@click.option("--states", default="2", help="A count, or a range such as 3-7.")
+@click.option("--arity", default=2)
 @_shared
 def random(variables: int, states: str, out: str, **parameters: Any) -> None:
     """Random scopes, with a random table each."""
@@ -68,10 +67,8 @@ def random(variables: int, states: str, out: str, **parameters: Any) -> None:
 
 @command.command()
 @click.argument("poses", type=int)
-@click.option(
-    "--noise", default=1.0, show_default=True, help="Times 0.05 in position, 0.01 in angle."
-)
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--noise", default=1.0, help="Times 0.05 in position, 0.01 in angle.")
+@click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--out", metavar="FILE", required=True, help=".g2o")
 def city(poses: int, noise: float, seed: int, out: str) -> None:
     """The pose graph of a vehicle in a grid of streets."""

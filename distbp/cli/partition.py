@@ -9,9 +9,7 @@ from distbp.cli import common, terminal
 @click.command("partition")
 @click.argument("model")
 @click.option("--shards", type=int, required=True, help="A few for each core that will solve it.")
-@click.option(
-    "--out", metavar="STORE", required=True, help="A new folder, local or such as s3://..."
-)
+@click.option("--out", metavar="STORE", required=True, help="A new folder, local or as s3://...")
 @common.dialect
 @common.options("workers", "address", "seed")
 @common.as_json

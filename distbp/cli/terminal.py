@@ -1,6 +1,7 @@
 """What commands show: results on standard output, progress and notices on standard error."""
 
 import contextlib
+import functools
 import json
 import logging
 import sys
@@ -18,6 +19,7 @@ _LOG_INTERVAL = 2.0  # seconds between lines of progress where there is no termi
 
 
 def say(text: str) -> None:
+    """Print a line on standard error."""
     print(plain(text), file=sys.stderr, flush=True)
 
 
@@ -26,30 +28,26 @@ class _Notices(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._seen: set[str] = set()
+        self._say_once = functools.cache(say)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._seen:
-            self._seen.add(message)
-            say(message)
+        self._say_once(record.getMessage())
 
 
 @contextlib.contextmanager
 def notices() -> Iterator[None]:
-    handler, logs = _Notices(), [logging.getLogger(name) for name in ("distbp", "partitioner")]
-    for log in logs:
-        log.addHandler(handler)
-        log.setLevel(logging.INFO)
-    try:
+    """Show what the library logs inside a `with` statement."""
+    with contextlib.ExitStack() as stack:
+        for log in map(logging.getLogger, ("distbp", "partitioner")):
+            log.addHandler(handler := _Notices())
+            log.setLevel(logging.INFO)
+            stack.callback(log.removeHandler, handler)
         yield
-    finally:
-        for log in logs:
-            log.removeHandler(handler)
 
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[Progress], None]]:
-    """A live line on a terminal; elsewhere a line now and then."""
+    """Yield a `progress` callback that shows the iteration and the residual."""
     with status("working") as show:
 
         def report(now: Progress) -> None:
@@ -61,6 +59,7 @@ def progress() -> Iterator[Callable[[Progress], None]]:
 
 @contextlib.contextmanager
 def status(text: str) -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows text: as a live line on a terminal, elsewhere now and then."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.text import Text
@@ -84,14 +83,10 @@ def table(rows: Iterable[Sequence[str]]) -> None:
 
 
 def summary(fields: dict[str, Any], as_json: bool) -> None:
+    """Print one JSON object, or a table of the fields that are not None."""
     if as_json:
-        click.echo(json.dumps(fields, allow_nan=False))
-    else:
-        table(
-            (name.replace("_", " "), _show(field))
-            for name, field in fields.items()
-            if field is not None
-        )
+        return click.echo(json.dumps(fields, allow_nan=False))
+    table((name.replace("_", " "), _show(x)) for name, x in fields.items() if x is not None)
 
 
 def _show(field: Any, digits: int = 10) -> str:
@@ -106,9 +101,12 @@ def _show(field: Any, digits: int = 10) -> str:
     return f"{field:,}" if isinstance(field, int) else str(field)
 
 
-def finish(fields: dict[str, Any], as_json: bool) -> None:
-    """Print the summary of a solve, and exit with status 3 if it was cut short or stalled."""
+def finish(fields: dict[str, Any], as_json: bool, missing: str | None = None) -> None:
+    """Print the summary of a solve. Exit with status 3 if it was cut short or stalled.
+
+    `missing` says why the run lacks the answer that was asked for; that is status 3 too.
+    """
     summary(fields, as_json)
-    if not (fields["converged"] or fields["reason"] == STOPPED_IMPROVING):
-        say(f"not converged ({fields['reason']}): the result may be far from the answer")
+    if missing or not (fields["converged"] or fields["reason"] == STOPPED_IMPROVING):
+        say(missing or f"not converged ({fields['reason']}): the result may be far from the answer")
         sys.exit(3)

@@ -33,6 +33,16 @@ def expansion_limit(characters: int) -> int:
     return 2**20 + 128 * characters
 
 
+@contextlib.contextmanager
+def errors_in(where: object) -> Iterator[None]:
+    """Start the message of each `InputError` inside a `with` statement with `where`."""
+    try:
+        yield
+    except InputError as error:
+        message = str(error)
+        raise InputError(f"{where}: " * (not message.startswith(str(where))) + message) from None
+
+
 def _compression(path: PathLike) -> str:
     return next((suffix for suffix in _OPENERS if str(path).lower().endswith(suffix)), "")
 

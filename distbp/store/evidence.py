@@ -1,23 +1,33 @@
 """Evidence about a store. Names become ids here, by a scan of one batch at a time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from distbp.errors import InputError
+from distbp.io.uai import read_evidence
 from distbp.model import findings
 from distbp.model.alignment import has_index, row_order
 from distbp.model.arrays import integers, rectangular
-from distbp.model.observing import Catalogue
+from distbp.model.graph import FactorGraph
+from distbp.model.observing import Catalogue, parse_observation
 from distbp.model.potentials import LogTable
 from distbp.store import tables, variables
 from distbp.store.manifest import Store
 
 
-def catalogue(store: Store) -> Catalogue:
+def read_observations(model: FactorGraph | Store, path: str | None, texts: Iterable[str]) -> Any:
+    """Return as one piece of evidence a file in UAI's format and observations NAME=STATE."""
+    pairs = list(zip(*read_evidence(path, model), strict=True)) if path else []
+    titles = Catalogue.of(model) if isinstance(model, FactorGraph) else _catalogue(model)
+    pairs += [parse_observation(titles, text) for text in texts]
+    return tuple(np.array(pairs).T) if pairs else None
+
+
+def _catalogue(store: Store) -> Catalogue:
     def titles() -> Iterator[tuple[int, str]]:
         for number, name in _scan(store, "name"):
             yield number, str(number) if name is None else name

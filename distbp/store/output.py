@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import IO
 
 from pyarrow import fs
@@ -16,7 +16,7 @@ MARKER = ".distbp-unfinished"
 
 
 class OutputFolder:
-    """A folder that holds a marker file from `begin` until `finish`.
+    """A folder that holds a marker file from `begin` until `finishing` ends.
 
     The marker proves that the files beside it are an unfinished output of ours. On a local file
     system its writer holds a lock on it, which tells a running writer from a dead one.
@@ -50,6 +50,7 @@ class OutputFolder:
         self._folder.make_folder()
 
     def begin(self) -> None:
+        """Write the marker, unless that has been done."""
         if not self._begun:
             self._lock()  # refuses the marker of a running writer
             with self._marker.writing() as file:
@@ -57,11 +58,12 @@ class OutputFolder:
             self._lock()
             self._begun = True
 
-    def finish(self, write_manifest: Callable[[], None]) -> None:
-        """Complete the output, unless another run has started it again in the meantime."""
+    @contextlib.contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Write the manifest inside this. It raises if another run has taken the folder over."""
         if self._begun and not self._owns_marker():
             raise OutputError(f"another run has replaced the unfinished {self._folder}")
-        write_manifest()
+        yield
         self._begun = False
         self._marker.remove()
         self._unlock()
@@ -87,12 +89,10 @@ class OutputFolder:
 
     def _remove(self, names: list[str]) -> None:
         """The marker goes last, and stays if anything else does."""
-        rest = [self._folder / name for name in names if name != MARKER]
-        for place in rest:
-            place.remove()
-        for place in rest:
-            if place.exists():
-                raise InputError(f"could not delete the unfinished {place}")
+        for entry in (self._folder / name for name in names if name != MARKER):
+            entry.remove()
+            if entry.exists():
+                raise InputError(f"could not delete the unfinished {entry}")
         self._marker.remove()
 
     def _lock(self) -> None:

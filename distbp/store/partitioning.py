@@ -1,9 +1,10 @@
 """From a model on disk to a shard store. One task finds the parts, and many route the rows."""
 
+import collections
 import math
 import secrets
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow as pa
 from distbp.columns import to_arrow
 from distbp.errors import InputError
 from distbp.io import models
+from distbp.io.files import errors_in
 from distbp.model.graph import FactorGraph
 from distbp.model.potentials import LogTable, Truncated
 from distbp.options import Options
@@ -24,11 +26,16 @@ from distbp.store.model import Model, ModelWriter
 from distbp.store.output import OutputFolder
 from partitioner.streaming import partition_stream
 
-_OPTIONS = ("shards", "workers", "address", "seed")
 _FILES = rf"rows/\d{{7,}}\.arrow|(model|checks)/(model\.json|{folders.FILES})"
-Assigned = tuple[
-    np.ndarray, np.ndarray
-]  # by variable: the shard, and the state count (or just one)
+Assigned = tuple[np.ndarray, np.ndarray]  # each variable's shard, and its states (or one for all)
+
+
+class PartitionOptions(TypedDict, total=False):
+    """The keyword arguments of `partition`. `distbp.Options` describes each."""
+
+    workers: int | None
+    address: str | None
+    seed: int
 
 
 def partition(
@@ -38,21 +45,21 @@ def partition(
     *,
     filesystem: Any = None,
     dialect: str | None = None,
-    **options: Any,
+    **options: Unpack[PartitionOptions],
 ) -> Store:
     """Split a model folder, a model file or a `FactorGraph` into a store in the new folder `out`.
 
     Parameters
     ----------
-    model
+    model : str, path or FactorGraph
         A path, the address of a model folder, or a graph.
-    shards
+    shards : int
         The number of parts: a few for each core that will solve the model.
-    out
+    out : str or path
         A new or empty folder, or one that an interrupted call left.
-    filesystem
-        A `pyarrow.fs` file system for both folders.
-    dialect
+    filesystem : pyarrow.fs.FileSystem, optional
+        The file system for both folders.
+    dialect : {"standard", "pgmpy", "pyagrum"}, optional
         The order of a UAI file's tables. By default, the file's content decides.
     **options
         `workers`, `address` and `seed`, as in `distbp.Options`.
@@ -65,10 +72,11 @@ def partition(
     ------
     InputError
         If the model or an option is invalid, or `out` holds anything else.
+    ClusterError
+        If Ray cannot be reached, or keeps losing a task.
     """
-    from distbp.runtime.ray.tasks import Tasks
-
-    settings = Options.of(options | {"shards": shards}, "partition", _OPTIONS)
+    takes = ("shards", *PartitionOptions.__annotations__)
+    settings = Options.of({**options, "shards": shards}, "partition", takes)
     folder = Location.of(out, filesystem)
     source = None if isinstance(model, FactorGraph) else Location.of(model, filesystem)
     from_file = source is not None and not source.names_a_folder()
@@ -80,63 +88,78 @@ def partition(
     output.clear()
     try:
         output.begin()
-        described = None if source is None or from_file else Model(source)
-        if described is None:
-            with ModelWriter(folder / "model") as writer:
+        if source is None or from_file:
+            with ModelWriter(source := folder / "model") as writer:
                 writer.add_graph(models.read(model, dialect) if from_file else model)
-            described = Model(folder / "model")
-        visible = described.variables
-        described.split_checks(folder / "checks")
-        tasks = Tasks(settings.address, settings.workers)
-        locations.require_seen(
-            described.folder, tasks.on_every_node((described.folder / folders.MANIFEST).exists)
-        )
-        with locations.visible(folder, required=True) as probe:
-            locations.require_seen(folder, tasks.on_every_node(probe.exists))
-        fields, assigned = tasks.keep(_assign, described, shards, settings.seed)
-        work = [(-1, piece) for piece in described.variable_pieces] + described.factor_pieces
-        common = (described.groups, fields["most_states"], visible, shards, assigned)
-        routed = tasks.map(
-            _route, ((*job, folder / f"rows/{n:07}.arrow", *common) for n, job in enumerate(work))
-        )
-        fields |= _describe(described, [group for group, _ in work], routed, shards)
-        fields["variables"] = visible
+        content = _write_rows(Model(source), folder, shards, settings)
         (folder / "model").remove()
         (folder / "checks").remove()
-        output.finish(lambda: manifest.write(folder, fields))
-    except BaseException:
-        output.discard()
-        raise
+        with output.finishing():
+            manifest.write(folder, content)
+    finally:
+        output.discard()  # keeps a finished store
     return Store(folder)
 
 
+def _write_rows(model: Model, folder: Location, shards: int, options: Options) -> dict[str, Any]:
+    """Write the store's files of rows, and return the content of its manifest."""
+    from distbp.runtime.ray.tasks import Tasks
+
+    visible = model.variables
+    model.split_checks(folder / "checks")
+    tasks, source = Tasks(options.address, options.workers), model.folder
+    locations.require_seen(source, tasks.on_every_node((source / folders.MANIFEST).exists))
+    with locations.visible(folder, required=True) as probe:
+        locations.require_seen(folder, tasks.on_every_node(probe.exists))
+    sizes, assigned = tasks.keep(_assign, model, shards, options.seed)
+    work = [(-1, rows) for rows in model.variable_rows] + model.factor_rows
+    common = (model.groups, sizes["most_states"], visible, shards, assigned)
+    jobs = ((*job, folder / f"rows/{n:07}.arrow", *common) for n, job in enumerate(work))
+    routed = tasks.map(_route, jobs)
+
+    batches, loads = [list[list[int]]() for _ in range(shards)], np.zeros(shards)
+    found = collections.Counter[int]()
+    for file, ((number, _), (by_shard, count, _)) in enumerate(zip(work, routed, strict=True)):
+        found[number] += count
+        for position, (shard, size) in enumerate(by_shard.items()):
+            batches[shard].append([number, file, position])  # the group, or -1 for variables
+            loads[shard] += size * (model.groups[number]["arity"] if number >= 0 else 1)
+    model.require_rows(found)
+    return sizes | {
+        "id": secrets.token_hex(8),
+        "variables": visible,
+        "log_constant": str(model.log_constant),
+        "groups": [group | {"factors": found[n]} for n, group in enumerate(model.groups)],
+        "cut": sum(cut for *_, cut in routed),
+        "balance": float(loads.max() / loads.mean()) if loads.any() else 1.0,
+        "shards": batches,
+    }
+
+
 def _assign(model: Model, shards: int, seed: int) -> tuple[dict[str, Any], Assigned]:
-    states, titled = variables.census(
-        model.folder / "variables", model.variable_pieces, model.variables
-    )
+    """Return the manifest's entries about the variables, and the shard of each."""
+    count = model.variables
+    states, titles = variables.survey(model.folder / "variables", model.variable_batches, count)
     most, total = int(states.max(initial=1)), int(states.sum(dtype=np.int64))
-    states = states[:1].copy() if total == most * len(states) else states
+    states = states[:1].copy() if total == most * count else states
 
     def edges() -> Iterator[tuple[np.ndarray, int]]:
-        for number, piece in model.factor_pieces:
+        for number, rows in model.factor_rows:
             group = model.groups[number]
-            with tables.naming(piece.file):
-                scopes = folders.scopes_of(group, piece.read("scope"), model.variables)
-            work = max(1, max(math.prod(group["shape"]), 2 * total // max(model.variables, 1)) // 4)
+            with errors_in(rows.file):
+                scopes = folders.scopes_of(group, rows.read("scope"), count)
+            # A factor reads its table, or else two messages. A binary pair, of 4 numbers, weighs 1.
+            work = max(1, max(math.prod(group["shape"]), 2 * total // max(count, 1)) // 4)
             for axis in range(group["arity"] - 1):
                 yield np.ascontiguousarray(scopes[:, axis : axis + 2]), work
 
-    fields = {
-        "states": total,
-        "most_states": most,
-        "titles": titled,
-    }
-    return fields, (partition_stream(model.variables, edges, shards, seed), states)
+    sizes = {"states": total, "most_states": most, "titles": titles}
+    return sizes, (partition_stream(count, edges, shards, seed), states)
 
 
 def _route(
     number: int,
-    piece: tables.Piece,
+    source: tables.RowGroup,
     out: Location,
     groups: list[folders.Group],
     most: int,
@@ -144,68 +167,35 @@ def _route(
     shards: int,
     assigned: Assigned,
 ) -> tuple[dict[int, int], int, int]:
-    """Returns the rows of each shard that has any, the piece's rows, and those that are cut."""
+    """Write rows of the group `number`, or of variables if it is -1, as a batch for each shard.
+
+    Returns the numbers of rows by shard, of all rows, and of those that span shards.
+    """
     parts, states = assigned
-    with tables.naming(piece.file):
-        if not (batch := piece.read()).num_rows:
+    with errors_in(source.file):
+        if not (batch := source.read()).num_rows:
             return {}, 0, 0
         if number < 0:
             scopes = np.array(tables.numbers(batch, "variable", np.uint32))[:, None]
             variables.check(batch)
-            kept = (
-                *variables.COLUMNS,
-                *variables.TITLES,
-                *["origin"] * int(scopes[0, 0] >= visible),
-            )
-            present = [name for name in kept if name in batch.schema.names]
-            batch = tables.batch({name: tables.without_views(batch[name]) for name in present})
+            kept = variables.COLUMNS + variables.TITLES + ("origin",) * int(scopes[0, 0] >= visible)
+            columns = {c: tables.without_views(batch[c]) for c in kept if c in batch.schema.names}
         else:
-            scopes, potential = folders.factors_of(groups[number], batch, len(parts))
-            counts = states[scopes] if len(states) > 1 else states
-            if isinstance(potential, LogTable) and (counts != groups[number]["shape"]).any():
-                raise InputError(
-                    f"the tables' shape {groups[number]['shape']} does not fit their variables"
-                )
+            scopes, potential = folders.factors_of(group := groups[number], batch, len(parts))
+            counts, values = states[scopes] if len(states) > 1 else states, potential.parameters
+            if isinstance(potential, LogTable) and (counts != group["shape"]).any():
+                raise InputError(f"the tables' shape {group['shape']} does not fit their variables")
+            if isinstance(potential, Truncated):  # as a graph in memory holds them
+                values = potential.within(values, most)
             columns = {"scope": tables.lists(scopes), "shards": tables.lists(parts[scopes])}
             columns |= {"states": tables.lists(counts)} if len(states) > 1 else {}
-            if "shared" not in groups[number]:
-                columns["parameters"] = tables.lists(_parameters(potential, most))
-            batch = tables.batch(columns)
+            columns |= {} if "shared" in group else {"parameters": tables.lists(values)}
+    batch = pa.record_batch(columns)
     rows = {shard: own for shard, own in enumerate(route(scopes, parts, shards)) if len(own)}
-    out.write_batches(
-        [batch if len(own) == len(batch) else batch.take(to_arrow(own)) for own in rows.values()]
-    )
+    taken = (batch if len(r) == len(batch) else batch.take(to_arrow(r)) for r in rows.values())
+    out.write_batches(list(taken))
     cut = np.zeros(len(scopes), bool)
     for axis in range(1, scopes.shape[1] if len(rows) > 1 else 0):
         cut |= parts[scopes[:, axis]] != parts[scopes[:, 0]]
     pa.default_memory_pool().release_unused()
     return {shard: len(own) for shard, own in rows.items()}, len(scopes), int(cut.sum())
-
-
-def _parameters(potential: Any, states: int) -> np.ndarray:
-    """As a graph in memory would hold them."""
-    return (
-        potential.within(potential.parameters, states)
-        if isinstance(potential, Truncated)
-        else potential.parameters
-    )
-
-
-def _describe(model: Model, numbers: list[int], routed: list[Any], shards: int) -> dict[str, Any]:
-    groups = [group | {"factors": 0} for group in model.groups]
-    batches, loads = [list[list[int]]() for _ in range(shards)], np.zeros(shards)
-    for file, (number, (rows, count, _)) in enumerate(zip(numbers, routed, strict=True)):
-        for position, (shard, size) in enumerate(rows.items()):
-            batches[shard].append([number, file, position])  # the group, or -1 for variables
-            loads[shard] += size * (groups[number]["arity"] if number >= 0 else 1)
-        if number >= 0:
-            groups[number]["factors"] += count
-    model.require_rows({number: group["factors"] for number, group in enumerate(groups)})
-    return {
-        "id": secrets.token_hex(8),
-        "log_constant": str(model.log_constant),
-        "groups": groups,
-        "cut": sum(cut for *_, cut in routed),
-        "balance": float(loads.max() / loads.mean()) if loads.any() else 1.0,
-        "shards": batches,
-    }

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from distbp.errors import InputError
 from distbp.io import answers
+from distbp.io.files import ending
 from distbp.runtime import locations
 from distbp.runtime.locations import Location
 from distbp.runtime.report import Report
@@ -24,14 +25,28 @@ _WRITTEN = re.compile(f"{_PARTS}|{locations.TEMPORARY}|{re.escape(MARKER)}")
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class StoredResult:
-    """A result that the shards wrote as a Parquet dataset."""
+    """A result that the shards wrote as a Parquet dataset.
+
+    Attributes
+    ----------
+    folder : Location
+        Where the dataset is.
+    report : Report
+        What the result is, and what it took.
+    log_z : float or None
+        For marginals: the estimate of log Z, if there is one.
+    log_value, bound : float or None
+        For an assignment: its log value, and an upper bound on the best one if the method has one.
+    log_z_reason : str or None
+        Why marginals have no `log_z`.
+    """
 
     folder: Location
     report: Report
     log_z: float | None = None
     log_value: float | None = None
     bound: float | None = None
-    log_z_reason: str | None = None  # why marginals have no log_z
+    log_z_reason: str | None = None
 
     def __repr__(self) -> str:
         name = "log_z" if self.log_value is None else "log_value"
@@ -40,11 +55,13 @@ class StoredResult:
         return f"StoredResult({self.folder}, {name}={shown}; {self.report})"
 
     def dataset(self) -> Any:
+        """Return the result as a `pyarrow.dataset.Dataset`, with a row for each variable."""
         import pyarrow.dataset
 
         return pyarrow.dataset.dataset(self.folder.path, filesystem=self.folder.system)
 
     def summary(self) -> dict[str, Any]:
+        """Return the values and the report as a dict for JSON."""
         if self.log_value is None:
             reason = {"log_z_reason": self.log_z_reason} if self.log_z is None else {}
             return self.report.summary(log_z=self.log_z) | reason
@@ -52,17 +69,23 @@ class StoredResult:
         return self.report.summary(log_value=self.log_value, bound=self.bound, gap=gap)
 
 
+def check_folder(out: Any, **others: Any) -> Location:
+    """Return `out` as the folder of a result. None of the paths `others` may lie inside it."""
+    folder = Location.of(out)
+    if ending(folder.path) in (".csv", ".mar", ".pr", ".map"):
+        raise InputError("a store's result is a folder of Parquet files; name a folder")
+    for what, path in others.items():
+        if path is not None and folder.holds(Location.of(path)):
+            raise InputError(f"put the {what} outside the folder of the result")
+    return folder
+
+
 class ResultFolder:
     """A folder that is new, empty, left by an unfinished run, or holds the result being resumed."""
 
     def __init__(self, folder: Location, checkpoint: Any) -> None:
-        if checkpoint is not None and folder.holds(Location.of(checkpoint)):
-            raise InputError("the checkpoints need a folder outside that of the result")
-        self.folder, self._checkpoint, self._output = (
-            folder,
-            checkpoint,
-            OutputFolder(folder, _PARTS),
-        )
+        self.folder, self._checkpoint = check_folder(folder, checkpoints=checkpoint), checkpoint
+        self._output = OutputFolder(folder, _PARTS)
         if not _is_resumed(folder, checkpoint):
             self._output.clear()
 
@@ -77,8 +100,13 @@ class ResultFolder:
         return self.folder
 
     def finish(self, summary: dict[str, Any]) -> None:
-        fields = summary | {"checkpoint": self._checkpoint and str(Location.of(self._checkpoint))}
-        self._output.finish(lambda: _write_summary(self.folder, fields))
+        """Write the summary, which completes the result."""
+        parts = [name for name in self.folder.names() if re.fullmatch(_PARTS, name)]
+        schema = _schema(self.folder / parts[0]) if parts else ()
+        columns = {field.name: pa.nulls(0, field.type) for field in schema}
+        checkpoint = self._checkpoint and str(Location.of(self._checkpoint))
+        with self._output.finishing(), (self.folder / SUMMARY).writing() as file:
+            answers.write_parquet(file, columns, summary | {"checkpoint": checkpoint})
 
 
 def _schema(file: Location) -> Any:
@@ -86,14 +114,6 @@ def _schema(file: Location) -> Any:
 
     with file.reading():
         return pq.read_schema(file.path, filesystem=file.system)
-
-
-def _write_summary(out: Location, fields: dict[str, Any]) -> None:
-    parts = [name for name in out.names() if re.fullmatch(_PARTS, name)]
-    schema = _schema(out / parts[0]) if parts else ()
-    columns = {field.name: pa.nulls(0, field.type) for field in schema}
-    with (out / SUMMARY).writing() as file:
-        answers.write_parquet(file, columns, fields)
 
 
 def read_summary(out: Location) -> dict[str, Any]:
@@ -107,13 +127,10 @@ def read_summary(out: Location) -> dict[str, Any]:
 
 
 def _is_resumed(out: Location, checkpoint: Any) -> bool:
-    """Whether `out` has just the unconverged result of the run that these checkpoints continue."""
+    """Return whether `out` has only the unconverged result of the run with these checkpoints."""
     others = [name for name in out.names() if not _WRITTEN.fullmatch(name)]
     if checkpoint is None or others not in ([SUMMARY], [_JSON_SUMMARY]):
         return False
-    fields, saved = read_summary(out), Location.of(checkpoint)
-    return (
-        fields.get("checkpoint") == str(saved)
-        and not fields.get("converged")
-        and bool(saved.names())
-    )
+    summary, saved = read_summary(out), Location.of(checkpoint)
+    same_run = summary.get("checkpoint") == str(saved)
+    return same_run and not summary.get("converged") and bool(saved.names())

@@ -1,8 +1,8 @@
-"""The Parquet and Arrow tables of a model folder, a piece at a time."""
+"""The Parquet and Arrow tables of a model folder, a row group at a time."""
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -18,7 +18,7 @@ Keys = dict[str, str | None]  # the columns that the names of hive-style folders
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
-class Piece(NamedTuple):
+class RowGroup(NamedTuple):
     """A row group of a Parquet file, or a record batch of an Arrow file."""
 
     file: Location
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
     keys: Keys
 
     def read(self, *columns: str) -> pa.RecordBatch:
-        """At least these columns; all if none is named."""
+        """Return at least these columns, or all if none is named."""
         found = self._read_parquet(columns) if self.parquet else self.file.read_batch(self.number)
         for name, text in self.keys.items():
             if name not in found.schema.names:
@@ -35,15 +35,11 @@ class Piece(NamedTuple):
         return found
 
     def _read_parquet(self, columns: tuple[str, ...]) -> pa.RecordBatch:
-        import pyarrow.parquet as pq
+        from pyarrow.parquet import ParquetFile
 
         with self.file.reading(), self.file.system.open_input_file(self.file.path) as file:
-            table = pq.ParquetFile(file).read_row_group(
-                self.number, list(columns) or None, use_threads=False
-            )
-        return pa.RecordBatch.from_arrays(
-            [c.combine_chunks() for c in table.columns], table.column_names
-        )
+            rows = ParquetFile(file).read_row_group(self.number, columns or None, use_threads=False)
+        return pa.record_batch([c.combine_chunks() for c in rows.columns], rows.column_names)
 
 
 def _key(name: str, text: str | None) -> pa.Scalar:
@@ -52,16 +48,6 @@ def _key(name: str, text: str | None) -> pa.Scalar:
         with contextlib.suppress(ValueError):
             return pa.scalar(float({"true": "1", "false": "0"}.get(text.lower(), text)))
     return pa.scalar(text, pa.string())
-
-
-@contextlib.contextmanager
-def naming(place: Location) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(
-            str(error) if str(error).startswith(str(place)) else f"{place}: {error}"
-        ) from None
 
 
 def files(folder: Location) -> list[tuple[Location, Keys]]:
@@ -84,7 +70,8 @@ def files(folder: Location) -> list[tuple[Location, Keys]]:
     return found
 
 
-def pieces(folder: Location) -> list[Piece]:
+def row_groups(folder: Location) -> list[RowGroup]:
+    """Return those of all files of a table, without reading their rows."""
     import pyarrow.parquet as pq
 
     found = []
@@ -94,7 +81,7 @@ def pieces(folder: Location) -> list[Piece]:
                 count = pq.ParquetFile(source).num_row_groups
             else:
                 count = pa.ipc.open_file(source).num_record_batches
-        found += [Piece(file, number, parquet, keys) for number in range(count)]
+        found += [RowGroup(file, number, parquet, keys) for number in range(count)]
     return found
 
 
@@ -132,7 +119,7 @@ def numbers(
     dtype: type,
     widths: np.ndarray | int | tuple[int, ...] | None = None,
 ) -> np.ndarray:
-    """A column; with `widths`, a column of lists of those lengths or that shape, flattened."""
+    """Return a column, flattened. With `widths` it holds lists of those lengths or that shape."""
     if not batch.num_rows:  # tools give the columns of an empty table any type
         return np.empty(0, dtype)
     if name not in batch.schema.names:
@@ -145,9 +132,7 @@ def numbers(
     try:
         return to_numpy(column.cast(pa.from_numpy_dtype(dtype)))
     except pa.ArrowException as error:
-        raise InputError(
-            f"the column {name} does not hold {np.dtype(dtype).name}: {error}"
-        ) from None
+        raise InputError(f"the column {name} does not hold {dtype.__name__}: {error}") from None
 
 
 def without_views(column: pa.Array) -> pa.Array:
@@ -160,8 +145,5 @@ def without_views(column: pa.Array) -> pa.Array:
 
 
 def lists(rows: np.ndarray) -> pa.Array:
+    """Return each row of an array as a flat list."""
     return pa.FixedSizeListArray.from_arrays(to_arrow(rows.ravel()), int(np.prod(rows.shape[1:])))
-
-
-def batch(columns: dict[str, pa.Array]) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))

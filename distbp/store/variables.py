@@ -2,12 +2,13 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from distbp.errors import InputError
+from distbp.io.files import errors_in
 from distbp.kernels import rows
 from distbp.model import flat
 from distbp.model.graph import MAX_STATES, MAX_TOTAL_STATES, FactorGraph
@@ -19,12 +20,12 @@ COLUMNS, TITLES = ("variable", "states", "log_unary"), ("name", "labels")
 
 
 def column(batch: pa.RecordBatch, name: str) -> list:
-    """Of names or labels, with None where there are none."""
+    """Return the names or the labels, with None where there are none."""
     return batch.column(name).to_pylist() if name in batch.schema.names else [None] * len(batch)
 
 
 def graph_of(batches: list[pa.RecordBatch]) -> tuple[np.ndarray, FactorGraph]:
-    """Their ids, rising, and a graph of just these variables in that order."""
+    """Return the ids in these rows, rising, and a graph of just those variables in that order."""
     ids, states, unary = [np.empty(0, np.uint32)], [np.empty(0, np.uint32)], [np.empty(0)]
     for batch in batches:
         ids.append(tables.numbers(batch, "variable", np.uint32))
@@ -34,8 +35,10 @@ def graph_of(batches: list[pa.RecordBatch]) -> tuple[np.ndarray, FactorGraph]:
     order, graph = np.argsort(joined, kind="stable"), FactorGraph()
     if any(set(TITLES) & set(batch.schema.names) for batch in batches):
         names, labels = ([item for b in batches for item in column(b, c)] for c in TITLES)
-        for row in order.tolist():
-            graph.add_variables((), counts[row], names=names[row], labels=labels[row])
+        kinds = itertools.groupby(order.tolist(), lambda r: (names[r] is None, labels[r] is None))
+        for run in (list(alike) for _, alike in kinds):
+            own = ([c[r] for r in run] if c[run[0]] is not None else None for c in (names, labels))
+            graph.add_variables(len(run), counts[run], names=next(own), labels=next(own))
     else:
         graph.add_variables(len(order), counts[order])
     values = np.concatenate(unary)
@@ -59,51 +62,49 @@ def _states(batch: pa.RecordBatch) -> np.ndarray:
 
 
 def check(batch: pa.RecordBatch) -> None:
-    """What can be seen in these rows alone."""
+    """Raise `InputError` for what is wrong in these rows alone."""
     if set(TITLES) & set(batch.schema.names):
         graph_of([batch])
     else:
         _log_unary(batch, _states(batch))
 
 
-def census(
-    folder: Location, pieces: Sequence[tables.Piece], count: int
+def survey(
+    folder: Location, batches: Callable[[], Iterable[tuple[Location, pa.RecordBatch]]], count: int
 ) -> tuple[np.ndarray, list[str]]:
-    """Check that each id has one row and no name two. Returns the states, and the title columns."""
-    _require_rows(folder, pieces, count)
-    states, titled, hashes = np.zeros(count, np.uint32), set[str](), [np.empty(0, np.int64)]
-    for piece in pieces:
-        with tables.naming(piece.file):
-            batch = piece.read()
+    """Return each variable's number of states, and which of `TITLES` the table has.
+
+    Raises `InputError` unless each id has one row and no name has two. `batches` gives the table
+    with the file of each batch. No memory is taken for `count` variables until they are found.
+    """
+    parts, titles, hashes = [], set[str](), [np.empty(0, np.int64)]
+    for file, batch in batches():
+        with errors_in(file):
             ids = tables.numbers(batch, "variable", np.uint32)
-            for stray in ids[ids >= count][:1]:
-                raise InputError(f"there is no variable {stray}: model.json has {count:,}")
-            rising = ids if (ids[1:] > ids[:-1]).all() else np.sort(ids)
-            for twice in np.append(rising[1:][rising[1:] == rising[:-1]], ids[states[ids] > 0])[:1]:
-                raise InputError(f"variable {twice} has more than one row")
-            states[ids] = _states(batch)
-            titled |= set(TITLES) & set(batch.schema.names) if len(batch) else set()
+            if len(strays := ids[ids >= count]):
+                raise InputError(f"there is no variable {strays[0]}: model.json has {count:,}")
+            parts.append((file, ids.copy(), _states(batch).copy()))  # the rest of it is freed
+            titles |= set(TITLES) & set(batch.schema.names if len(batch) else ())
             hashes.append(np.fromiter(map(hash, _names(batch)), np.int64))
-    if not states.all():
-        raise InputError(f"{folder}: variable {states.argmin()} has no row")
+    found = sum(len(ids) for _, ids, _ in parts)
+    states = np.zeros(min(count, found + 1), np.uint32)
+    for file, ids, counts in parts:
+        if found < count:  # some id up to `found` is missing
+            ids, counts = ids[ids <= found], counts[ids <= found]
+        rising = ids if (ids[1:] > ids[:-1]).all() else np.sort(ids)
+        if len(twice := np.append(rising[1:][rising[1:] == rising[:-1]], ids[states[ids] > 0])):
+            raise InputError(f"{file}: variable {twice[0]} has more than one row")
+        states[ids] = counts
+    if found < count:
+        sizes = f"the table has {found:,} rows, but model.json says {count:,} variables"
+        raise InputError(f"{folder}: variable {states.argmin()} has no row; {sizes}")
     values, uses = np.unique(np.concatenate(hashes), return_counts=True)
-    suspects, seen = set(values[uses > 1].tolist()), collections.Counter[str]()
-    for piece in pieces if suspects else ():
-        seen.update(name for name in _names(piece.read()) if hash(name) in suspects)
-        for name in itertools.islice((name for name in seen if seen[name] > 1), 1):
-            raise InputError(f"{piece.file}: more than one variable is named {name!r}")
-    return states, sorted(titled)
-
-
-def _require_rows(folder: Location, pieces: Sequence[tables.Piece], count: int) -> None:
-    """Find a 16th of the rows before memory is taken for them all, unless that is under 16 MB."""
-    found = 0
-    for piece in pieces:
-        if count <= max(16 * found, 1 << 22):
-            return
-        found += piece.read().num_rows
-    if count > max(16 * found, 1 << 22):
-        raise InputError(f"{folder} has {found:,} rows, but model.json says {count:,} variables")
+    collisions, seen = set(values[uses > 1].tolist()), collections.Counter[str]()
+    for file, batch in batches() if collisions else ():
+        seen.update(name for name in _names(batch) if hash(name) in collisions)
+        if repeated := [name for name in seen if seen[name] > 1]:
+            raise InputError(f"{file}: more than one variable is named {repeated[0]!r}")
+    return states, sorted(titles)
 
 
 def _names(batch: pa.RecordBatch) -> Iterator[str]:
@@ -114,12 +115,12 @@ def _names(batch: pa.RecordBatch) -> Iterator[str]:
 
 
 def stored(folder: Location, batches: list[list[int]], group: int = -1) -> Iterator[pa.RecordBatch]:
-    """A store's rows of variables, or of one group of factors, among these batches."""
+    """Yield a store's rows of variables, or of one group of factors, among these batches."""
     for number, file, at in batches:
         if number == group:
             yield (folder / f"rows/{file:07}.arrow").read_batch(at)
 
 
 def hidden(variables: pa.RecordBatch) -> bool:
-    """In a store: whether these are the inner bits of parity checks, which come last."""
+    """Return whether these rows of a store are the inner bits of parity checks, which come last."""
     return "origin" in variables.schema.names

@@ -7,6 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import distbp
+from distbp.methods import registry
+from distbp.methods.exact.method import Exact
 
 PAIR = "MARKOV 2 2 3 1 2 0 1 6 1 2 3 4 5 5"  # Z = 20
 
@@ -89,6 +91,17 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
     distbp.write_result(distbp.marginals(graph), tmp_path / "x.csv")
     rows = list(csv.reader((tmp_path / "x.csv").read_text().splitlines()))
     assert rows[1:] == [["'=1+1", "0", 'a,"b"', "0.5"], ["'=1+1", "1", "'@c", "0.5"]]
+
+
+def test_a_method_that_joins_the_registry_can_be_named(command, pair, monkeypatch):
+    class Mine(Exact):
+        name = "mine"
+
+    assert command("solve", pair, "--method", "mine")[0] == 2
+    monkeypatch.setattr(registry, "METHODS", [*registry.METHODS, Mine])
+    assert "mine" in command("solve", "--help")[1]
+    status, out, _ = command("solve", pair, "--method", "mine", "--json")
+    assert (status, json.loads(out)["log_z"]) == (0, pytest.approx(np.log(20)))
 
 
 def test_generate_and_info(command, tmp_path):

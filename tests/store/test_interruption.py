@@ -11,7 +11,8 @@ import pytest
 
 import distbp
 from distbp.runtime.locations import Location
-from distbp.store import ModelWriter, source
+from distbp.store import ModelWriter
+from distbp.store.result import SUMMARY, read_summary
 
 # Runs the command, and sends it a signal just before it writes the file that completes its output.
 INTERRUPTED = """
@@ -103,7 +104,7 @@ def test_each_command_runs_again_after_a_signal(command, tmp_path, number):
     for last, words in (
         ("model.json", ("generate", "grid", "9x9", "--out", model)),
         ("store.json", ("partition", model, "--shards", 2, "--out", store)),
-        (source.SUMMARY, ("solve", store, "--out", out)),
+        (SUMMARY, ("solve", store, "--out", out)),
     ):
         interrupt(number, last, *words)
         assert words[-1].exists() == (number == signal.SIGKILL or words[0] == "solve")
@@ -119,9 +120,9 @@ def test_a_result_with_a_json_summary_is_resumed(tmp_path):
     store = distbp.store.partition(distbp.generate.grid((20, 20)), 2, tmp_path / "store")
     options = {"out": (out := tmp_path / "out"), "checkpoint": tmp_path / "saved"}
     assert not distbp.marginals(store, max_iterations=1, **options).report.converged
-    fields = source.read_summary(Location.of(out)) | {"format": "distbp-result"}
-    (out / source.SUMMARY).unlink()
+    fields = read_summary(Location.of(out)) | {"format": "distbp-result"}
+    (out / SUMMARY).unlink()
     (out / "_distbp.json").write_text(json.dumps(fields))
     result = distbp.marginals(store, **options)
     assert result.report.converged
-    assert source.read_summary(Location.of(out))["log_z"] == result.log_z
+    assert read_summary(Location.of(out))["log_z"] == result.log_z
