@@ -97,7 +97,11 @@ class Checkpoints:
         """Whether a checkpoint has been written or restored."""
         return self._whole is not None
 
-    def restore(self, load: Callable[[Location, list[str]], bool]) -> bool:
+    def restore(
+        self,
+        load: Callable[[Location, list[str]], bool],
+        accepts: Callable[[dict[str, str]], bool] = lambda _: False,
+    ) -> bool:
         """Try load(generation, its files' fingerprints), newest first, until it succeeds.
 
         Nothing is deleted here, and a storage error that persists is raised.
@@ -113,7 +117,8 @@ class Checkpoints:
                     raise
                 log.warning("%s is torn; trying the checkpoint before it", generation)
                 continue
-            for what in (what for what in self._run if run.get(what) != self._run[what]):
+            what = next((what for what in self._run if run.get(what) != self._run[what]), None)
+            if what and not accepts(run):
                 raise InputError(
                     f"{self.folder} holds a checkpoint of another {what if what in run else MODEL}"
                     "; repeat that run's options, or name another folder"

@@ -42,6 +42,7 @@ class Run:
         self.tolerance, self._limit = options.tolerance, float(options.max_iterations)
         self._deadline: float | None = None
         self._checkpoints: Checkpoints | None = None
+        self.saving = True  # a method clears this during stages that it could not resume from
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self._nested = 0.0  # seconds of the present phase that belong to phases inside it
 
@@ -112,7 +113,7 @@ class Run:
         the budget goes on too. A method with several stages calls this once for each, and may give
         a stage its own `limit` on iterations and its own `tolerance`.
         """
-        self._limit = self.iterations + (limit or self.options.max_iterations)
+        self._limit = self.iterations + (self.options.max_iterations if limit is None else limit)
         self.tolerance = tolerance or self.options.tolerance
         self.time_left()
 
@@ -123,6 +124,18 @@ class Run:
             return finish()
 
         return self.recovering(attempt)
+
+    def replay(self, steps: Iterable[Step], start: float) -> Iterator[Step]:
+        """Yield `steps` that begin at iteration `start`, without those that were counted already.
+
+        A method that goes back to an earlier state after a loss so ends where it would have.
+        """
+        for step in steps:
+            start += step.iterations
+            last = step.residual <= self.tolerance or step.reason or self.time_left() <= 0
+            if last or start >= self.iterations:
+                new = min(max(start - self.iterations, 0), self.iterations_left)
+                yield step._replace(iterations=new)
 
     def review(self, step: Step) -> str:
         """Count a step and save a checkpoint if one is due. Return why the run ends, or ""."""
@@ -166,10 +179,16 @@ class Run:
 
     # Checkpoints
 
-    def resume(self, identity: Callable[[], dict[str, str]], state: Saveable) -> bool:
+    def resume(
+        self,
+        identity: Callable[[], dict[str, str]],
+        state: Saveable,
+        accepts: Callable[[dict[str, str]], bool] = lambda _: False,
+    ) -> bool:
         """Load `state` from the last checkpoint, if there is one, and save it from now on.
 
         `identity` gives what must be the same to resume, under the words for it in a refusal.
+        `accepts` may let another identity pass, such as that of an earlier release.
         """
         if self.options.checkpoint is None:
             return False
@@ -178,11 +197,11 @@ class Run:
         if self.pool:
             with locations.visible(self._checkpoints.folder) as probe:
                 locations.require_seen(self._checkpoints.folder, self.pool.everywhere(probe.exists))
-        return self._checkpoints.restore(state.load)
+        return self._checkpoints.restore(state.load, accepts)
 
     def save(self) -> None:
         """Write a checkpoint now, if the options name a folder and `resume` has been called."""
-        if self._checkpoints:
+        if self._checkpoints and self.saving:
             with self.phase("checkpoint"):
                 self._checkpoints.save(self._state.save)
 
