@@ -2,8 +2,9 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,15 +15,29 @@ from distbp.hmm.sequences import Sequences
 from distbp.kernels.algebra import Algebra
 from distbp.kernels.layout import padded
 from distbp.kernels.simd import MAX_LANES
+from distbp.methods import em
 from distbp.model.alignment import axes_of, row_order, state_order
-from distbp.model.arrays import number, real
+from distbp.model.arrays import real
 from distbp.model.bayesian import distributions
-from distbp.options import Options, settled
+from distbp.options import Options, Progress
 from distbp.runtime.cpus import cores, in_parallel
+from distbp.runtime.report import Report
+from distbp.runtime.run import Run
 
 _SAFE = 1e-60  # with no smaller transition, an underflow cannot matter
 _SMALLEST = 1e-80  # parameter with which probabilities are used at all
 _THREAD_WORK = 1_000_000  # transitions
+
+
+class FitOptions(TypedDict, total=False):
+    """The keyword arguments of `HMM.fit`. `Options` describes each."""
+
+    tolerance: float
+    max_iterations: int
+    time_limit: float | None
+    checkpoint: str | os.PathLike[str] | None
+    checkpoint_interval: float
+    progress: Callable[[Progress], object] | None
 
 
 class HMM:
@@ -48,6 +63,7 @@ class HMM:
             self.emission = _distributions(self._ordered(emission, 0), "emission", 2)
             symbols = (axes_of(emission) or [None])[-1]
             self.emission = self.emission[:, state_order(symbols, None, "emission")]
+        self.report: Report | None = None
         count = len(self.start)
         if self.transition.shape != (count, count) or (
             self.emission is not None and len(self.emission) != count
@@ -105,34 +121,61 @@ class HMM:
         obs: Any,
         *,
         lengths: ArrayLike | None = None,
-        max_iterations: int = 500,
-        tolerance: float = 1e-6,
         pseudo_count: float = 0.0,
+        **options: Unpack[FitOptions],
     ) -> Self:
-        """Baum-Welch from the present parameters, in place, until steps gain less than
-        `tolerance` of the log-likelihood. `log_likelihoods` then has that before each step.
+        """Run Baum-Welch in place, from the present parameters.
+
+        Parameters
+        ----------
+        obs, lengths
+            As for `log_likelihood`.
+        pseudo_count : float
+            What is added to the count of each entry.
+        **options
+            `tolerance` (1e-6) bounds the relative gain of the last steps and `max_iterations` (500)
+            their number. `time_limit`, `progress`, `checkpoint` and `checkpoint_interval` are as in
+            `Options`.
+
+        Returns
+        -------
+        HMM
+            This model. Its `log_likelihoods` and `report` describe the fit.
+
+        Raises
+        ------
+        InputError
+            As for `filter`, and for an invalid option or a checkpoint of another fit.
         """
-        Options(tolerance=tolerance, max_iterations=max_iterations)
-        if not 0 <= number(pseudo_count, "the pseudo-count") < math.inf:
-            raise InputError(f"the pseudo-count must be 0 or more; got {pseudo_count}")
+        run = Run(Options.of(em.DEFAULTS | options, "Baum-Welch", FitOptions.__annotations__))
         data, count = self._sequences(obs, lengths=lengths), len(self.start)
+        assert self.emission is not None
         out, firsts = self._output(data), data.bounds[:-1][np.diff(data.bounds) > 0]
-        history = self.log_likelihoods = list[float]()
-        for _ in range(max_iterations):
+        symbols, tables = self.emission.shape[1], (self.start, self.transition, self.emission)
+        widths = np.repeat([count, symbols], [count + 1, count])
+        loop = em.EM(np.concatenate(tables, axis=None), widths, pseudo_count)
+
+        def adopt(parameters: np.ndarray) -> None:
+            self.start, *rows = np.split(parameters, [count, count + count * count])
+            self.transition, self.emission = (table.reshape(count, -1) for table in rows)
+
+        def expect(parameters: np.ndarray) -> tuple[float, np.ndarray, bool]:
+            adopt(parameters)
             logs, algebra, chain = self._forward(data, out)
-            history.append(float(logs.sum()))
             counts = self._share(data, chain, functools.partial(_count, algebra, chain, out))
             moves, emitted = (
                 np.sum(parts, axis=0).reshape(-1, len(chain.start))[:, :count]
                 for parts in zip(*counts, strict=True)
             )
             starts = out[: data.steps * count].reshape(-1, count)[firsts].sum(axis=0)
-            self.start = _normalised(starts + pseudo_count, self.start)
-            self.transition = _normalised(moves + pseudo_count, self.transition)
-            emitted = emitted[: len(emitted) - data.has_gaps]
-            self.emission = _normalised(emitted.T + pseudo_count, self.emission)
-            if settled(history, tolerance):
-                break
+            expected = np.concatenate((starts, moves, emitted[:symbols].T), axis=None)
+            return float(logs.sum()), expected, True
+
+        loop.resume(run, (), (data.symbols, data.bounds))
+        self.log_likelihoods = loop.history
+        loop.solve(run, expect)
+        adopt(loop.parameters)
+        self.report = run.report("Baum-Welch", exact=True)
         return self
 
     def _ordered(self, table: Any, *state_axes: int) -> Any:
@@ -261,12 +304,6 @@ def _count(
     moves, emitted = np.zeros_like(chain.onward), np.zeros_like(chain.emission)
     passes.backward(algebra, chain, bounds, work, out, moves, emitted)
     return moves, emitted
-
-
-def _normalised(counts: np.ndarray, old: Any) -> np.ndarray:
-    """A row that was never visited stays as it is."""
-    sums = counts.sum(axis=-1, keepdims=True)
-    return np.divide(counts, sums, out=np.array(old), where=sums > 0)
 
 
 def _distributions(values: ArrayLike, name: str, axes: int) -> np.ndarray:

@@ -1,31 +1,22 @@
 """L-BFGS on an objective with a Gaussian prior."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from distbp.learn.objective import Value
-from distbp.options import settled
-
-_FLAT = 1e-8  # the tolerance at which a failed line search is still the optimum
-
-
-class Point(NamedTuple):
-    parameters: np.ndarray
-    value: Value
-    total: float  # with the prior
-    promise: float  # what a step along the gradient would gain at a curvature of 1
-
-    def is_flat(self, tolerance: float) -> bool:
-        return self.promise <= tolerance * max(abs(self.total), 1)
+from distbp.methods.em import UNCONVERGED, relative_gain
+from distbp.runtime.run import Run, Step
 
 
 class Ascent(NamedTuple):
-    parameters: np.ndarray
-    value: Value
-    history: list[float]
+    """Where an ascent ended, and why."""
+
+    value: Value  # without the prior
+    history: list[float]  # with it: at the start, and after each step
+    residual: float
     reason: str
 
 
@@ -33,56 +24,87 @@ class _UnconvergedError(Exception):
     """Ends an ascent from inside a line search."""
 
 
-class Problem(NamedTuple):
-    l2: float
-    variances: np.ndarray  # of the features
-    tolerance: float
-    max_iterations: int
+class Optimiser:
+    """Maximises objectives of one independent part of the models, less l2 / 2 * |weights|^2.
+
+    The parts take their steps in turn, but count as if side by side: each has the whole iteration
+    limit, and the run's iterations are those of the part with the most.
+    """
+
+    def __init__(self, run: Run, l2: float, variances: np.ndarray) -> None:
+        self._run, self._l2, self._steps = run, l2, 0
+        # In these units no weight's own curvature is far from 1, whatever its features' scale.
+        self._units = np.where(l2 + variances > 0, l2 + variances, 1) ** -0.5
+
+    @property
+    def exhausted(self) -> str | None:
+        """The limit that has been reached, if any."""
+        if self._steps >= self._run.options.max_iterations:
+            return "iteration limit"
+        return "time limit" if self._run.time_left() <= 0 else None
 
     def ascend(
-        self, objective: Callable[[np.ndarray], Value], start: np.ndarray, impatient: bool = False
+        self,
+        objective: Callable[[np.ndarray], Value],
+        weights: np.ndarray,
+        first: Value | None = None,
+        tolerance: float | None = None,
+        impatient: bool = False,
     ) -> Ascent:
-        """Maximise objective - l2 / 2 * |parameters|^2.
+        """Improve `weights` in place. `first` is the objective there, if it is known.
 
-        If `impatient`, end at the first inference that does not converge.
+        The residual is the larger of `relative_gain` and the relative gain that the gradient
+        promises. If `impatient`, end at the first inference that does not converge.
         """
         from scipy.optimize import minimize
 
-        l2, variances, tolerance, max_iterations = self
-        # In these units no weight's own curvature is far from 1, whatever its features' scale.
-        units = np.where(l2 + variances > 0, l2 + variances, 1) ** -0.5
-        tried, history = list[Point](), list[float]()
+        run, units, start = self._run, self._units, weights / self._units
+        value = latest = first or objective(weights)
+        total, slope = self._with_prior(value, weights)
+        history = [total]
 
         def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:
-            parameters = scaled * units
-            value = objective(parameters)
-            total = value.log_z - l2 / 2 * (parameters @ parameters)
-            slope = (value.gradient - l2 * parameters) * units
-            tried[1:] = [Point(parameters, value, total, float(slope @ slope) / 2)]
-            history.extend([] if history else [total])
-            if math.isnan(total) or (impatient and not value.converged):
+            nonlocal latest
+            latest = value if np.array_equal(scaled, start) else objective(scaled * units)
+            if math.isnan(latest.log_z) or (impatient and not latest.converged):
                 raise _UnconvergedError
+            total, slope = self._with_prior(latest, scaled * units)
             return -total, -slope
 
-        def note(_: np.ndarray) -> None:
-            """`tried` has the last step's point, then the latest one that was evaluated."""
-            if tried[-1].total < history[-1]:  # loopy BP has jumped to another fixed point
+        def step(gain: float, iterations: int, reason: str | None) -> Step:
+            residual = max(gain, float(slope @ slope) / 2 / max(abs(history[-1]), 1))
+            if not value.converged and residual <= run.tolerance:
+                return Step(math.inf, iterations, UNCONVERGED)
+            return Step(residual, iterations, reason)
+
+        def accept(scaled: np.ndarray) -> None:
+            nonlocal value, slope
+            total, new_slope = self._with_prior(latest, scaled * units)
+            if total < history[-1]:  # loopy BP has jumped to another fixed point
                 raise StopIteration
-            tried[0] = tried[-1]
-            history.append(tried[0].total)
-            if settled(history, tolerance) and tried[0].is_flat(tolerance):
+            weights[:], value, slope = scaled * units, latest, new_slope
+            history.append(total)
+            self._steps += 1
+            gain = relative_gain(history, run.tolerance)
+            if run.review(step(gain, int(self._steps > run.iterations), self.exhausted)):
                 raise StopIteration
 
-        limits = {"maxiter": max_iterations, "maxfun": 2**31 - 1, "ftol": 0, "gtol": 1e-12}
-        try:
-            minimize(loss, start / units, (), "L-BFGS-B", True, callback=note, options=limits)
-            converged = tried[0].value.converged
-        except _UnconvergedError:
-            converged = False
-        if not converged:
-            reason = "inference did not converge"
-        elif len(history) > max_iterations and not settled(history, tolerance):
-            reason = "iteration limit"
-        else:
-            reason = "converged" if tried[0].is_flat(max(tolerance, _FLAT)) else "stalled"
-        return Ascent(tried[0].parameters, tried[0].value, history, reason)
+        def steps(_: bool) -> Iterator[Step]:
+            run.reason, endless = "", {"maxiter": 2**31 - 1, "maxfun": 2**31 - 1, "ftol": 0}
+            try:
+                if len(start):
+                    options = endless | {"gtol": 1e-12}  # which only guards against dividing by 0
+                    minimize(loss, start, (), "L-BFGS-B", True, callback=accept, options=options)
+            except _UnconvergedError:
+                yield Step(math.inf, 0, UNCONVERGED)
+            if run.reason:
+                yield Step(run.residual, 0, run.reason)
+            yield step(0.0, 0, "stalled" if value.converged else UNCONVERGED)  # no step gains
+
+        run.solve(steps, lambda: None, math.inf, tolerance)
+        return Ascent(value, history, run.residual, run.reason)
+
+    def _with_prior(self, value: Value, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the objective plus the log prior, and its gradient in the scaled units."""
+        total = value.log_z - self._l2 / 2 * float(weights @ weights)
+        return total, (value.gradient - self._l2 * weights) * self._units

@@ -123,8 +123,9 @@ class Propagation:
         """By component: the mean factor by which a correlation grows from one step to the next."""
         shares = np.empty(len(self._of_member))
         kernels.correlations(self._graph, self._tables, point.sent, point.beliefs, shares)
-        shares = np.nan_to_num(shares)
-        onward = self._sum(self._of_member, shares * self._factors.passed_on(shares))
+        shares, variable = np.nan_to_num(shares), self._graph.variable
+        others = np.bincount(variable, shares)[variable] - shares
+        onward = self._sum(self._of_member, shares * others)
         return onward / (self._sum(self._of_member, shares) + 1e-300)
 
     def _sum(self, component: np.ndarray, values: np.ndarray) -> np.ndarray:

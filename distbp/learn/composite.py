@@ -9,12 +9,16 @@ Each term is a true conditional, so the maximum is consistent at any strength of
   each connected component adds log p(x | x is one of its cyclic shifts); for spins, x or -x.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from distbp.learn import kernels
 from distbp.learn.bethe import Propagation
-from distbp.learn.data import Data, Example, Stack
-from distbp.learn.objective import Value
+from distbp.learn.data import Data, Stack, batches
+from distbp.learn.objective import Objective, Value
+from distbp.learn.samples import Example
+from distbp.runtime.run import Run
 
 # Completing a sample overstates its mode's lead by some share. That moves a weight by about the
 # same share of 1 / variables, so smaller components with missing states get no shifts.
@@ -22,64 +26,69 @@ _COMPLETED = 64
 _MIXING = 16  # rounds of hashing: a variable's half depends on all states within this distance
 
 
-class Composite:
-    """The terms of whole samples, and the shifts."""
+def objective(run: Run, data: Data, rough: np.ndarray) -> Callable[[np.ndarray], Value]:
+    """Return the composite likelihood. The weights `rough` fill in missing states for shifts."""
+    log_z = Objective(run, batches(_conditioned(data)))
+    samples = [
+        (stack, whole := _whole(stack), _completed(stack, whole, rough)) for stack in data.stacks
+    ]
 
-    def __init__(self, data: Data) -> None:
-        self._stacks = data.stacks
-        self._whole = [np.where(_incomplete(stack), -1, stack.samples) for stack in self._stacks]
-        self._shifted = self._whole
+    def evaluate(parameters: np.ndarray) -> Value:
+        value = log_z(parameters)
+        local = sum(sum(_terms(*given, parameters, value.gradient)) for given in samples)
+        return value._replace(log_z=value.log_z + local)
 
-    def complete(self, parameters: np.ndarray) -> None:
-        """Let samples with missing states have shifts too, by filling in probable states."""
-        self._shifted = [whole.copy() for whole in self._whole]
-        for stack, shifted in zip(self._stacks, self._shifted, strict=True):
-            propagation, part = (
-                Propagation(stack.factors, parameters),
-                stack.factors.graph.component,
-            )
-            for given, row in zip(stack.samples, shifted, strict=True):
-                if (
-                    wanted := (row < 0) & (np.bincount(part, given >= 0) >= _COMPLETED)[part]
-                ).any():
-                    filled = propagation.completed(given)
-                    if stack.graph.log_value(filled) > -np.inf:
-                        row[wanted] = filled[wanted]
-
-    def __call__(self, parameters: np.ndarray) -> Value:
-        gradient = np.zeros(len(parameters))
-        return Value(float(self._terms(parameters, gradient).sum()), gradient, True, True)
-
-    def upper_bound(self, parameters: np.ndarray) -> float:
-        """On the log-likelihood, before `complete`.
-
-        p(x) is at most any conditional. Variables without a common factor are independent given
-        the rest, and the variables fall into one more such set than any of them has neighbours.
-        """
-        singles, shifts = self._terms(parameters, np.zeros(len(parameters))).T
-        neighbours = [
-            np.bincount(f.graph.variable, f.arity[f.graph.factor] - 1).max(initial=0)
-            for f, *_ in self._stacks
-        ]
-        return float(np.minimum(singles / np.add(neighbours, 1), shifts).sum())
-
-    def _terms(self, parameters: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """(stacks, 2): the pseudo-likelihood and the term of the shifts. Adds their gradient."""
-        terms = np.empty((len(self._stacks), 2))
-        for at, (factors, *_) in enumerate(self._stacks):
-            graph, tables = factors.graph, factors.log_tables(parameters)
-            slopes, entries = np.zeros(len(tables)), np.empty_like(graph.table_start)
-            scores = np.empty((len(graph.period), graph.period.max()))
-            terms[at] = (
-                kernels.conditionals(graph, tables, self._whole[at], entries, scores[0], slopes),
-                kernels.shifts(graph, tables, self._shifted[at], scores, slopes),
-            )
-            factors.add_gradient(slopes, gradient)
-        return terms
+    return evaluate
 
 
-def conditioned(data: Data) -> list[tuple[int, Example]]:
-    """The terms of samples with missing states, as weights of the log Z of examples."""
+def upper_bound(data: Data, parameters: np.ndarray) -> float:
+    """Return an upper bound on the log-likelihood.
+
+    p(x) is at most any conditional. Variables without a common factor are independent given the
+    rest, and the variables fall into one more such set than any of them has neighbours.
+    """
+    bound, gradient = 0.0, np.zeros(len(parameters))
+    for stack in data.stacks:
+        graph, arity, whole = stack.factors.graph, stack.factors.arity, _whole(stack)
+        singles, shifts = _terms(stack, whole, whole, parameters, gradient)
+        neighbours = np.bincount(graph.variable, arity[graph.factor] - 1).max(initial=0)
+        bound += min(singles / (neighbours + 1), shifts)
+    return bound
+
+
+def _terms(
+    stack: Stack, whole: np.ndarray, shifted: np.ndarray, parameters: np.ndarray, out: np.ndarray
+) -> tuple[float, float]:
+    """Return the pseudo-likelihood and the term of the shifts, and add their gradient to `out`."""
+    graph, tables = stack.factors.graph, stack.factors.log_tables(parameters)
+    slopes, entries = np.zeros(len(tables)), np.empty_like(graph.table_start)
+    scores = np.empty((len(graph.period), graph.period.max()))
+    singles = kernels.conditionals(graph, tables, whole, entries, scores[0], slopes)
+    shifts = kernels.shifts(graph, tables, shifted, scores, slopes)
+    stack.factors.add_gradient(slopes, out)
+    return singles, shifts
+
+
+def _whole(stack: Stack) -> np.ndarray:
+    """Return the samples, with -1 throughout each component that has a missing state."""
+    return np.where(_incomplete(stack), -1, stack.samples)
+
+
+def _completed(stack: Stack, whole: np.ndarray, parameters: np.ndarray) -> np.ndarray:
+    """Return `whole` with probable states for the large components that it lacks."""
+    if whole.min() >= 0:
+        return whole
+    propagation, part = Propagation(stack.factors, parameters), stack.factors.graph.component
+    completed = whole.copy()
+    for given, row in zip(stack.samples, completed, strict=True):
+        wanted = (row < 0) & (np.bincount(part, given >= 0) >= _COMPLETED)[part]
+        if wanted.any() and stack.graph.log_value(filled := propagation.completed(given)) > -np.inf:
+            row[wanted] = filled[wanted]
+    return completed
+
+
+def _conditioned(data: Data) -> list[tuple[int, Example]]:
+    """Return the terms of samples with missing states, as weights of the log Z of examples."""
     terms = []
     for stack in data.stacks:
         if stack.samples.min() >= 0:
@@ -89,8 +98,8 @@ def conditioned(data: Data) -> list[tuple[int, Example]]:
         for sampled, columns in stack.members:
             for row, side in zip(sampled.states, sides[:, columns], strict=True):
                 if row.min() < 0:
-                    terms.append((2, sampled.example(row)))
-                    terms += [(-1, sampled.example(np.where(side == s, -1, row))) for s in (0, 1)]
+                    terms.append((2, (sampled, row)))
+                    terms += [(-1, (sampled, np.where(side == s, -1, row))) for s in (0, 1)]
     return terms
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distbp.errors import ContradictionError, InputError
-from distbp.learn.factors import Factors
+from distbp.learn.factors import Factors, has_small_tables
 from distbp.learn.features import Features, Space
 from distbp.learn.objective import BATCH_VARIABLES, Value, runs
 from distbp.learn.samples import Example, Sampled
@@ -36,11 +36,11 @@ class _Examples:
 
     @property
     def entries(self) -> int:
-        return sum(term.entries for example in self.examples for term in example.sampled.terms)
+        return sum(term.entries for sampled, _ in self.examples for term in sampled.terms)
 
     def build(self) -> tuple[FactorGraph, list[Features]]:
         graph, groups, unaries = FactorGraph(), [], []
-        states = [example.sampled.graph.states for example in self.examples]
+        states = [sampled.graph.states for sampled, _ in self.examples]
         graph.add_variables(sum(map(len, states)), np.concatenate(states))
         alike = collections.defaultdict(list)
         for (sampled, observed), first in zip(self.examples, self.firsts(), strict=False):
@@ -60,16 +60,16 @@ class _Examples:
         return [_Examples(part, self.weight) for part in parts if middle]
 
     def explain(self, error: Exception) -> Exception:
-        if not isinstance(error, ContradictionError):
+        if not isinstance(error, ContradictionError) or error.variable is None:
             return error
         firsts = self.firsts()
         at = bisect.bisect(firsts, error.variable) - 1
-        sampled = self.examples[at].sampled
+        sampled = self.examples[at][0]
         cause = sampled.source.contradiction(sampled.ids[error.variable - firsts[at]])
         return InputError(f"model {sampled.number}: {cause}")
 
     def firsts(self) -> list[int]:
-        return flat.starts([len(example.sampled.ids) for example in self.examples]).tolist()
+        return flat.starts([len(sampled.ids) for sampled, _ in self.examples]).tolist()
 
 
 def batches(weighted: Iterable[tuple[int, Example]]) -> list[_Examples]:
@@ -80,7 +80,7 @@ def batches(weighted: Iterable[tuple[int, Example]]) -> list[_Examples]:
     return [
         _Examples(examples[run], weight)
         for weight, examples in alike.items()
-        for run in runs([len(example.sampled.ids) for example in examples], BATCH_VARIABLES)
+        for run in runs([len(sampled.ids) for sampled, _ in examples], BATCH_VARIABLES)
     ]
 
 
@@ -109,21 +109,29 @@ class Data:
         self._seen: dict[Any, list[tuple[Features, np.ndarray, int]]] = collections.defaultdict(
             list
         )
-        self.free = [(-len(model.states), model.example(None)) for model in self.models]
+        self.free: list[tuple[int, Example]] = [
+            (-len(model.states), (model, None)) for model in self.models
+        ]
         self.observed: list[tuple[int, Example]] = []
         for model in self.models:
             samples, whole = model.states, model.states.min(axis=1) >= 0
             self._observe(model.graph, model.terms, samples[whole].T, model.number, whole)
             if not whole.all():
                 rows, counts = np.unique(samples[~whole], axis=0, return_counts=True)
-                self.observed += zip(counts.tolist(), map(model.example, rows), strict=True)
+                self.observed += [
+                    (int(n), (model, row)) for n, row in zip(counts, rows, strict=True)
+                ]
         self._count()
+
+    @property
+    def has_small_tables(self) -> bool:
+        return all(has_small_tables(model.graph) for model in self.models)
 
     @functools.cached_property
     def stacks(self) -> list[Stack]:
         stacks = []
         for batch in batches(self.free):
-            models, firsts = [example.sampled for example in batch.examples], batch.firsts()
+            models, firsts = [sampled for sampled, _ in batch.examples], batch.firsts()
             graph, terms = batch.build()
             samples = np.ascontiguousarray(np.hstack([model.states for model in models]))
             members = list(zip(models, map(slice, firsts, firsts[1:]), strict=True))

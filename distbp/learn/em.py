@@ -8,21 +8,22 @@ import collections
 import dataclasses
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from distbp.errors import ContradictionError, InputError
 from distbp.io.records import MISSING, Records
-from distbp.learn.objective import BATCH_VARIABLES, Objective, runs, settings
+from distbp.learn.objective import BATCH_VARIABLES, Objective, checked, runs
 from distbp.learn.result import Fit
+from distbp.methods.em import DEFAULTS, EM, UNCONVERGED, normalised
 from distbp.model import flat
-from distbp.model.arrays import number
 from distbp.model.bayesian import BayesianNetwork
 from distbp.model.graph import FactorGraph
-from distbp.options import settled
+from distbp.options import SolveOptions
+from distbp.runtime.run import Run
 
-MAX_PARAMETERS = 2**28
+MAX_PARAMETERS = 2**28  # 2 GB for each copy of the tables
 
 
 def em(
@@ -33,19 +34,41 @@ def em(
     random_start: bool = False,
     states: Mapping[str, int | Sequence[str]] | None = None,
     missing: Collection[str] = MISSING,
-    tolerance: float = 1e-6,
-    max_iterations: int = 500,
-    **options: Any,
+    **options: Unpack[SolveOptions],
 ) -> Fit:
-    """Learn tables from `data`: a Parquet or CSV file, whatever `pyarrow.table` takes, or an array.
+    """Learn the tables of a Bayesian network from rows in which any cell may be missing.
 
-    `network` is a `BayesianNetwork`, whose tables are the start unless `random_start`; or a bare
-    structure: parents by name, or a networkx DiGraph. Its states are then `states`, or else the
-    values in the data. It ends when steps gain less than `tolerance` of the objective.
+    Parameters
+    ----------
+    network : BayesianNetwork, mapping from names to parents, or networkx.DiGraph
+        A network, whose tables are the start, or a bare structure.
+    data : path, table, or array of shape (rows, variables)
+        A Parquet or CSV file, or anything that `pyarrow.table` takes. An array or nested list has
+        the indices of the states; -1, None, NaN and masked ones are missing.
+    pseudo_count : float
+        What is added to the count of each entry.
+    random_start : bool
+        Whether to ignore the network's tables, and start uniform; around hidden variables, random.
+    states : mapping from names to labels or counts, optional
+        The states of a bare structure. The default is the values in the data.
+    missing : collection of str
+        The marks of a missing cell, besides nulls.
+    **options
+        The fields of `Options`. `tolerance` (1e-6) bounds the relative gain of the last steps and
+        `max_iterations` (500) their number. `method` and its options are those of the inference.
+
+    Returns
+    -------
+    Fit
+        With a new `BayesianNetwork` as its `model`.
+
+    Raises
+    ------
+    InputError
+        For data that does not fit the network or has probability zero at the start, an invalid
+        option, or a checkpoint of another fit.
     """
-    checked = settings(tolerance, max_iterations, options)
-    if not 0 <= number(pseudo_count, "the pseudo-count") < math.inf:
-        raise InputError(f"the pseudo-count must be 0 or more; got {pseudo_count}")
+    run = Run(checked(DEFAULTS | options, SolveOptions))
     if isinstance(network, FactorGraph):
         if states is not None:
             raise InputError("a network has its own states; give states with a bare structure")
@@ -64,23 +87,32 @@ def em(
     tables = _Tables(network)
     rows = np.stack([records.states(v, network.state_titles(v)) for v in range(len(tables))])
     hidden = rows.max(axis=1) < 0
-    theta = tables.random(hidden, checked.seed) if random_start else tables.given
-    counts, batches = _summarise(tables, rows, records, theta)
-    seen, history, reason = counts > 0, list[float](), None
-    with Objective(batches, checked) as objective:
-        while reason is None:
+    start = tables.random(hidden, run.options.seed) if random_start else tables.given
+    loop = EM(start, tables.widths, pseudo_count)
+    counts, batches = _summarise(tables, rows, records, start)
+    loop.resume(run, tables.families, [rows])
+    with run:
+        log_z, seen, likelihood, exact = Objective(run, batches), counts > 0, 0.0, True
+
+        def expect(theta: np.ndarray) -> tuple[float, np.ndarray, bool]:
+            nonlocal likelihood, exact
             with np.errstate(divide="ignore"):
                 logs = np.log(theta)
-            value = objective(logs)
-            likelihood = float(counts[seen] @ logs[seen] + value.log_z)
-            history.append(likelihood + (pseudo_count * logs.sum() if pseudo_count else 0.0))
-            if settled(history, tolerance):
-                reason = "converged" if value.converged else "inference did not converge"
-            elif len(history) > max_iterations:
-                reason = "iteration limit"
-            else:
-                theta = tables.normalised(counts + value.gradient + pseudo_count, theta)
-    return Fit(tables.network(theta), likelihood, history, reason, value.exact)
+            value = log_z(logs)
+            likelihood, exact = float(counts[seen] @ logs[seen] + value.log_z), value.exact
+            prior = pseudo_count * float(logs.sum()) if pseudo_count else 0.0
+            return likelihood + prior, counts + value.gradient, value.converged
+
+        loop.solve(run, expect)
+        last = expect(loop.parameters)[0]
+        report = run.report("EM", exact)
+    model, objective = (
+        tables.network(loop.parameters),
+        "likelihood" if exact else "Bethe likelihood",
+    )
+    if math.isnan(last):
+        return Fit(model, None, loop.history, report, objective, UNCONVERGED)
+    return Fit(model, likelihood, [*loop.history, last], report, objective)
 
 
 class _Tables:
@@ -92,21 +124,16 @@ class _Tables:
         tables = [network.table(network.node(v)) for v in range(len(self))]
         self.starts = flat.starts([table.size for table in tables])
         self.given = np.concatenate(tables, axis=None)
-        self._widths = self.states.repeat(np.diff(self.starts) // self.states)  # of each row
+        self.widths = self.states.repeat(np.diff(self.starts) // self.states)  # of each row
 
     def __len__(self) -> int:
         return len(self.families)
-
-    def normalised(self, counts: np.ndarray, old: np.ndarray) -> np.ndarray:
-        """A row that nothing was counted in stays as it was."""
-        sums = np.add.reduceat(counts, flat.starts(self._widths)[:-1]).repeat(self._widths)
-        return np.divide(counts, sums, out=old.copy(), where=sums > 0)
 
     def random(self, hidden: np.ndarray, seed: int) -> np.ndarray:
         """Uniform, except around hidden variables: there uniform tables are a saddle point."""
         noisy = np.repeat([hidden[family].any() for family in self.families], np.diff(self.starts))
         weights = 1 + noisy * np.random.default_rng(seed).exponential(4, len(noisy))
-        return self.normalised(weights, weights)
+        return normalised(weights, self.widths, weights)
 
     def network(self, theta: np.ndarray) -> BayesianNetwork:
         old, new = self._network, BayesianNetwork()
@@ -203,8 +230,8 @@ def _summarise(
     counts, everything = np.zeros(len(theta)), _Rows(tables, rows, records.lines, 1, records.prefix)
     for variable in range(len(tables)):
         places, patterns = tables.places(variable, rows)
-        for row in np.flatnonzero((patterns == 0) & (theta[places] == 0))[:1]:
-            raise everything.impossible(row)
+        if (impossible := (patterns == 0) & (theta[places] == 0)).any():
+            raise everything.impossible(impossible.argmax())
         np.add.at(counts, places[patterns == 0], 1.0)
     partial = np.flatnonzero((rows < 0).any(axis=0) & (rows >= 0).any(axis=0))
     keys = np.ascontiguousarray(rows.T[partial]).view(f"V{len(rows) * rows.itemsize}")
@@ -242,8 +269,8 @@ def _parents(structure: Any) -> tuple[dict[str, list[str]], list[Hashable]]:
 def _uniform(
     parents: dict[str, list[str]], records: Records, states: Mapping[str, int | Sequence[str]]
 ) -> BayesianNetwork:
-    for name in states.keys() - parents.keys():
-        raise InputError(f"states are given for {name!r}, which the structure does not have")
+    if extra := states.keys() - parents.keys():
+        raise InputError(f"states are given for {min(extra)!r}, which the structure does not have")
     labels = {}
     for variable, name in enumerate(parents):
         given = states[name] if name in states else records.values(variable)

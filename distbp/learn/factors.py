@@ -41,10 +41,10 @@ class Factors:
         self._terms, self.log_constant = terms, graph.log_constant
         blocks = [(term.scopes, term.tables(np.zeros(size))) for term in terms]
         blocks += [block for block in graph.dense_blocks(2**62) if block[0].shape[1]]
-        self._groups = [FactorGroup(scopes, LogTable, tables) for scopes, tables in blocks]
+        groups = [FactorGroup(scopes, LogTable, tables) for scopes, tables in blocks]
         self._bounds = flat.starts([tables.size for _, tables in blocks])
-        scopes = flat.scopes(self._groups, graph.states)
-        self._values, self.row_start, self.row = flat.parameters(self._groups)
+        scopes = flat.scopes(groups, graph.states)
+        self._values, self.row_start, self.row = flat.parameters(groups)
         self.states, self.arity = graph.states, np.diff(scopes.member_start)
         variable = scopes.variable.astype(np.int64)
         component = components(graph.num_variables, [scopes for scopes, _ in blocks])
@@ -75,32 +75,3 @@ class Factors:
         for term, start, stop in zip(self._terms, self._bounds, self._bounds[1:], strict=False):
             sharing = term.entries // (stop - start)
             term.add_expectation(np.tile(by_entry[start:stop] / sharing, sharing), gradient)
-
-    def passed_on(self, values: np.ndarray) -> np.ndarray:
-        """For each member, the sum of `values` over the other members of its variable."""
-        return np.bincount(self.graph.variable, values)[self.graph.variable] - values
-
-    def contracts(self, parameters: np.ndarray, rate: float) -> bool:
-        """Whether BP provably shrinks any change of its messages by `rate` or more a sweep.
-
-        A factor passes on at most tanh(r / 2) of a change, where r is the range of its log table
-        without the effects of single variables. The rate is the spectral radius of those shares
-        along walks that do not turn back, which is at most max(A^k 1)^(1 / k) for any k.
-        """
-        values, ranges = self.log_tables(parameters), [np.empty(0)]
-        for group, start, stop in zip(self._groups, self._bounds, self._bounds[1:], strict=False):
-            tables = values[start:stop].reshape(group.parameters.shape)
-            axes = tuple(range(1, tables.ndim))
-            with np.errstate(invalid="ignore"):
-                for axis in axes:
-                    tables = tables - tables.mean(tuple(set(axes) - {axis}), keepdims=True)
-                ranges.append(np.nan_to_num(np.ptp(tables, axes), nan=np.inf))
-        factor = self.graph.factor
-        shares, change = np.tanh(np.concatenate(ranges) / 2)[self.row[factor]], np.ones(len(factor))
-        change[self.arity[factor] == 1] = 0
-        for _ in range(32):
-            sent = self.passed_on(change)
-            change = shares * (np.bincount(factor, sent)[factor] - sent) / rate
-            if change.max(initial=0) <= 1:
-                return True
-        return False

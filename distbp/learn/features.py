@@ -163,12 +163,14 @@ class LogLinear:
         """The ordinary graph that these weights give."""
         graph, space = self.graph.snapshot(), Space([self])
         parameters = space.pack(weights)
+        graph.use_nodes(None)  # the terms have ids
         for term in space.terms(self):
             table = LogTable(term.tables(parameters))
             if term.scopes.shape[1] == 1:
                 graph.add_unary(term.scopes[:, 0], table)
             else:
                 graph.add_factors(term.scopes, table)
+        graph.use_nodes(self.graph.nodes)
         return graph
 
 

@@ -4,24 +4,36 @@ The gradient of log Z is the expectation of the features, which the factor belie
 examples form one graph, a *batch*, so that the cost of a call is shared.
 """
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from distbp.api import Solver
 from distbp.errors import InputError, MemoryLimitError
+from distbp.methods import registry
 from distbp.model.graph import FactorGraph
 from distbp.model.potentials import LogTable
-from distbp.options import Options
-from distbp.runtime import launch
+from distbp.options import Options, PlacementOptions, Schedule
 from distbp.runtime.cpus import cores
+from distbp.runtime.run import Run
+from distbp.runtime.shard import Shard
 
-BATCH_VARIABLES = 1 << 15
+BATCH_VARIABLES = 1 << 15  # a solve then takes tens of milliseconds, and its call under one
 _BELIEF_TOLERANCE = 1e-7  # a line search cannot work through the noise of float32 messages
-_BYTES = 200  # that a solve needs for an entry of a table, generously
+_BYTES = 200  # for an entry of a table: 25 float64, generous for its copies, beliefs and messages
+
+
+class InferenceOptions(PlacementOptions, total=False):
+    """The keyword arguments that choose, tune and place the inference. `Options` describes each."""
+
+    method: str
+    schedule: Schedule
+    damping: float | None
+    deterministic: bool
+    memory_limit: float
+    seed: int
 
 
 class Term(Protocol):
@@ -93,7 +105,7 @@ class _Problem:
         return result
 
 
-class _Share:
+class _BatchShard(Shard):
     """The batches of one shard. They have no boundaries."""
 
     def __init__(self, _: int, given: tuple[Sequence[Batch], dict[str, Any]]) -> None:
@@ -120,49 +132,46 @@ class _Share:
 
 
 class Objective:
-    """Calls give the sum of weight * log Z. The batches stay on threads or actors in between."""
+    """Calls give the sum of weight * log Z. The batches stay on threads or actors in between.
 
-    def __init__(self, batches: Sequence[Batch], options: Options) -> None:
-        """`options` place the batches and choose the method."""
-        threads = options.workers or cores()
-        shards = max(1, min(options.shards or threads, len(batches)))
-        inner = {name: getattr(options, name) for name in _INNER} | {
-            "tolerance": _BELIEF_TOLERANCE,
-            "workers": 1 if options.shards else max(1, threads // shards),
-        }
-        shares: list[list[Batch]] = [[] for _ in range(shards)]
+    They replace those of the run's last objective.
+    """
+
+    def __init__(self, run: Run, batches: Sequence[Batch]) -> None:
+        options, threads = run.options, run.options.workers or cores()
+        shards = min(options.shards or threads, len(batches))
+        self._run, self._pool = run, None
+        if not shards:
+            return
+        inner = {name: getattr(options, name) for name in InferenceOptions.__annotations__}
+        inner |= {"tolerance": _BELIEF_TOLERANCE, "shards": None, "address": None}
+        inner["workers"] = 1 if options.shards else max(1, threads // shards)
+        owned: list[list[Batch]] = [[] for _ in range(shards)]
         loads = np.zeros(shards)
         for batch in sorted(batches, key=lambda batch: -batch.entries):
-            shares[loads.argmin()].append(batch)
+            owned[loads.argmin()].append(batch)
             loads[loads.argmin()] += batch.entries
-        self._team = launch.start(shards, int(_BYTES * loads.sum()), *options.placement)
-        try:
-            self._team.load(_Share, lambda shard: (shares[shard], inner))  # type: ignore[arg-type]
-        except BaseException:
-            self._team.close(healthy=False)
-            raise
+        if run.pool:
+            run.pool.close()
+        memory = int(_BYTES * loads.sum())
+        self._pool = run.start_pool(
+            _BatchShard, lambda shard: (owned[shard], inner), shards, memory
+        )
 
     def __call__(self, parameters: np.ndarray) -> Value:
-        parts = self._team.recovering(lambda _: self._team.tell("evaluate", parameters))
-        return Value.total(parts, len(parameters))
+        def evaluate(_: bool) -> list[Value]:  # a shard has no state that a loss could take
+            return self._pool.broadcast(_BatchShard.evaluate, parameters) if self._pool else []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        self._team.close(healthy=kind is None)
+        return Value.total(self._run.recovering(evaluate), len(parameters))
 
 
-_INNER = ("method", "schedule", "damping", "deterministic", "memory_limit", "seed")
-_PLACING = ("shards", "workers", "address", "placement_timeout")
-
-
-def settings(tolerance: float, max_iterations: int, options: dict[str, Any]) -> Options:
-    """Checked options. The tolerance and the iteration limit are those of the learning."""
-    checked = Options.of(options, "learning", (*_INNER, *_PLACING))
-    if checked.method == "trws":
-        raise InputError("learning needs marginals, which trws lacks; use auto, exact or loopy")
-    return dataclasses.replace(checked, tolerance=tolerance, max_iterations=max_iterations)
+def checked(given: Mapping[str, Any], takes: type) -> Options:
+    """Return the checked options of a function that takes those of the TypedDict `takes`."""
+    Options.of(given, "learning", takes.__annotations__)
+    options, methods = registry.checked(given)
+    if not any("marginals" in method.tasks for method in methods):
+        raise InputError(f"learning needs marginals, which {options.method} lacks; use auto")
+    return options
 
 
 def runs(sizes: Sequence[int] | np.ndarray, most: int) -> list[slice]:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from distbp.display import Rows, Tabular, numbers
+from distbp.runtime.report import Report
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -12,47 +13,55 @@ class Fit(Tabular):
 
     Attributes
     ----------
-    model
-        Weights by name, or a `BayesianNetwork`.
-    log_likelihood
-        Of the data under `model`. None if it cannot be estimated; see `log_likelihood_reason`.
-    history
-        The objective plus the log prior: at the start, and after each step.
-    reason
-        Why the fit ended: converged, stalled, iteration limit, or inference did not converge.
-    exact
-        Whether all inference was exact. If not, `log_likelihood` is Bethe's estimate.
+    model : dict of arrays, or BayesianNetwork
+        The weights by name, or the network with its learned tables.
+    log_likelihood : float or None
+        Of the data under `model`. It is Bethe's estimate unless `exact`, and None if there is no
+        estimate to trust.
+    history : list of float
+        The objective plus the log prior: at the start, and after each step on that objective.
+    report : Report
+        How the fit ended, and what it took. The residual is the relative gain of the last steps.
+    objective : str
+        What was maximised: "likelihood", "Bethe likelihood" or "composite likelihood".
+    log_likelihood_reason : str or None
+        Why `log_likelihood` is None.
     """
 
     model: Any
     log_likelihood: float | None
     history: list[float]
-    reason: str
-    exact: bool
+    report: Report
+    objective: str
     log_likelihood_reason: str | None = None
-    composite: bool = False  # whether some weights maximise the composite likelihood
 
     @property
-    def objective(self) -> str:
-        """What was maximised: "likelihood", "Bethe likelihood" or "composite likelihood"."""
-        if self.composite:
-            return "composite likelihood"
-        return "likelihood" if self.exact else "Bethe likelihood"
+    def exact(self) -> bool:
+        """Whether all inference was exact."""
+        return self.report.exact
 
     @property
     def converged(self) -> bool:
-        return self.reason == "converged"
+        """Whether the residual is within the tolerance."""
+        return self.report.converged
+
+    @property
+    def reason(self) -> str:
+        """Why the fit ended: as in `Report`, or "inference did not converge"."""
+        return self.report.reason
 
     @property
     def iterations(self) -> int:
-        return len(self.history) - 1
+        """The number of steps."""
+        return int(self.report.iterations)
 
     def rows(self, count: int) -> Rows:
+        """Return a header and the first `count` arrays, as text for display."""
         if isinstance(self.model, dict):
             named = list(self.model.items())[:count]
         else:
             ids = range(min(self.model.num_variables, count))
-            named = [(self.model.title(v), self.model.table(v)) for v in ids]
+            named = [(self.model.title(v), self.model.table(self.model.node(v))) for v in ids]
         cells = ((name, str(values.shape), numbers(values)) for name, values in named)
         return [("name", "shape", "values"), *cells]
 

@@ -3,9 +3,9 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -35,8 +35,19 @@ class Sampled:
         """Actors need the model alone."""
         return vars(self) | {"states": None}
 
-    def example(self, observed: np.ndarray | None) -> "Example":
-        return Example(self, observed)
+    def content(self) -> Iterator[Any]:
+        """Yield all that defines the model, for a fingerprint."""
+        yield from (self.graph.offsets, self.graph.log_unary, self.graph.log_constant)
+        for group in self.graph.groups:
+            yield from (group.kind.__name__, group.scopes, group.parameters)
+        for term in self.terms:
+            yield from (term.name, term.scopes, term.features)
+            inputs = term.inputs
+            yield from (
+                (inputs.data, inputs.indices, inputs.indptr)
+                if hasattr(inputs, "indptr")
+                else [inputs]
+            )
 
     def restricted(self, kept: np.ndarray) -> "Sampled":
         """The components whose variables are `kept`, (variables,) of bool."""
@@ -56,9 +67,7 @@ class Sampled:
         return Sampled(self.number, old, ids.tolist(), graph, inside(self.terms), states)
 
 
-class Example(NamedTuple):
-    sampled: Sampled
-    observed: np.ndarray | None
+Example = tuple[Sampled, np.ndarray | None]  # a model, and the states that are observed in it
 
 
 def paired(models: Models, states: Any) -> list[Sampled]:
@@ -133,9 +142,7 @@ def _by_name(graph: FactorGraph, table: Any, titles: list[Any], number: int) -> 
     """A variable without a column is missing. Integer titles are ids, unless they are names."""
     names = Names(f"variable of model {number}", map(graph.title, range(graph.num_variables)))
     numbered = not any(map(str.isdecimal, names))
-    ids = graph.ids(
-        [int(t) if numbered and isinstance(t, Integral) else names[str(t)] for t in titles]
-    )
+    ids = [graph.ids(t) if numbered and isinstance(t, Integral) else names[str(t)] for t in titles]
     if len(np.unique(ids)) < len(ids):
         twice = graph.title(int(np.bincount(ids).argmax()))
         raise InputError(f"model {number}: the states have two columns for variable {twice}")

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,21 @@ FORMAT, VERSION = "distbp-learned", 1
 
 
 def save(model: Fit | Mapping[str, Any] | BayesianNetwork | HMM, path: PathLike) -> None:
-    """Write weights, a network or a hidden Markov model, without rounding."""
+    """Write weights, a network or a hidden Markov model, without rounding.
+
+    Parameters
+    ----------
+    model : Fit, mapping from names to arrays, BayesianNetwork or HMM
+    path : str or path
+        A file whose name ends in .parquet.
+
+    Raises
+    ------
+    InputError
+        If `model` is none of those, or the name has another ending.
+    OutputError
+        If the file cannot be written.
+    """
     import pyarrow.parquet as pq
 
     check_output(path, (".parquet",))
@@ -30,12 +45,15 @@ def save(model: Fit | Mapping[str, Any] | BayesianNetwork | HMM, path: PathLike)
     if isinstance(model, BayesianNetwork):
         model = BayesianNetwork.of(model)
         ids = range(model.num_variables)
-        arrays = {model.title(v): model.table(v) for v in ids}
+        arrays = {model.title(v): model.table(model.node(v)) for v in ids}
         about |= {
             "kind": "network",
             "parents": [model.family(v)[:-1] for v in ids],
             "states": list(map(model.state_titles, ids)),
         }
+        if model.numbers_are_nodes:  # a node that is no integer goes by its name
+            nodes = zip(map(model.node, ids), arrays, strict=True)
+            about["nodes"] = [int(n) if isinstance(n, Integral) else name for n, name in nodes]
     elif isinstance(model, HMM):
         arrays = {name: getattr(model, name) for name in ("start", "transition", "emission")}
         arrays = {name: array for name, array in arrays.items() if array is not None}
@@ -60,11 +78,26 @@ def save(model: Fit | Mapping[str, Any] | BayesianNetwork | HMM, path: PathLike)
 
 
 def load(path: PathLike) -> Any:
-    """What `save` was given; for a `Fit`, its model."""
+    """Read a file that `save` wrote.
+
+    Parameters
+    ----------
+    path : str or path
+
+    Returns
+    -------
+    dict of arrays, BayesianNetwork or HMM
+        What `save` was given; for a `Fit`, its model.
+
+    Raises
+    ------
+    InputError
+        If the file is missing, damaged or of another kind.
+    """
     import pyarrow.parquet as pq
 
     try:
-        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+        table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
         about = json.loads((table.schema.metadata or {}).get(b"distbp", "{}"))
         if about.get("format") != FORMAT:
             raise ValueError("it was not written by distbp.learn.save")
@@ -81,6 +114,7 @@ def load(path: PathLike) -> Any:
         network.add_variables(len(arrays), names=list(arrays), labels=about["states"])
         for (name, values), parents in zip(arrays.items(), about["parents"], strict=True):
             network.set_table(name, values, parents)
+        network.use_nodes(about.get("nodes"))
         return network
     except (OSError, KeyError, TypeError, ValueError, pa.ArrowException) as error:
         raise InputError(f"{path}: not a learned model: {error}") from None

@@ -102,11 +102,11 @@ def test_masks_unknown_columns_and_idle_options_are_refused():
         (lambda: learn.fit(model, pd.DataFrame({"v0": [0], "w": [1]})), "'w' is not a variable"),
         (lambda: learn.fit(model, pd.DataFrame({"v0": [0], "V0": [1]})), "two columns"),
         (lambda: learn.fit(model, samples, method="trws"), "trws"),
-        (lambda: learn.fit(model, samples, time_limit=1), "time_limit"),
-        (lambda: learn.fit(model, samples, progress=print), "progress"),
+        (lambda: learn.fit(model, samples, method="loopy", memory_limit=1), "memory_limit"),
+        (lambda: learn.fit(model, samples, method="exact", damping=0.5), "damping"),
         (lambda: learn.log_likelihood(model, samples, weights, checkpoint="x"), "checkpoint"),
         (lambda: learn.log_likelihood(model, samples, weights, tolerance=0.1), "tolerance"),
-        (lambda: learn.em({"a": []}, {"a": [0, 1]}, time_limit=1), "time_limit"),
+        (lambda: learn.em({"a": []}, {"a": [0, 1]}, timelimit=1), "did you mean time_limit"),
     ]:
         with pytest.raises(distbp.InputError, match=message):
             call()

@@ -96,11 +96,17 @@ def test_the_likelihood_counts_both_signs_of_a_magnet(field):
     assert value == pytest.approx(spins.true_log_likelihood(STRIP, 2, samples, weights), abs=1)
 
 
-def test_weak_couplings_keep_bethe_and_one_sample_is_enough():
-    model = spins.potts((32, 32))
-    weak, strong = (learn.fit(model, spins.swendsen_wang((32, 32), 2, 0, j, 1)) for j in (0.3, 1))
-    assert (weak.objective, strong.objective) == ("Bethe likelihood", "composite likelihood")
-    assert (values(weak)[1], values(strong)[1]) == pytest.approx((0.3, 1), abs=0.15)
+@pytest.mark.parametrize("coupling", [0.3, 1])
+def test_one_sample_is_enough(coupling):
+    found = learn.fit(spins.potts((32, 32)), spins.swendsen_wang((32, 32), 2, 0, coupling, 1))
+    assert found.objective == "composite likelihood"
+    assert values(found)[1] == pytest.approx(coupling, abs=0.15)
+
+
+def test_weak_couplings_are_not_overestimated():
+    """Bethe's likelihood has its maximum at 0.57."""
+    found = learn.fit(spins.potts((32, 32)), spins.swendsen_wang((32, 32), 2, 0, 0.5, 100))
+    assert found.converged and values(found) == pytest.approx([0, 0.5], abs=0.015)
 
 
 def test_a_model_that_cannot_have_made_the_data_gets_likely_weights():
