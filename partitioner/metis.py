@@ -1,38 +1,72 @@
 """Calling METIS so that its seed alone decides the answer.
 
-METIS draws from C's rand(), which a whole process shares, and Ray's threads take a draw every few
-seconds. So beside Ray, a brief run counts only if a second agrees; otherwise this file runs as a
-program of its own. It imports little, to start fast.
+METIS draws from C's rand(), whose state a whole process shares, and Ray's threads take a draw every
+few seconds. So beside Ray, METIS gets a rand() of its own. Where that cannot be done, this file
+runs as a child process; it imports little, to start fast.
 """
 
+import ctypes
+import functools
 import os
 import pickle
 import subprocess
 import sys
+import threading
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
-_BRIEF = 200_000  # edge ends up to which a second run costs less than starting a process
+_NEW_NAMESPACE = -1  # LM_ID_NEWLM in dlfcn.h
+_lock = threading.Lock()
 
 
 def part_graph(graph: Sequence[Any], parts: int, seed: int) -> Sequence[int]:
-    """Each vertex's part, from the starts, neighbours, edge weights and vertex weights."""
+    """Return each vertex's part, from the starts, neighbours, edge weights and vertex weights."""
     return _call(graph, parts, seed)
 
 
 def nested_dissection(starts: Any, neighbours: Any, seed: int) -> Sequence[int]:
+    """Return the vertices in a fill-reducing order."""
     return _call((starts, neighbours), None, seed)
+
+
+@functools.cache
+def _isolate_rand() -> bool:
+    """Link METIS's rand() and srand() to a second copy of glibc. Return False if that fails.
+
+    The copy gives the same sequence from a state of its own. METIS calls both functions through
+    its global offset table, whose entries are found by their values in its writable memory.
+    """
+    from pymetis import _internal
+
+    shared = ctypes.CDLL(None)
+    if not (hasattr(shared, "dlmopen") and os.path.exists("/proc/self/maps")):
+        return False
+    shared.dlmopen.restype = shared.dlsym.restype = ctypes.c_void_p
+    private = shared.dlmopen(ctypes.c_long(_NEW_NAMESPACE), b"libc.so.6", os.RTLD_NOW)
+    library = os.fsencode(os.path.realpath(_internal.__file__))
+    with open("/proc/self/maps", "rb") as maps:  # start-end permissions offset device inode path
+        spans = [line.split()[0] for line in maps if b" rw-p " in line and library in line]
+    if not private or len(spans) != 1:
+        return False
+    start, end = (int(address, 16) for address in spans[0].split(b"-"))
+    table = (ctypes.c_void_p * ((end - start) // ctypes.sizeof(ctypes.c_void_p))).from_address(
+        start
+    )
+    entries = list(table)
+    old = {name: ctypes.cast(shared[name], ctypes.c_void_p).value for name in ("rand", "srand")}
+    if any(entries.count(address) != 1 for address in old.values()):
+        return False
+    for name, address in old.items():
+        table[entries.index(address)] = shared.dlsym(ctypes.c_void_p(private), name.encode())
+    return True
 
 
 def _call(graph: Sequence[Any], parts: int | None, seed: int) -> Sequence[int]:
     arrays = [column.astype("int64") for column in graph]
-    if "ray" not in sys.modules:
-        return _run(arrays, parts, seed)
-    if len(arrays[1]) <= _BRIEF:
-        found = _run(arrays, parts, seed)
-        if found == _run(arrays, parts, seed):
-            return found
+    with _lock:
+        if "ray" not in sys.modules or _isolate_rand():
+            return _run(arrays, parts, seed)
     child = subprocess.run(
         [sys.executable, "-P", __file__],
         input=pickle.dumps(([pickle.PickleBuffer(a) for a in arrays], parts, seed), protocol=5),
@@ -40,8 +74,8 @@ def _call(graph: Sequence[Any], parts: int | None, seed: int) -> Sequence[int]:
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
     )
     if child.returncode:
-        said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ChildProcessError(f"METIS ended with status {child.returncode}. {said}".strip())
+        reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ChildProcessError(f"METIS ended with status {child.returncode}. {reason}".strip())
     size = 8 * (len(arrays[0]) - 1)  # start-up scripts may have printed before it
     return memoryview(child.stdout[-size:]).cast("q")
 

@@ -12,6 +12,8 @@ import pytest
 
 from tests.runtime.processes import script
 
+pytestmark = pytest.mark.slow
+
 # Every Python process of the Ray under test loads this. It records and stops what must not happen.
 GUARD = """
 import ipaddress, os, sys
@@ -58,10 +60,15 @@ def test_the_embedded_ray_is_private_even_if_ray_was_imported_first(tmp_path):
         graph = distbp.generate.grid((9, 9))
         assert distbp.marginals(graph, method="loopy", shards=2).report.converged
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        servers = [process for process in family if process.name() in ("gcs_server", "raylet")]
+        assert [server.environ()["RAY_AUTH_MODE"] for server in servers] == ["token"] * 2
         sockets = [s for process in family for s in process.net_connections()]
         print(json.dumps([end.ip for s in sockets for end in (s.laddr, s.raddr) if end]))
     """
-    with script(source, PYTHONPATH=str(tmp_path), DISTBP_TEST_LOG=str(log)) as process:
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    with script(
+        source, PYTHONPATH=path, DISTBP_TEST_LOG=str(log), RAY_AUTH_MODE="disabled"
+    ) as process:
         out, errors = process.communicate(timeout=120)
         assert process.returncode == 0, errors
     addresses = [address.removeprefix("::ffff:") for address in json.loads(out)]
@@ -100,6 +107,24 @@ def test_an_interrupted_solve_leaves_no_process(number, send):
     ]
 
 
+def test_after_the_embedded_ray_one_without_a_token_can_be_used():
+    source = """
+        import distbp, os, psutil
+        from ray._raylet import AuthenticationMode, get_authentication_mode
+
+        graph = distbp.generate.grid((9, 9))
+        for _ in range(2):
+            assert distbp.marginals(graph, method="loopy", shards=2).report.converged
+            assert get_authentication_mode() == AuthenticationMode.TOKEN
+            distbp.shutdown()
+            assert get_authentication_mode() == AuthenticationMode.DISABLED
+            assert not psutil.Process().children() and "RAY_AUTH_TOKEN" not in os.environ
+    """
+    with script(source, RAY_AUTH_MODE="disabled") as process:
+        errors = process.communicate(timeout=200)[1]
+        assert process.returncode == 0, errors
+
+
 def test_without_shards_ray_is_never_imported():
     source = (
         "import distbp, sys; distbp.marginals(distbp.generate.grid((3, 3))); print(*sys.modules)"
@@ -113,9 +138,9 @@ def test_a_cluster_of_several_nodes():
     source = """
         import os, shutil, numpy as np, pytest, ray, distbp
         from ray.cluster_utils import Cluster
-        from distbp.runtime.ray import cluster, embedded
+        from distbp.runtime.ray import cluster, internals
 
-        with embedded.private_settings():
+        with internals.private_settings():
             nodes = Cluster()
             nodes.add_node(num_cpus=0, include_dashboard=False)
             nodes.add_node(num_cpus=1), nodes.add_node(num_cpus=1)
@@ -123,13 +148,13 @@ def test_a_cluster_of_several_nodes():
             options = {"method": "loopy", "shards": 5, "address": nodes.address}
 
             def actors():
-                kept = cluster._current._spare.actors
+                kept = cluster._current._idle.actors
                 where = lambda _: (ray.get_runtime_context().get_node_id(), os.getpid())
                 return ray.get([actor.__ray_call__.remote(where) for actor in kept])
 
+            local = distbp.marginals(graph)  # first, since idle actors end while it compiles
             result = distbp.marginals(graph, **options)
             assert result.report.converged and result.report.workers == 2
-            local = distbp.marginals(graph)
             np.testing.assert_allclose(result.beliefs[:], local.beliefs[:], atol=2e-5)
             first = actors()
             assert len({node for node, _ in first}) == 2

@@ -1,1 +1,24 @@
 """Everything that imports Ray."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    """Set these variables for a while. Others stay untouched, since threads may be using them."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+# Ray reads this on import. Its crash handler would answer SIGTERM with a stack trace.
+with environment(RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1"):
+    importlib.import_module("ray")

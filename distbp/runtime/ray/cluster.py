@@ -1,6 +1,7 @@
 """The connection to Ray, and the actors that are kept between solves."""
 
 import dataclasses
+import functools
 import logging
 import os
 import threading
@@ -13,16 +14,21 @@ import ray
 from distbp.errors import ClusterError
 from distbp.runtime.cpus import cores
 from distbp.runtime.pool import MOST_LOSSES
-from distbp.runtime.ray.embedded import EmbeddedRay, init
+from distbp.runtime.ray.embedded import EmbeddedRay, session
 
 log = logging.getLogger(__name__)
 
-_IDLE = 10.0  # seconds until unused actors give their cores back to a shared cluster
-_FIRST_NOTICE = 5.0  # seconds: starting actors takes a moment even where there is room
+# Seconds until unused actors give their cores back to a shared cluster. Starting them anew takes
+# a second or two, which is little for a caller who pauses this long.
+_IDLE = 10.0
+_FIRST_NOTICE = 5.0  # seconds of waiting, more than that start takes, until the user is told
+_MEMORY_STEP = 2**28  # requests are rounded up, so that a similar solve can reuse the actors
 
 
 @dataclasses.dataclass(eq=False)
 class Lease:
+    """Actors that one solve has to itself."""
+
     actors: list[Any]
     memory: int  # bytes reserved by each
 
@@ -35,45 +41,45 @@ class Cluster:
         self.embedded: EmbeddedRay | None = None
         self._ours = not ray.is_initialized()
         self._session: Any = None
-        self._spare: Lease | None = None
+        self._idle: Lease | None = None
         if self._ours and address in (None, "local"):
             self.embedded = EmbeddedRay(cores())  # starts in the background
             return
         if self._ours:
             try:
-                init(address)
+                ray.init(address, logging_level=logging.ERROR)
+            except UnicodeEncodeError as error:  # Ray names the job after the command line
+                raise ClusterError("Ray takes only command lines in UTF-8") from error
             except Exception as error:
                 raise ClusterError(f"could not connect to Ray at {address}: {error}") from error
-        self._session = _session()
+        self._session = session()
 
     @property
     def connected(self) -> bool:
-        if self.embedded:
-            return self.embedded.running
-        return ray.is_initialized() and _session() == self._session
+        """False once this connection has been shut down, by anyone."""
+        return self.embedded.running if self.embedded else session() == self._session
 
     def free_cores(self) -> int:
+        """Return the CPUs that a solve could have now, counting those of our idle actors."""
         if self.embedded:
             return cores()
         with _lock:
-            spare = len(self._spare.actors) if self._spare else 0
+            idle = len(self._idle.actors) if self._idle else 0
         total = int(ray.cluster_resources().get("CPU", 0))
-        return max(1, min(total, spare + int(ray.available_resources().get("CPU", 0))))
+        return max(1, min(total, idle + int(ray.available_resources().get("CPU", 0))))
 
     def lease(self, kind: type, count: int, memory: int, timeout: float) -> Lease:
-        """`count` running actors that each hold `memory` bytes: those of the last solve if fit."""
+        """Return `count` running actors with `memory` bytes each, reusing idle ones if it can."""
         if self.embedded:
             self.embedded.wait()
         with _lock:
-            spare, self._spare = self._spare, None
-        if spare and len(spare.actors) >= count and spare.memory >= memory and _alive(spare):
-            return Lease(spare.actors, spare.memory)  # a new one, which no old timer can expire
-        self._end(spare)
-        # Rounded up, so that the next solve of a similar size can have the same actors.
-        memory = -(-memory // 2**28) * 2**28
-        # An embedded Ray has the machine to itself, and must not block the user's own tasks.
-        cpus = 0 if self.embedded else 1
-        request = f"{count} actors with {'1 CPU and ' * cpus}{memory / 2**30:.2f} GiB each"
+            idle, self._idle = self._idle, None
+        if idle and len(idle.actors) >= count and idle.memory >= memory and _alive(idle):
+            return Lease(idle.actors, idle.memory)  # a new one, which no old timer can expire
+        self._end(idle)
+        memory = -(-memory // _MEMORY_STEP) * _MEMORY_STEP
+        cpu = "" if self.embedded else "1 CPU and "
+        request = f"{count} actors with {cpu}{memory / 2**30:.2f} GiB each"
         if self.embedded and count * memory > (room := ray.cluster_resources()["memory"]):
             raise ClusterError(
                 f"this solve needs {request}, and the embedded Ray has {room / 2**30:.2f} GiB: "
@@ -120,35 +126,35 @@ class Cluster:
                 notice *= 2
 
     def _new_actor(self, kind: type, memory: int) -> Any:
-        if kind not in _classes:
-            # Ray would keep a record of every call, and there are thousands in a solve.
-            _classes[kind] = ray.remote(max_concurrency=6, enable_task_events=False)(kind)
-        return _classes[kind].options(num_cpus=0 if self.embedded else 1, memory=memory).remote()
+        # An embedded Ray has the machine to itself, and must not block the user's own tasks.
+        cpus = 0 if self.embedded else 1
+        return _actor_class(kind).options(num_cpus=cpus, memory=memory).remote()
 
     def release(self, lease: Lease, healthy: bool) -> None:
+        """Keep healthy actors for the next solve, and end others."""
         if not healthy:
             return self._end(lease)
         with _lock:
-            spare, self._spare = self._spare, lease
-        self._end(spare)
+            idle, self._idle = self._idle, lease
+        self._end(idle)
         if not self.embedded:
             timer = threading.Timer(_IDLE, self._expire, [lease])
             timer.daemon = True
             timer.start()
 
     def close(self) -> None:
-        """End the spare actors, and Ray too if it was started or connected here."""
+        """End the idle actors, and Ray too if it was started or connected here."""
         if self.embedded:
             self.embedded.stop()
         elif self.connected:
-            self._expire(self._spare)
+            self._expire(self._idle)
             if self._ours:
                 ray.shutdown()
 
     def _expire(self, lease: Lease | None) -> None:
         with _lock:
-            if self._spare is lease:
-                self._spare = None
+            if self._idle is lease:
+                self._idle = None
                 self._end(lease)
 
     def _end(self, lease: Lease | None) -> None:
@@ -158,11 +164,10 @@ class Cluster:
 
 _lock = threading.RLock()
 _current: Cluster | None = None
-_classes: dict[type, Any] = {}
 
 
 def connect(address: str | None) -> Cluster:
-    """The cluster at `address`, else the connected one, else RAY_ADDRESS, else an embedded one."""
+    """Return the Ray at `address`, else the connected one, RAY_ADDRESS or an embedded one."""
     global _current
     with _lock:
         moved = _current is not None and _current._ours and address not in (None, _current.address)
@@ -174,6 +179,7 @@ def connect(address: str | None) -> Cluster:
 
 
 def shutdown() -> None:
+    """Close the present connection, if there is one."""
     global _current
     with _lock:
         cluster, _current = _current, None
@@ -181,13 +187,16 @@ def shutdown() -> None:
             cluster.close()
 
 
-def _session() -> tuple[str, str]:
-    context = ray.get_runtime_context()
-    return context.get_node_id(), context.get_job_id()
+@functools.cache
+def _actor_class(kind: type) -> Any:
+    # One thread computes, and the rest take boundaries and the driver's calls meanwhile. Task
+    # events are off because Ray would keep a record of each of a solve's thousands of calls.
+    return ray.remote(max_concurrency=6, enable_task_events=False)(kind)
 
 
 def _alive(lease: Lease) -> bool:
     try:
+        # Idle actors answer in milliseconds, and giving up wrongly only costs new ones.
         ray.get([actor.ready.remote() for actor in lease.actors], timeout=10)
     except ray.exceptions.RayError:
         return False

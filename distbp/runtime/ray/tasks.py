@@ -22,6 +22,8 @@ def _run(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Tasks:
+    """Runs up to `workers` jobs at once: by default two for each free core, so none idles."""
+
     def __init__(self, address: str | None, workers: int | None) -> None:
         connected = cluster.connect(address)
         if connected.embedded:
@@ -31,7 +33,7 @@ class Tasks:
     def outcomes(
         self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]
     ) -> Iterator[tuple[int, Any]]:
-        """(the job's number, its result or a `DistbpError`), as they finish."""
+        """Yield each job's number and its result or `DistbpError`, as the jobs finish."""
         waiting, running = enumerate(jobs), dict[Any, int]()
         try:
             while True:
@@ -46,23 +48,27 @@ class Tasks:
                 _stop(list(running))
 
     def map(self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> list[Any]:
-        """After a failure the running jobs finish, so the caller can remove what they wrote."""
-        results, failures = {}, list[DistbpError]()
-        started = itertools.takewhile(lambda _: not failures, jobs)
+        """Return the jobs' results in order, or raise the first failure.
+
+        After a failure the running jobs finish, so the caller can remove what they wrote.
+        """
+        results, failed = {}, False
+        started = itertools.takewhile(lambda _: not failed, jobs)
         for number, result in self.outcomes(function, started):
             results[number] = result
-            failures += [result] * isinstance(result, DistbpError)
+            failed |= isinstance(result, DistbpError)
         return [_checked(results[number]) for number in range(len(results))]
 
     def keep(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
-        """For a function that returns (small, large): the first, and a handle on the second.
+        """Run a function that returns (small, large). Return `small` and an ObjectRef to `large`.
 
-        Passed to a later job, the handle becomes the value. The driver never holds that.
+        Passed to a later job, the reference becomes the value. The driver never holds that.
         """
         small, large = _pair.remote(function, *arguments)
         return _checked(_outcome(small)), large
 
     def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Return the function's result on each node that has CPUs."""
         nodes = [
             node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
         ]
