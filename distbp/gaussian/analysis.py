@@ -27,7 +27,7 @@ _WIDEST = 100_000  # variables in a separator
 
 
 @dataclasses.dataclass
-class TreePiece:
+class Subtree:
     cliques: Cliques
     level: np.ndarray  # of each clique
     parent_level: np.ndarray
@@ -37,33 +37,26 @@ class TreePiece:
 
 
 class Analysis:
-    def __init__(
-        self,
-        graph: trees.Graph,
-        sizes: np.ndarray,
-        options: Options,
-        uses: int = 1,
-    ) -> None:
-        """`sizes` are the variables' dimensions; `uses` is how many factorisations to expect."""
+    def __init__(self, graph: trees.Graph, sizes: np.ndarray, options: Options, uses: int) -> None:
+        """`sizes` are the variables' dimensions; `uses` is how many factorisations to expect.
+
+        Raises `MemoryLimitError` if the factorisation passes the limit of all shards together.
+        """
         self.sizes, self._graph = sizes, graph
         self._adopt(ordering.minimum_degree(*graph))
-        wanted = options.shards or min(
-            options.workers or cores(), 1 + int(self.work.sum() // _THREAD)
-        )
+        threads = 1 + int(self.work.sum() // _THREAD)
+        wanted = options.shards or min(options.workers or cores(), threads)
         self._cut(wanted)
         if self.bytes < 200 * options.memory_limit:
             serial = self.work[self.level > 0].sum() * (1 - 1 / wanted)
             lopsided = options.shards and serial > self.work.sum() / 4
             if lopsided or uses * (self.work.sum() / 3 + serial / 2) > _DISSECTION * len(sizes):
-                before, time = dict(vars(self)), self._time()
+                before, time = dict(vars(self)), self.critical_work()
                 self._adopt(ordering.dissection(*graph, options.seed))
                 self._cut(wanted)
-                if self._time() > time and not lopsided:
+                if self.critical_work() > time and not lopsided:
                     vars(self).update(before)
         del self._graph
-
-    def require_room(self, options: Options) -> None:
-        """Raise `MemoryLimitError` if the factorisation passes the limit of all shards together."""
         if self.bytes > (limit := options.memory_limit * (options.shards or 1)):
             raise MemoryLimitError(self.bytes, limit)
 
@@ -73,20 +66,19 @@ class Analysis:
             raise MemoryLimitError(8.0 * _WIDEST**2, Options.memory_limit, at_least=True)
         self.tree: CliqueTree = tree
         self.rank = trees.inverse(tree.order)
-        self.home = tree.owners()  # by rank
+        self._clique = tree.owners()  # by rank
         pivots, rest = tree.sums(self.sizes)
         size = pivots + rest
         self.work = (size**3 - rest**3) / 6 + _ENTRY * size**2 + _CLIQUE
         self.bytes = 8 * float(pivots @ size + 4 * size.max(initial=0) ** 2)
 
     def _cut(self, shards: int) -> None:
-        """Equal work at level 0, where all shards run at once."""
+        """Give the shards equal work at level 0, where all shards run at once."""
         self.shards, weights = shards, self.work
         for _ in range(1 if shards == 1 else 3):
             passed = np.cumsum(weights)
-            middles = np.searchsorted(
-                passed - weights / 2, np.arange(1, shards) / shards * weights.sum()
-            )
+            targets = np.arange(1, shards) / shards * weights.sum()
+            middles = np.searchsorted(passed - weights / 2, targets)
             self.bounds = np.concatenate(([0], middles, [len(passed)]))
             self.owner = np.arange(shards).repeat(np.diff(self.bounds))
             self.level = np.zeros(len(passed), np.int64)
@@ -95,20 +87,18 @@ class Analysis:
                 break
         self.levels = int(self.level.max(initial=0)) + 1
 
-    def _time(self) -> float:
-        spent = np.bincount(
-            self.level * self.shards + self.owner, self.work, self.levels * self.shards
-        )
-        return float(spent.reshape(self.levels, -1).max(axis=1).sum())
+    def critical_work(self) -> float:
+        """Return the work of the busiest shard, summed over the levels."""
+        cells = self.level * self.shards + self.owner
+        work = np.bincount(cells, self.work, self.levels * self.shards)
+        return float(work.reshape(self.levels, -1).max(axis=1).sum())
 
-    def homes(self, lowest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def group_by_clique(self, lowest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sort things by clique, given each one's lowest rank: (starts by clique, their order)."""
-        return trees.group_by(self.home[lowest], len(self.tree.parent))
+        return trees.group_by(self._clique[lowest], len(self.tree.parent))
 
-    def piece(
-        self, shard: int, factor_start: np.ndarray | None = None
-    ) -> tuple[TreePiece, np.ndarray]:
-        """Also the ranks of the shard's variables, rising: its own, then its ghosts."""
+    def subtree(self, shard: int, factor_start: np.ndarray | None) -> tuple[Subtree, np.ndarray]:
+        """Return a shard's cliques, and the rising ranks of its own variables, then its ghosts."""
         tree, (first, last) = self.tree, self.bounds[shard : shard + 2]
         foreign = np.flatnonzero((tree.parent[:first] >= first) & (tree.parent[:first] < last))
         chosen = np.concatenate((foreign, np.arange(first, last)))
@@ -130,14 +120,12 @@ class Analysis:
         )
         peer = np.where(inside | (parents < 0), -1, self.owner[parents])
         peer[: len(foreign)] = self.owner[foreign]
-        piece = TreePiece(
-            cliques, self.level[chosen], self.level[parents], peer, len(foreign), int(high - low)
-        )
-        return piece, ranks
+        levels = self.level[chosen], self.level[parents]
+        return Subtree(cliques, *levels, peer, len(foreign), int(high - low)), ranks
 
 
 def localise(wanted: np.ndarray, ranks: np.ndarray, own: int) -> np.ndarray:
-    """Positions in `ranks`, of which the first `own` are consecutive. -1 stays -1."""
+    """Return positions in `ranks`, of which the first `own` are consecutive. -1 stays -1."""
     local = np.where(wanted < 0, -1, wanted - (ranks[0] if own else 0))
     ghosts = local >= own
     local[ghosts] = own + np.searchsorted(ranks[own:], wanted[ghosts])

@@ -1,157 +1,173 @@
-"""Exact inference on a linear system: its analysis, and its rows for each shard."""
+"""Exact inference on a linear system: its analysis, its factorisation, and the method."""
 
-import contextlib
-import dataclasses
+import math
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from distbp.errors import NotPositiveDefiniteError
-from distbp.gaussian.analysis import Analysis, TreePiece, localise
+from distbp.errors import MemoryLimitError, NotPositiveDefiniteError, TimeLimitError
+from distbp.gaussian.analysis import Analysis, Subtree, localise
 from distbp.gaussian.fronts import Entries, Rows
+from distbp.gaussian.method import MULTIPLY_ADD_SECONDS, Means, Method
+from distbp.gaussian.row_partition import dense_work
+from distbp.gaussian.system import System
+from distbp.gaussian.tree import ILL_CONDITIONED, SINGULAR, ShardedTree
 from distbp.gaussian.tree_shard import NO_ENTRIES, NO_ROWS, LinearShard
-from distbp.gaussian.tree_team import HOPELESS, SINGULAR, Outcome, TreeTeam
 from distbp.kernels import rows as columns
+from distbp.methods.base import Cost
 from distbp.methods.exact import trees
 from distbp.model import flat
 from distbp.options import Options
+from distbp.runtime.report import STOPPED_IMPROVING, Report
+from distbp.runtime.run import Run, Step
 
+INDEFINITE = "the precision matrix is not positive definite, or is singular to working precision"
 _ACCURATE = 1e7  # condition numbers up to which the information form keeps nine digits
+_SMALL, _LARGE = 20_000, 150_000  # scalar unknowns
+_FEW_LOOPS = 3.4  # entries in a row: a tree has 3, and this adds a loop for every fifth variable
 
 
-class System(NamedTuple):
-    sizes: np.ndarray  # of the variables
-    precision: Any  # a symmetric CSR array
-    information: np.ndarray  # (unknowns, sides)
-    rows: Rows | None  # the same as measurements, if it is known in that form
+class Exact(Method):
+    name = "exact"
+
+    def __init__(self, means: Means, run: Run, analysed: Callable[[System], Analysis]) -> None:
+        """`analysed` may remember the analysis of a pattern."""
+        super().__init__(means, run)
+        self._analysed = analysed
+
+    def rough_seconds(self) -> float:
+        """Guess the time without looking for an elimination order, which may itself take long."""
+        matrix, unknowns = self.system.precision, self.system.precision.shape[0]
+        blocks = unknowns != len(self.system.sizes)  # which loopy BP would take apart
+        if blocks or unknowns <= _SMALL or matrix.nnz <= _FEW_LOOPS * unknowns:
+            return 0.0
+        return math.inf if unknowns > _LARGE else MULTIPLY_ADD_SECONDS * dense_work(matrix)
+
+    def cost(self) -> Cost:
+        """The memory is that of one shard."""
+        try:
+            analysis = self._analysis()
+        except MemoryLimitError:
+            return Cost(math.inf, math.inf)
+        seconds = MULTIPLY_ADD_SECONDS * analysis.critical_work()
+        return Cost(seconds, analysis.bytes / (self.options.shards or 1))
+
+    def solve(self) -> Report:
+        run, means = self.run, self.means
+        if unsolved := means.log_det is None:
+            factorisation = Factorisation(self.system, self._analysis(), run)
+
+        def steps(_: bool) -> Iterator[Step]:
+            if unsolved:
+                yield from factorisation.steps()
+                means.values[:-1] = factorisation.means()
+                means.log_det = factorisation.tree.outcome.log_det
+            # Only rounding can leave more than the tolerance.
+            yield Step(self.system.residual(means.values[:-1].T), 1, STOPPED_IMPROVING)
+
+        run.saving = False  # only the finished means are worth it
+        run.solve(steps, lambda: None)
+        run.saving = unsolved
+        if means.log_det is None:
+            raise TimeLimitError("the exact Gaussian solve did not finish within the time limit")
+        run.save()
+        return run.report(self.name, exact=True, iterations=1.0)
+
+    def _analysis(self) -> Analysis:
+        with self.run.phase("order"):
+            return self._analysed(self.system)
 
 
 def analyse(
-    system: System,
-    options: Options,
-    pairs: np.ndarray | None = None,
-    uses: int = 1,
+    system: System, options: Options, pairs: np.ndarray | None = None, uses: int = 1
 ) -> Analysis:
-    """A tree in which `pairs` of variables share a clique too."""
+    """Return the analysis of a tree in which `pairs` of variables share a clique too."""
     count, matrix = len(system.sizes), system.precision
-    starts: np.ndarray | None
-    members: np.ndarray | None
     if system.rows is not None:
         starts, members = system.rows.member_start, system.rows.variable
     elif count == matrix.shape[0] and pairs is None:
-        starts = members = None
+        graph = matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32)
+        return Analysis(graph, system.sizes, options, uses)
     else:
         owners, entries = np.arange(count).repeat(system.sizes), matrix.tocoo()
         members = np.stack((owners[entries.row], owners[entries.col]), axis=1)
         members = members[members[:, 0] < members[:, 1]].ravel()
         starts = np.arange(0, len(members) + 1, 2)
-    if starts is None or members is None:
-        graph = matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32)
-    else:
-        if pairs is not None:
-            starts = np.append(starts, len(members) + 2 * np.arange(1, len(pairs) + 1))
-            members = np.append(members, pairs)
-        graph = trees.moralise(count, starts, members)
-    analysis = Analysis(graph, system.sizes, options, uses)
-    analysis.require_room(options)
-    return analysis
+    if pairs is not None:
+        starts = np.append(starts, len(members) + 2 * np.arange(1, len(pairs) + 1))
+        members = np.append(members, pairs)
+    return Analysis(trees.moralise(count, starts, members), system.sizes, options, uses)
 
 
-@dataclasses.dataclass
 class Factorisation:
-    """Shards that hold the factorisation and the means. After a loss they work them out again."""
+    """Shards that hold the factorisation of a system, and its means."""
 
-    system: System
-    tree: TreeTeam
-    rooted: bool = False
-    outcome: Outcome = dataclasses.field(init=False)
+    def __init__(self, system: System, analysis: Analysis, run: Run) -> None:
+        order, given, sides = analysis.tree.order, system.rows, system.information.shape[1]
+        sizes, self._system, self._rooted = system.sizes[order], system, False
+        self._unknowns = order  # the scalar ones, in the order of elimination
+        if len(order) < len(system.information):
+            self._unknowns = flat.runs(flat.starts(system.sizes)[order], sizes)
+        if given is None:
+            upper, offsets = _upper(system.precision, self._unknowns), flat.starts(sizes)
+            factor_start, size = None, 2 * upper.data.nbytes
+        else:
+            given = given._replace(variable=analysis.rank[given.variable])
+            lowest = np.minimum.reduceat(given.variable, given.member_start[:-1])
+            (factor_start, factors), size = (
+                analysis.group_by_clique(lowest),
+                2 * given.values.nbytes,
+            )
 
-    def solve(self) -> None:
-        self.outcome = self.tree.team.recovering(lambda _: self.tree.solve(self.rooted))
+        def contents(shard: int, subtree: Subtree, ranks: np.ndarray) -> tuple[Any, ...]:
+            rows, entries = NO_ROWS, NO_ENTRIES
+            if given is not None and factor_start is not None:
+                rows = _take(
+                    given, factors[slice(*factor_start[analysis.bounds[shard : shard + 2]])]
+                )
+                rows = rows._replace(variable=localise(rows.variable, ranks, subtree.own))
+            elif subtree.own:
+                unknowns = flat.runs(offsets[ranks], sizes[ranks])
+                low, high = offsets[ranks[0]], offsets[ranks[0] + subtree.own]
+                span = slice(*upper.indptr[[low, high]])
+                local = localise(upper.indices[span].astype(np.int64), unknowns, high - low)
+                starts = upper.indptr[low : high + 1].astype(np.int64) - span.start
+                information = system.information[self._unknowns[low:high]]
+                entries = Entries(starts, local, upper.data[span], information)
+            return subtree, sizes[ranks], rows, entries, sides
+
+        self.tree = ShardedTree(analysis, run, LinearShard, contents, factor_start, size)
+
+    def steps(self) -> Iterator[Step]:
+        """Factorise; once more in the square-root form, if that is known and needed."""
+        tree = self.tree
+        yield from tree.steps(self._rooted)
+        if self._system.rows and not self._rooted and tree.outcome.condition > _ACCURATE:
+            self._rooted = True
+            yield from tree.steps(True)
+        if not tree.outcome.condition < (SINGULAR if self._rooted else ILL_CONDITIONED):
+            weakest = tree.outcome.weakest
+            raise NotPositiveDefiniteError(f"{INDEFINITE}: variable {weakest} is not determined")
+
+    def solve(self) -> ShardedTree[LinearShard]:
+        """Take all `steps`, and return the factorised tree."""
+        deque(self.steps(), 0)
+        return self.tree
 
     def means(self) -> np.ndarray:
-        """(unknowns, sides)"""
-        found = np.empty(self.system.information.shape)
-        parts = self._ask(lambda: self.tree.team.call("means"))
-        found[_unknowns(self.system, self.tree.analysis)] = np.concatenate(parts, axis=1).T
+        """Return the means as (sides, unknowns)."""
+        found = np.empty(self._system.information.shape[::-1])
+        found[:, self._unknowns] = np.hstack(self.tree.pool.broadcast(LinearShard.means))
         return found
 
-    def covariances(self, pairs: np.ndarray) -> np.ndarray:
-        return self._ask(lambda: self.tree.covariances(pairs))
 
-    def _ask(self, question: Callable[[], Any]) -> Any:
-        def attempt(again: bool) -> Any:
-            if again:
-                self.tree.solve(self.rooted)
-            return question()
-
-        return self.tree.team.recovering(attempt)
-
-
-@contextlib.contextmanager
-def factorised(system: System, analysis: Analysis, options: Options) -> Iterator[Factorisation]:
-    sizes = system.sizes[analysis.tree.order]
-    given, sides = system.rows, system.information.shape[1]
-    if given is None:
-        upper, information, offsets = (
-            _upper(system, analysis),
-            system.information[_unknowns(system, analysis)],
-            flat.starts(sizes),
-        )
-        factor_start, size = None, 2 * upper.data.nbytes
-    else:
-        ranked = analysis.rank[given.variable]
-        factor_start, order = analysis.homes(np.minimum.reduceat(ranked, given.member_start[:-1]))
-        size = 2 * given.values.nbytes
-
-    def contents(shard: int, piece: TreePiece, ranks: np.ndarray) -> tuple[Any, ...]:
-        rows, entries = NO_ROWS, NO_ENTRIES
-        if given is not None and factor_start is not None:
-            rows = _take(
-                given._replace(variable=ranked),
-                order[slice(*factor_start[analysis.bounds[shard : shard + 2]])],
-            )
-            rows = rows._replace(variable=localise(rows.variable, ranks, piece.own))
-        elif piece.own:
-            unknowns = flat.runs(offsets[ranks], sizes[ranks])
-            low, high = offsets[ranks[0]], offsets[ranks[0] + piece.own]
-            span = slice(*upper.indptr[[low, high]])
-            local = localise(upper.indices[span].astype(np.int64), unknowns, high - low)
-            starts = upper.indptr[low : high + 1].astype(np.int64) - span.start
-            entries = Entries(starts, local, upper.data[span], information[low:high])
-        return piece, sizes[ranks], rows, entries, sides
-
-    with TreeTeam(analysis, options, LinearShard, contents, factor_start, size) as tree:
-        found = Factorisation(system, tree)
-        found.solve()
-        if given is not None and found.outcome.condition > _ACCURATE:
-            found.rooted = True
-            found.solve()
-        if sound := found.outcome.condition < (SINGULAR if found.rooted else HOPELESS):
-            yield found
-    if not sound:
-        raise NotPositiveDefiniteError(
-            "the precision matrix is not positive definite, or is singular to working precision: "
-            f"variable {found.outcome.weakest} is not determined"
-        )
-
-
-def _unknowns(system: System, analysis: Analysis) -> np.ndarray:
-    """The scalar unknowns in the order of elimination."""
-    order = analysis.tree.order
-    return (
-        order
-        if len(order) == len(system.information)
-        else flat.runs(flat.starts(system.sizes)[order], system.sizes[order])
-    )
-
-
-def _upper(system: System, analysis: Analysis) -> Any:
+def _upper(precision: Any, unknowns: np.ndarray) -> Any:
+    """Return the upper triangle of the precision with its unknowns in this order."""
     from scipy import sparse
 
-    unknowns = _unknowns(system, analysis)
-    matrix = system.precision[unknowns]
+    matrix = precision[unknowns]
     places = trees.inverse(unknowns)[matrix.indices]
     kept = places >= np.arange(len(unknowns)).repeat(np.diff(matrix.indptr))
     return sparse.csr_array(

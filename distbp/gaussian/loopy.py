@@ -1,222 +1,182 @@
-"""The drivers of loopy Gaussian BP. Both stop on the residual of the linear system."""
+"""What the loopy Gaussian methods share: their right sides, and the residual of each."""
 
-import contextlib
+import abc
+import collections
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 import numpy as np
 
-import partitioner
-from distbp.errors import DivergenceError, MemoryLimitError, NotPositiveDefiniteError
-from distbp.gaussian import exact
-from distbp.gaussian.balance import Balance
-from distbp.gaussian.course import Course
-from distbp.gaussian.exact import System
-from distbp.gaussian.loopy_shard import DIVERGED, KrylovShard, PlainShard
-from distbp.options import Options
-from distbp.runtime import launch
+from distbp.gaussian.loopy_shard import RowShard
+from distbp.gaussian.method import MULTIPLY_ADD_SECONDS, Means, Method
+from distbp.gaussian.row_partition import divide
+from distbp.methods.base import Cost
 from distbp.runtime.report import Report
-from distbp.runtime.stopwatch import Stopwatch
-from distbp.runtime.team import Team, cores
-from partitioner.traversal import Traversal, breadth_first
+from distbp.runtime.run import Run, Step
 
-_THREAD_ENTRIES = 300_000
-_HALVINGS = range(4, 32, 2)  # clusters of 16 rows, or larger until the coarse problem is cheap
-_COARSE_WORK = 3000  # multiply-adds that it may take for each entry of the matrix
-_TANGLED = 20  # entries in a row: such a graph is nothing like a tree
-_LOCAL_CUT = 0.02  # runs of rows that cut a smaller share of the entries need no METIS
-_STEP_WEIGHT = 0.01  # the last step may move the means by 100 times the tolerance
-_INDEFINITE = "the precision matrix is not positive definite, or is singular to working precision"
+S = TypeVar("S", bound=RowShard)
+
+WORK = 3000  # multiply-adds of elimination that take as long as a loopy solve, for each entry
+_FETCH_EVERY = 25  # iterations on actors: fetching the means costs about one, so 4% of the run
+# The chance that the probe misses a direction is the norm of its residual. Rounding limits the
+# true residual, but not the one in the recurrence of conjugate gradients.
+_ESCAPE, _TRUE_ESCAPE = 1e-9, 1e-3
 
 
-def residual(system: System, means: np.ndarray) -> float:
-    scale = np.maximum(np.abs(system.information).max(axis=0, initial=0), 1e-300)
-    errors = np.linalg.norm((system.information - system.precision @ means) / scale, axis=0)
-    return float((errors / np.maximum(np.linalg.norm(system.information / scale, axis=0), 1)).max())
+class Loopy(Method, Generic[S]):
+    """Solves one right side after another, each with `max_iterations` of its own.
 
+    A side is solved when it is so in each connected component, on that component's own scale.
 
-def solve(
-    system: System, options: Options, accelerate: bool, clock: Stopwatch, patience: float = math.inf
-) -> tuple[np.ndarray, Report]:
-    with clock.phase("partition"):
-        balance = Balance(system.precision)
-        matrix, order, bounds = _divide(balance.matrix, options)
-        course = Course(system, balance, options, order, bounds, accelerate, patience)
-    with clock.phase("start"):
-        team = launch.start(
-            len(bounds) - 1, 50 * matrix.nnz + 150 * matrix.shape[0], *options.placement
+    A matrix that may not be definite gets one more side, of noise: the probe. Steps of positive
+    curvature cannot shrink its part along an eigenvalue of zero or less, so solving it shows that
+    there is none.
+    """
+
+    name = "loopy"
+    shard_class: type[S]
+    iterations: int  # that have gone into the present side's means
+
+    def __init__(self, means: Means, run: Run) -> None:
+        super().__init__(means, run)
+        self.used = collections.Counter[int]()  # iterations, by side
+        self.endings: dict[int, tuple[float, str]] = {}  # the residual and the reason, by side
+
+    # What a method supplies
+
+    @abc.abstractmethod
+    def needs_probe(self) -> bool:
+        """Return True unless the diagonal alone shows what the probe would."""
+
+    @abc.abstractmethod
+    def steps(self) -> Iterator[Step]:
+        """Iterate on the present side, and count that in `iterations`, up to `limit`."""
+
+    def prepare(self) -> None:
+        """Set up shards that are new."""
+
+    def unsolved(self) -> list[int]:
+        """Return the sides that are still to be solved."""
+        sides = [side for side in range(len(self.sides)) if side not in self.endings]
+        # An answer that a limit has cut short claims nothing that the probe could refute.
+        limited = any(reason.endswith("limit") for _, reason in self.endings.values())
+        return [side for side in sides if side < self.means.sides or not limited]
+
+    # What it builds on
+
+    def cost(self) -> Cost:
+        """The memory is that of the matrix, its product with the coarse space, and the vectors."""
+        entries, unknowns = self.system.precision.nnz, self.system.precision.shape[0]
+        return Cost(WORK * MULTIPLY_ADD_SECONDS * entries, 50 * entries + 150 * unknowns)
+
+    def solve(self, patience: float = math.inf) -> Report:
+        """Stop each side after `patience` iterations. A further call goes on from there."""
+        run, means = self.run, self.means
+        with run.phase("partition"):
+            self.balance = means.balance
+            matrix, self._order, self._bounds = divide(self.balance.matrix, self.options)
+            self.sides = [side / self.balance.scale for side in self.system.information.T]
+            if self.needs_probe():
+                self.sides.append(np.random.default_rng(0).standard_normal(matrix.shape[0]))
+        self.endings = {n: end for n, end in self.endings.items() if end[1] == "converged"}
+        self.endings |= {n: (0.0, "converged") for n, b in enumerate(self.sides) if not b.any()}
+
+        def rows(shard: int) -> tuple[np.ndarray, ...]:
+            starts = matrix.indptr[self._bounds[shard] : self._bounds[shard + 1] + 1]
+            entries = slice(starts[0], starts[-1])
+            return starts, matrix.indices[entries], matrix.data[entries], self._bounds
+
+        shards, memory = len(self._bounds) - 1, int(self.cost().memory)
+        self.pool, self._prepared = run.start_pool(self.shard_class, rows, shards, memory), False
+        means.fetch, means.log_det = self.fetch, None
+        while unsolved := self.unsolved():
+            self.side = unsolved[0]
+            # The probe gets twice the patience, for its further digits.
+            self._solve_side(min(self.options.max_iterations, patience * (1 + self.probing)))
+        means.fetch = None
+        # The side that is furthest from solved speaks for all. A probe that passed does not count.
+        residual, used, reason = max(
+            (residual, self.used[side], reason)
+            for side, (residual, reason) in self.endings.items()
+            if side < means.sides or reason != "converged"
         )
+        work = {"iterations": used, "updates": used * (matrix.nnz - matrix.shape[0])}
+        fields = work | {"damping": self.options.damping or 0.0}
+        return run.report(self.name, False, residual=residual, reason=reason, **fields)
 
-    def rows(shard: int) -> tuple[np.ndarray, ...]:
-        starts = matrix.indptr[bounds[shard] : bounds[shard + 1] + 1]
-        entries = slice(starts[0], starts[-1])
-        return starts, matrix.indices[entries], matrix.data[entries], bounds
+    @property
+    def probing(self) -> bool:
+        return self.side == self.means.sides
 
-    def attempt(_: bool) -> None:
-        with contextlib.ExitStack() as stack:
-            with clock.phase("build"):
-                correct = accelerate and stack.enter_context(_coarse_solver(team, matrix.nnz))
-            with clock.phase("solve"):
-                while course.begin(team):
-                    _gradients(team, correct, course) if correct else _plain(team, options, course)
+    def residual(self, norm: float, weight: float, recurrence: float, floor: bool = False) -> float:
+        """Return what the tolerance must bound, given the `norm` of b - A x.
 
-    try:
-        with clock.phase("build"):
-            team.load(KrylovShard if accelerate else PlainShard, rows)
-        team.recovering(attempt)
-        usage = team.final_usage()
-    except BaseException:
-        team.close(healthy=False)
-        raise
-    team.close()
-    left, iterations, reason = course.ending
-    return course.means, Report(
-        method="loopy",
-        exact=False,
-        converged=reason == "converged",
-        residual=left,
-        reason=reason,
-        iterations=iterations,
-        updates=iterations * (matrix.nnz - matrix.shape[0]),
-        damping=options.damping or 0.0,
-        shards=team.shards,
-        workers=team.workers,
-        seconds=clock.read(),
-        restarts=team.restarts,
-        usage=usage,
-    )
+        `weight` scales the shards' `movement`. `recurrence` is the iteration's own estimate of a
+        norm that was computed from the means, or else infinite. At the `floor` that rounding sets,
+        stiff links cannot ask for a lower norm.
+        """
+        options, pool, true = self.options, self.pool, recurrence < math.inf
+        # Whether an actor was lost must not show in the bits of a deterministic run.
+        exposed = options.shards is not None and not options.deterministic
+        if exposed and self.iterations >= self._fetched + _FETCH_EVERY:
+            self.fetch()
+        if self.probing:
+            escape = max(norm / _TRUE_ESCAPE, min(norm, recurrence) / _ESCAPE)
+            return escape * float(self._scale[0]) * options.tolerance
+        # Far from the end, the mean of the components' relative residuals will do for the largest.
+        norms = self._norms * (1 if floor else self._shares)
+        residual = norm / float(np.linalg.norm(norms[norms < math.inf]))
+        if len(norms) > 1 and (true or residual <= options.tolerance):
+            residual = float((np.sqrt(sum(pool.broadcast(RowShard.squares))) / norms).max())
+        if residual > options.tolerance:
+            return residual
+        # A few heavy diagonal entries can make that small while the means still move.
+        moved, largest = np.max(pool.broadcast(RowShard.movement), axis=0)[:, norms < math.inf]
+        return max(residual, float(abs(weight) * (moved / np.where(largest > 0, largest, 1)).max()))
 
+    def fetch(self) -> None:
+        """Copy the present side's means to the driver. After a loss, it goes on from those."""
+        found = np.concatenate(self.pool.broadcast(RowShard.means))
+        scale = self._scale if len(self._scale) == 1 else self._scale[self._order]
+        self.means.values[self.side, self._order], self._fetched = found * scale, self.iterations
 
-def dense_work(matrix: Any) -> float:
-    """A guess at the multiply-adds of elimination: a level of a search is a separator."""
-    return float(np.bincount(_search(matrix).level).max(initial=0)) ** 3
+    def _solve_side(self, limit: float) -> None:
+        run, self.limit, self._fetched = self.run, limit, self.used[self.side]
+        origin = run.iterations - self._fetched
 
+        def steps(again: bool) -> Iterator[Step]:
+            if again or not self._prepared:
+                with run.phase("build"):
+                    self.prepare()
+            self._prepared, self.iterations = True, self._fetched
+            self._begin()
+            return run.replay(self.steps(), origin + self._fetched)
 
-def _search(matrix: Any) -> Traversal:
-    return breadth_first(matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32))
+        run.solve(steps, self.fetch, limit - self._fetched)
+        self.used[self.side] = round(run.iterations - origin)
+        self.endings[self.side] = run.residual, run.reason
 
+    def _begin(self) -> None:
+        """Give the shards the present side, scaled to a norm of 1, and its means so far."""
+        balance, pool, column = self.balance, self.pool, self.sides[self.side]
+        if self.probing:
+            self._scale = np.sqrt(np.einsum("i,i", column, column))[None]
+        else:
+            # Each component's light rows get the same norm. One without information stays at zero.
+            norms = balance.norms(column)
+            self._shares = balance.light_shares(column, norms)
+            total = np.linalg.norm((norms > 0) / self._shares)
+            self._scale = balance.by_row(norms * self._shares * total)
+            self._norms = np.where(norms > 0, 1 / self._shares / total, math.inf)
+        unit, guess = np.where(self._scale > 0, self._scale, 1), self.means.values[self.side]
+        sides = self._split(column / unit)
+        guesses = self._split(guess / unit) if guess.any() else None
+        pool.scatter(RowShard.start, lambda n: (sides[n], guesses[n] if guesses else None))
+        if balance.count > 1:
+            components = self._split(balance.component)
+            pool.scatter(RowShard.label, lambda n: (components[n], balance.count))
+        pool.round(RowShard.begin)
 
-def _even_runs(matrix: Any, shards: int) -> np.ndarray:
-    bounds = np.searchsorted(matrix.indptr, np.arange(shards) * matrix.nnz / shards)
-    return np.append(bounds, matrix.shape[0])
-
-
-def _divide(matrix: Any, options: Options) -> tuple[Any, Any, np.ndarray]:
-    """The matrix with each shard's rows in a run, their old numbers, and the runs' bounds."""
-    threads = 2 if options.deterministic else options.workers or cores()
-    shards = options.shards or max(1, min(threads, matrix.nnz // _THREAD_ENTRIES))
-    bounds = _even_runs(matrix, shards)
-    sample = np.random.default_rng(0).integers(max(matrix.nnz, 1), size=min(20_000, matrix.nnz))
-    ends = (
-        np.searchsorted(matrix.indptr, sample.astype(np.int32), "right") - 1,
-        matrix.indices[sample],
-    )
-    if np.not_equal(*np.searchsorted(bounds, ends, "right")).sum() <= _LOCAL_CUT * len(sample):
-        return matrix, slice(None), bounds
-    if options.shards is None:  # between threads a cut costs too little to pay for METIS
-        order = _search(matrix).order
-        matrix = matrix[order][:, order].sorted_indices()
-        return matrix, order, _even_runs(matrix, shards)
-    parts = partitioner.partition(
-        matrix, shards, vertex_weights=np.diff(matrix.indptr), seed=options.seed
-    ).parts
-    order = np.argsort(parts, kind="stable")
-    return (
-        matrix[order][:, order].sorted_indices(),
-        order,
-        np.searchsorted(parts[order], np.arange(shards + 1)),
-    )
-
-
-def _plain(team: Team, options: Options, course: Course) -> None:
-    before, best = course.iterations, 1.0
-    # On its way to a nearly free direction, the probe's residual can reach the condition number.
-    growth = 1e16 if course.probing else 1e8
-    while True:
-        sweeps = course.iterations + max(4, course.iterations // 8)
-        course.iterations = min(sweeps, options.max_iterations)
-        team.tell("allow", course.iterations - before, options.damping or 0.0)
-        (team.run_in_rounds if options.deterministic else team.run_free)(lambda _: None)
-        with np.errstate(all="ignore"):
-            left = math.sqrt(sum(team.round("check")))
-        if not left < growth * max(best := min(best, left), 1e-8):
-            raise DivergenceError(DIVERGED)
-        if reason := course.review(team, left, 1.0, true=True):
-            return course.end(team, reason)
-
-
-@contextlib.contextmanager
-def _coarse_solver(team: Team, entries: int) -> Iterator[Callable[[Any], list[np.ndarray]]]:
-    """Exact messages on the graph of the clusters. Maps the shards' right sides to corrections."""
-    from scipy import sparse
-
-    local = Options(workers=1, memory_limit=max(40 * entries, 1e8))
-    for halvings in _HALVINGS:
-        first = np.cumsum([0, *team.tell("cluster", halvings)])
-        team.call("number", [(start,) for start in first])
-        blocks, touched = zip(*team.round("coarse_rows"), strict=True)
-        parts = [
-            sparse.csr_array((b.data, ids[b.indices], b.indptr), (b.shape[0], first[-1]))
-            for b, ids in zip(blocks, touched, strict=True)
-        ]
-        coarse = sparse.vstack(parts, "csr")
-        allowed = _COARSE_WORK * entries + 1e8
-        tangled = coarse.nnz > _TANGLED * first[-1] and halvings < _HALVINGS[-1]
-        if tangled and dense_work(coarse) > 30 * allowed:
-            continue  # even finding an order would take long
-        system = System(
-            np.ones(first[-1], np.int64),
-            (coarse + coarse.T).tocsr() / 2,
-            np.zeros((first[-1], 1)),
-            None,
-        )
-        with contextlib.suppress(MemoryLimitError):
-            analysis = exact.analyse(system, local, uses=0)
-            if analysis.work.sum() <= allowed:
-                break
-    try:
-        with exact.factorised(system, analysis, local) as factorisation:
-            places = [analysis.rank[ids] for ids in touched]
-            joined = np.concatenate(places)
-
-            def correct(sides: Any) -> list[np.ndarray]:
-                summed = np.bincount(joined, np.concatenate(sides), first[-1])
-                (found,) = factorisation.tree.team.tell("solve_again", summed)
-                return [found[ranks] for ranks in places]
-
-            yield correct
-    except NotPositiveDefiniteError:
-        raise NotPositiveDefiniteError(_INDEFINITE) from None
-
-
-def _gradients(team: Team, correct: Callable[[Any], list[np.ndarray]], course: Course) -> None:
-    """Deflated conjugate gradients. The first step solves the coarse problem alone."""
-    best = math.inf
-    while True:
-        sides = team.call("coarse_residual")
-        team.round_each("direct", [(found, 0.0) for found in correct(sides)])
-        step, before = 1.0, math.inf
-        while True:
-            squares, products, sides = zip(*team.tell("smooth", step), strict=True)
-            weight = step * (_STEP_WEIGHT * (sum(products) > 0))
-            # The coarse step alone says nothing of how far the means still have to move.
-            telling = before < math.inf or not weight
-            if telling and course.review(team, math.sqrt(sum(squares)), weight):
-                break
-            keep, before = sum(products) / before, sum(products)
-            course.iterations += 1
-            given = [(found, keep) for found in correct(sides)]
-            slopes, curvatures = zip(*team.round_each("direct", given), strict=True)
-            if sum(curvatures) == 0 == sum(slopes):  # the coarse problem was the whole problem
-                break
-            if not sum(curvatures) > 0:
-                raise NotPositiveDefiniteError(_INDEFINITE)
-            step = sum(slopes) / sum(curvatures)
-        team.call("share_means")
-        left = math.sqrt(sum(team.round("check")))  # the recurrence drifts from the true residual
-        lowest = left > best / 2
-        reason = course.review(team, left, weight, true=True, lowest=lowest)
-        if reason := reason or ("stalled" if lowest else None):
-            return course.end(team, reason)
-        best = left
+    def _split(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values[self._order], self._bounds[1:-1])

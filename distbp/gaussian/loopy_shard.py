@@ -8,7 +8,7 @@ from distbp.errors import DivergenceError
 from distbp.gaussian import loopy_kernels as kernels
 from distbp.gaussian.balance import largest
 from distbp.gaussian.loopy_kernels import Matrix
-from distbp.runtime.worker import Progress
+from distbp.runtime.shard import Shard, Work
 from partitioner.contraction import coarsen
 from partitioner.graph import Graph
 
@@ -18,19 +18,15 @@ DIVERGED = (
 )
 
 
-class RowShard:
+class RowShard(Shard):
     _components: tuple[np.ndarray | None, int] = (None, 1)
 
     def __init__(self, number: int, given: tuple[np.ndarray, ...]) -> None:
         starts, columns, values, bounds = given
         self.rows, first = len(starts) - 1, int(bounds[number])
-        self.a, cut = (
-            _empty(self.rows, starts[-1] - starts[0]),
-            np.empty((starts[-1] - starts[0], 2), np.int64),
-        )
-        self.cut = cut[
-            : kernels.arrange(starts - starts[0], columns, values, first, self.a, cut)
-        ].copy()
+        self.a, cut = _empty(self.rows, len(values)), np.empty((len(values), 2), np.int64)
+        count = kernels.arrange(starts - starts[0], columns, values, first, self.a, cut)
+        self.cut = cut[:count].copy()
         owners = np.searchsorted(bounds, self.cut[:, 1], "right") - 1
         # Both ends list a link's entries by the earlier row, then the later.
         ends = np.sort(np.add(self.cut, [first, 0]), axis=1)
@@ -39,29 +35,31 @@ class RowShard:
         self.links = {owner: order[owners[order] == owner] for owner in self.neighbours}
         self.shared = np.zeros((1, self.rows + len(self.cut)))  # vectors whose ghosts a round fills
 
-    def step(self) -> bool:
-        return False
-
-    def progress(self) -> Progress:
-        return Progress(0.0, 0, 0)
-
     def outgoing(self, neighbour: int, always: bool) -> np.ndarray | None:
         return self.shared[:, self.cut[self.links[neighbour], 0]].ravel()
 
     def absorb(self, neighbour: int, values: np.ndarray) -> None:
         self.shared[:, self.rows + self.links[neighbour]] = values.reshape(len(self.shared), -1)
 
-    def start(self, b: np.ndarray, guess: np.ndarray | None = None) -> None:
+    def start(self, b: np.ndarray, guess: np.ndarray | None) -> None:
         """Share the first means; `begin` follows in a round."""
         self.b = np.array(b)
         self.shared[0, : self.rows] = 0.0 if guess is None else guess
 
+    def begin(self) -> None:
+        """Get ready to iterate, once the first means are shared."""
+        self.check()
+
+    def movement(self) -> np.ndarray:
+        """Return, by component, the largest change of a mean and the largest mean."""
+        return self._largest(self.r / self.a.diagonal, self.shared[0])
+
     def label(self, component: np.ndarray, count: int) -> None:
-        """Each row's connected component, if there are several."""
+        """Take each row's connected component, if there are several."""
         self._components = (component, count)
 
     def squares(self) -> np.ndarray:
-        """Of the residual, summed in each component."""
+        """Return the squares of the residual, summed in each component."""
         component, count = self._components
         assert component is not None
         return np.bincount(component, self.r**2, count)
@@ -70,7 +68,7 @@ class RowShard:
         return np.array([largest(vector[: self.rows], *self._components) for vector in vectors])
 
     def check(self) -> float:
-        """With the means shared: keeps the residual, and returns its square."""
+        """With the means shared, keep the residual and return its squared norm."""
         self.r = np.empty(self.rows)
         kernels.multiply(self.a, self.shared[0], self.r)
         np.subtract(self.b, self.r, out=self.r)
@@ -83,14 +81,12 @@ class RowShard:
 class PlainShard(RowShard):
     """A boundary has the means, then the messages, which solve for a correction to the guess."""
 
-    def start(self, b: np.ndarray, guess: np.ndarray | None = None) -> None:
+    def start(self, b: np.ndarray, guess: np.ndarray | None) -> None:
         super().start(b, guess)
         self._guess = guess
         entries = int(self.a.start[-1])
-        self._mirror, self._messages = (
-            np.empty(entries, np.uint32),
-            np.zeros((entries + len(self.cut), 2)),
-        )
+        self._mirror = np.empty(entries, np.uint32)
+        self._messages = np.zeros((entries + len(self.cut), 2))
         kernels.find_mirrors(self.a, self.a.start.copy(), self._mirror)
         self._cut_entries = np.flatnonzero(self._mirror >= entries)
         self._sweeps, self._allowed, self._news = 0, 0, set[int]()
@@ -98,10 +94,6 @@ class PlainShard(RowShard):
     def begin(self) -> None:
         self.check()
         self._side = self.r
-
-    def movement(self) -> np.ndarray:
-        """By component: the largest change that the residual asks of a mean; the largest mean."""
-        return self._largest(self.r / self.a.diagonal, self.shared[0])
 
     def allow(self, sweeps: int, damping: float) -> None:
         self._allowed, self._damping = sweeps, damping
@@ -117,8 +109,8 @@ class PlainShard(RowShard):
         self._sweeps, self._news = self._sweeps + 1, set(self.neighbours)
         return True
 
-    def progress(self) -> Progress:
-        return Progress(0.0, self._sweeps * len(self._mirror), len(self._mirror))
+    def work(self) -> Work:
+        return Work(0.0, self._sweeps * len(self._mirror), len(self._mirror))
 
     def outgoing(self, neighbour: int, always: bool) -> np.ndarray | None:
         if not (always or neighbour in self._news):
@@ -137,14 +129,16 @@ class KrylovShard(RowShard):
     """The coarse space has one smooth vector on each cluster of strongly coupled rows."""
 
     def cluster(self, halvings: int) -> int:
-        """Returns the number of clusters."""
+        """Merge rows in pairs this many times, and return the number of clusters."""
         a, rows = self.a, self.rows
         self._variances = np.empty(rows)
         kernels.forward_variances(a, self._variances)
         ones, (_, spare, r, y) = np.ones(self.shared.shape[1]), np.zeros((4, rows))
         kernels.multiply(a, ones, r)
         kernels.smooth(a, self._variances, 0.0, spare, spare, _, r, y)
-        self._shape = np.clip(1 - y, 1e-3, 2)
+        self._shape = np.clip(
+            1 - y, 1e-3, 2
+        )  # smoothed ones, kept positive for Z to have full rank
 
         strength = np.empty(a.start[-1], np.uint32)
         neighbours = np.empty_like(strength)
@@ -162,32 +156,24 @@ class KrylovShard(RowShard):
         self._first = first
 
     def coarse_rows(self) -> tuple[Any, np.ndarray]:
-        """With the clusters shared: its part of Z' A Z, and the clusters that it touches."""
+        """With the clusters shared, return its part of Z' A Z, and the clusters that it touches."""
         from scipy import sparse
 
         assert self._cluster is not None
         own = int(self._cluster.max(initial=0)) + (self.rows > 0)
-        foreign, ghosts = np.unique(
-            self.shared[0, self.rows :].astype(np.int64), return_inverse=True
-        )
+        clusters = self.shared[0, self.rows :].astype(np.int64)
+        foreign, ghosts = np.unique(clusters, return_inverse=True)
         self._local = np.concatenate((self._cluster, own + ghosts)).astype(np.uint32)
         self._shape, self.shared = self.shared[1].copy(), np.zeros((1, self.shared.shape[1]))
         self._touched = own + len(foreign)
         az = self._az = _empty(self.rows, int(self.a.start[-1]) + self.rows)
         kernels.spread(self.a, self._local, self._shape, az, np.full(self._touched, -1))
-        used = slice(az.start[-1])
-        product = sparse.csr_array(
-            (az.value[used], az.column[used].view(np.int32), az.start.view(np.int32)),
-            (self.rows, self._touched),
-        )
-        z = (
-            self._shape[: self.rows],
-            self._cluster.view(np.int32),
-            np.arange(self.rows + 1, dtype=np.int32),
-        )
-        return sparse.csc_array(z, (own, self.rows)).tocsr() @ product, np.append(
-            self._first + np.arange(own), foreign
-        )
+        used, each = slice(az.start[-1]), np.arange(self.rows + 1, dtype=np.int32)
+        arrays = az.value[used], az.column[used].view(np.int32), az.start.view(np.int32)
+        product = sparse.csr_array(arrays, (self.rows, self._touched))
+        z = self._shape[: self.rows], self._cluster.view(np.int32), each
+        touched = np.append(self._first + np.arange(own), foreign)
+        return sparse.csc_array(z, (own, self.rows)).tocsr() @ product, touched
 
     def begin(self) -> None:
         self.check()
@@ -198,15 +184,14 @@ class KrylovShard(RowShard):
         return self._x
 
     def movement(self) -> np.ndarray:
-        """By component: the largest entries of the last direction and of the means."""
+        """Return, by component, the largest entries of the last direction and of the means."""
         return self._largest(self._p, self._x)
 
     def coarse_residual(self) -> np.ndarray:
-        """Z' r, with nothing smoothed."""
+        """Return Z' r, with nothing smoothed."""
         self.shared[:] = 0
-        return np.bincount(
-            self._local[: self.rows], self._shape[: self.rows] * self.r, self._touched
-        )
+        own = slice(self.rows)
+        return np.bincount(self._local[own], self._shape[own] * self.r, self._touched)
 
     def smooth(self, step: float) -> tuple[float, float, np.ndarray]:
         """Step, and share the smoothed residual y. Returns r . r, r . y and Z' (r - A y)."""
@@ -216,7 +201,7 @@ class KrylovShard(RowShard):
         return sums[0], sums[1], coarse
 
     def direct(self, corrections: np.ndarray, keep: float) -> tuple[float, float]:
-        """A new direction p. Returns r . p and p . A p."""
+        """Choose a new direction p. Return r . p and p . A p."""
         given = (self._local, self._shape, np.require(corrections, requirements="W"))
         slope = kernels.direct(self.shared[0], *given, keep, self._p, self.r)
         return slope, kernels.multiply(self.a, self._p, self._q)
@@ -226,12 +211,5 @@ class KrylovShard(RowShard):
 
 
 def _empty(rows: int, entries: int) -> Matrix:
-    starts = np.zeros((3, rows + 1), np.uint32)
-    return Matrix(
-        starts[0],
-        starts[1],
-        starts[2],
-        np.empty(entries, np.uint32),
-        np.empty(entries),
-        np.zeros(rows),
-    )
+    a, b, c = np.zeros((3, rows + 1), np.uint32)
+    return Matrix(a, b, c, np.empty(entries, np.uint32), np.empty(entries), np.zeros(rows))

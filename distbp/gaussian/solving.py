@@ -1,38 +1,48 @@
 """The functions that users call, and the choice of a method."""
 
+import contextlib
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.display import Rows, Tabular, numbers
-from distbp.errors import InputError, MemoryLimitError, NotPositiveDefiniteError
-from distbp.gaussian import exact, loopy
+from distbp.errors import InputError, TimeLimitError
 from distbp.gaussian.analysis import Analysis
-from distbp.gaussian.exact import System
-from distbp.gaussian.graph import GaussianGraph
+from distbp.gaussian.exact import Exact, Factorisation, analyse
 from distbp.gaussian.indexed import require_same_index
-from distbp.jit import kernel
-from distbp.model.arrays import finite, integers, sparse_matrix
-from distbp.options import Options
-from distbp.runtime import launch
+from distbp.gaussian.iterations import Accelerated, Plain
+from distbp.gaussian.method import Means, Method
+from distbp.gaussian.system import System, checked_system
+from distbp.model.arrays import finite, integers
+from distbp.options import Options, RunOptions, choose
 from distbp.runtime.report import Report
-from distbp.runtime.stopwatch import Stopwatch
+from distbp.runtime.run import Run
 
-TOLERANCE = 1e-8  # on |information - precision means| / |information|
-_LARGE = 150_000  # scalar unknowns from which auto starts with loopy BP, if there are many loops
-_MEDIUM, _DENSE_WORK = 20_000, 3000  # or from here, with more multiply-adds for each entry
-_PATIENCE = 200  # of its iterations, before auto turns to the clique tree
-_TAKES = {field.name for field in dataclasses.fields(Options)} - {"schedule"}
-_ITERATIVE = {"damping", "time_limit", "checkpoint", "checkpoint_interval"}
+TOLERANCE = 1e-8  # on |information - precision means| / |information|: half the digits of a float
+_PATIENCE = 200  # loopy iterations before auto turns to the clique tree; a grid takes under 50
+
+
+class GaussianOptions(RunOptions, total=False):
+    """The keyword arguments of a Gaussian solve. `distbp.Options` describes each."""
+
+    method: str
+    damping: float | None
+    memory_limit: float
 
 
 class Solution(Tabular):
-    """`means` is flat, or (variables, size) if all variables of a graph have the same size.
+    """The means of a Gaussian model. Covariances are always exact, and are computed on request.
 
-    Covariances and the log-determinant are always exact, and are computed on request.
+    Attributes
+    ----------
+    means : ndarray
+        (unknowns,); or (variables, size) if all variables of a graph have one size above 1; or
+        (unknowns, sides) if the information has columns.
+    report : Report
+        What the means are, and what they took.
     """
 
     def __init__(self, solver: "Solver", system: System, means: np.ndarray, report: Report) -> None:
@@ -43,143 +53,194 @@ class Solution(Tabular):
         return f"Solution({len(self._system.sizes):,} variables; {self.report})"
 
     def rows(self, count: int) -> Rows:
+        """Return a heading and the first `count` means, as text for display."""
         shown = enumerate(self.means[:count])
         return [("index", "mean"), *((str(index), numbers(mean)) for index, mean in shown)]
 
     @functools.cached_property
     def log_det(self) -> float:
-        """Of the precision."""
-        analysis = self._solver.analysis(self._system)
-        with exact.factorised(self._system, analysis, self._solver.options) as found:
-            return found.outcome.log_det
+        """The logarithm of the precision's determinant. It raises what `covariances` raises."""
+        with Run(self._solver.options) as run:
+            found = Factorisation(self._system, self._solver._analysis(self._system), run)
+            return run.recovering(lambda _: found.solve().outcome.log_det)
 
     def variances(self) -> np.ndarray:
-        """Of every scalar unknown, shaped like one column of means."""
+        """Compute the marginal variance of every scalar unknown.
+
+        Returns
+        -------
+        ndarray
+            Shaped like the means for one right side.
+
+        Raises
+        ------
+        MemoryLimitError, NotPositiveDefiniteError
+            As for `covariances`.
+        """
         diagonals, sizes = np.einsum("vii->vi", self.covariances()), self._system.sizes
-        return self._solver.shaped(diagonals[np.arange(diagonals.shape[1]) < sizes[:, None]], sizes)
+        return _shaped(diagonals[np.arange(diagonals.shape[1]) < sizes[:, None]], sizes)
 
     def covariances(self, pairs: ArrayLike | None = None) -> np.ndarray:
-        """(variables, size, size), or for any `pairs` of variables (pairs, size, size).
+        """Compute blocks of the covariance matrix.
 
-        Blocks are padded with zeros to the largest size.
+        Parameters
+        ----------
+        pairs : array_like of int, optional
+            (pairs, 2) ids of any variables. By default each variable is paired with itself.
+
+        Returns
+        -------
+        ndarray
+            (pairs, size, size), padded with zeros to the largest size.
+
+        Raises
+        ------
+        InputError
+            If `pairs` is malformed.
+        MemoryLimitError
+            If the factorisation needs more than `memory_limit` for each shard.
+        NotPositiveDefiniteError
+            If the precision is indefinite, or singular to working precision.
         """
         system, options, count = self._system, self._solver.options, len(self._system.sizes)
         if pairs is None:
-            wanted, analysis = (
-                np.arange(count).repeat(2).reshape(-1, 2),
-                self._solver.analysis(system),
-            )
+            wanted = np.arange(count).repeat(2).reshape(-1, 2)
+            analysis = self._solver._analysis(system)
         else:
             wanted = integers(pairs, "pairs")
             if wanted.shape[1:] != (2,) or (wanted.view(np.uint64) >= count).any():
                 raise InputError(f"pairs must have the shape (pairs, 2), with ids below {count}")
-            analysis = exact.analyse(system, options, wanted)
-        with exact.factorised(system, analysis, options) as found:
-            self.log_det = found.outcome.log_det
-            return found.covariances(wanted)
+            analysis = analyse(system, options, wanted)
+        with Run(options) as run:
+            found = Factorisation(system, analysis, run)
+            blocks = run.recovering(lambda _: found.solve().covariances(wanted))
+        self.log_det = found.tree.outcome.log_det
+        return blocks
 
     def summary(self) -> dict[str, Any]:
+        """Return the report as a dict for JSON, with `log_det` if that has been computed."""
         return self.report.summary(log_det=vars(self).get("log_det"))
 
 
 class Solver:
-    """Solves one model after another, and analyses each pattern of entries only once."""
+    """Solves one model after another, and analyses each pattern of entries only once.
 
-    def __init__(self, *, accelerate: bool = True, **options: Any) -> None:
-        self.options = Options.of({"tolerance": TOLERANCE} | options, "a Gaussian solve", _TAKES)
-        self._accelerate, method = accelerate, self.options.method
-        if method == "trws":
-            raise InputError("a Gaussian model takes the methods auto, exact and loopy")
-        if method == "exact":
-            self.options.require("the exact method", _TAKES - _ITERATIVE)
-            if not accelerate:
-                raise InputError("the exact method cannot honour accelerate=False; leave that out")
-        if accelerate and self.options.damping:
+    Parameters
+    ----------
+    accelerate, **options
+        As for `solve`.
+
+    Attributes
+    ----------
+    options : Options
+        The checked options.
+
+    Raises
+    ------
+    InputError
+        If an option is invalid or cannot be honoured.
+    """
+
+    def __init__(self, *, accelerate: bool = True, **options: Unpack[GaussianOptions]) -> None:
+        self._loopy = Accelerated if accelerate else Plain
+        methods: list[type[Method]] = [Exact, self._loopy]
+        choose(
+            "method", name := options.get("method", "auto"), ["auto", *(m.name for m in methods)]
+        )
+        if name == "exact" and not accelerate:
+            raise InputError("the exact method cannot honour accelerate=False; leave that out")
+        if accelerate and options.pop("damping", None):
             raise InputError("only plain Gaussian BP can honour damping; it needs accelerate=False")
+        own = (option for m in methods if name in ("auto", m.name) for option in m.takes)
+        takes = {"method", *RunOptions.__annotations__, *own}
+        self.options = Options.of({"tolerance": TOLERANCE, **options}, "a Gaussian solve", takes)
         self._analysed: tuple[tuple[np.ndarray, ...], Analysis] | None = None
 
     def __repr__(self) -> str:
         return f"gaussian.Solver(method={self.options.method!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the progress callback, which may not pickle; a `Solution` holds its solver."""
+        """Leave out the progress callback, which may not pickle with a `Solution`."""
         return vars(self) | {"options": dataclasses.replace(self.options, progress=None)}
 
     def solve(self, precision: Any, information: ArrayLike | None = None) -> Solution:
-        clock, options = Stopwatch(), self.options
-        launch.warm_up(options.shards is not None, options.address)
-        with clock.phase("build"):
+        """Find the means of a model. Parameters, result and errors are those of `solve`."""
+        run = Run(self.options)
+        run.connect()
+        with run.phase("build"):
             if information is not None:
                 require_same_index(precision, information, "the precision and the information")
                 information = finite(information, "the information")
-            system = _system(precision, information)
-        means, report, log_det = self._means(system, clock)
+            system = checked_system(precision, information)
+            means = Means(system, self._loopy is Accelerated)
+            run.resume(means.identity, means)
+        report, found = self._choose_and_solve(means, run), means.columns()
         if information is None or information.ndim != 2:
-            means = self.shaped(means[:, 0], system.sizes)
-        solution = Solution(self, system, means, report)
-        if log_det is not None:
-            solution.log_det = log_det
+            found = _shaped(found[:, 0], system.sizes)
+        solution = Solution(self, system, found, report)
+        if means.log_det is not None:
+            solution.log_det = means.log_det
         return solution
 
-    def _means(self, system: System, clock: Stopwatch) -> tuple[np.ndarray, Report, float | None]:
-        """Also the log-determinant, if it came with them."""
-        options = self.options
-        if options.method == "loopy":
-            return *loopy.solve(system, options, self._accelerate, clock), None
-        if options.method == "auto" and _is_large(system):
-            means, report = loopy.solve(system, options, self._accelerate, clock, _PATIENCE)
-            if report.reason in ("converged", "time limit") or options.max_iterations <= _PATIENCE:
-                return means, report, None
-        try:
-            with clock.phase("order"):
-                analysis = self.analysis(system)
-        except MemoryLimitError:
-            if options.method == "exact":
-                raise
-            return *loopy.solve(system, options, self._accelerate, clock), None
-        with clock.phase("solve"), exact.factorised(system, analysis, options) as found:
-            team = found.tree.team
-            means, usage = found.means(), team.final_usage()
-        report = dataclasses.replace(
-            Report.of_exact(team.workers, clock.read(), analysis.shards),
-            residual=loopy.residual(system, means),
-            restarts=team.restarts,
-            usage=usage,
+    def _choose_and_solve(self, means: Means, run: Run) -> Report:
+        """Auto gives loopy BP a trial if it looks cheaper, and then prefers exact if that fits."""
+        options, exact, loopy = (
+            self.options,
+            Exact(means, run, self._analysis),
+            self._loopy(means, run),
         )
-        return means, report, found.outcome.log_det
+        auto = options.method == "auto"
+        if options.method == "exact" or (auto and means.log_det is not None):
+            with run:
+                return exact.solve()
+        if auto and exact.rough_seconds() > loopy.cost().seconds:
+            with run:
+                report = loopy.solve(_PATIENCE)
+            if report.reason in ("converged", "time limit") or options.max_iterations <= _PATIENCE:
+                return report
+        if auto:
+            seconds, memory = exact.cost()
+            if memory <= options.memory_limit and seconds <= (options.time_limit or seconds):
+                with contextlib.suppress(TimeLimitError), run:
+                    return exact.solve()
+        with run:
+            return loopy.solve()
 
-    def analysis(self, system: System) -> Analysis:
+    def _analysis(self, system: System) -> Analysis:
         scopes = () if system.rows is None else system.rows[:2]
         pattern = (system.sizes, system.precision.indptr, system.precision.indices, *scopes)
         known = self._analysed[0] if self._analysed else ()
         if len(known) != len(pattern) or not all(map(np.array_equal, known, pattern)):
-            self._analysed = (pattern, exact.analyse(system, self.options))
+            self._analysed = (pattern, analyse(system, self.options))
         assert self._analysed is not None
         return self._analysed[1]
 
-    @staticmethod
-    def shaped(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        uniform = len(sizes) and sizes[0] > 1 and (sizes == sizes[0]).all()
-        return values.reshape(len(sizes), -1) if uniform else values
 
-
-def solve(precision: Any, information: ArrayLike | None = None, **options: Any) -> Solution:
+def solve(
+    precision: Any,
+    information: ArrayLike | None = None,
+    *,
+    accelerate: bool = True,
+    **options: Unpack[GaussianOptions],
+) -> Solution:
     """Find the means of a Gaussian model.
 
     Parameters
     ----------
-    precision
-        A `GaussianGraph`, or a symmetric sparse or dense matrix.
-    information
+    precision : GaussianGraph, sparse matrix or array_like
+        A graph, or a symmetric (unknowns, unknowns) matrix with both triangles.
+    information : array_like, optional
         With a matrix: (unknowns,), or (unknowns, sides) for several right sides.
+    accelerate : bool
+        False makes the loopy method plain BP, which alone takes `damping`.
     **options
-        Those of `distbp.Options`, except `schedule`. `accelerate=False` makes the loopy method
-        plain BP, which alone takes `damping`. `method="exact"` takes no `time_limit` and no
-        `checkpoint`.
+        Those of `distbp.Options`, except `schedule`. `method` is "auto", "exact" or "loopy".
+        `tolerance` defaults to 1e-8, and `max_iterations` applies to each right side.
 
     Returns
     -------
     Solution
+        The means, and on request the covariances and the log-determinant.
 
     Raises
     ------
@@ -189,73 +250,12 @@ def solve(precision: Any, information: ArrayLike | None = None, **options: Any) 
         If the precision is indefinite, or singular to working precision.
     DivergenceError
         If plain BP runs away.
+    MemoryLimitError, TimeLimitError
+        If `method="exact"` cannot finish within `memory_limit` or `time_limit`.
     """
-    return Solver(**options).solve(precision, information)
+    return Solver(accelerate=accelerate, **options).solve(precision, information)
 
 
-def _is_large(system: System) -> bool:
-    """Whether loopy BP is likely to end long before the clique tree would."""
-    matrix, unknowns = system.precision, system.precision.shape[0]
-    if unknowns != len(system.sizes) or unknowns <= _MEDIUM or matrix.nnz <= 3.4 * unknowns:
-        return False
-    return unknowns > _LARGE or loopy.dense_work(matrix) > _DENSE_WORK * matrix.nnz
-
-
-def _system(precision: Any, information: np.ndarray | None) -> System:
-    from scipy import sparse
-
-    if isinstance(precision, GaussianGraph):
-        if information is not None:
-            raise InputError("a GaussianGraph holds its own information")
-        matrix, vector = precision.matrix()
-        return System(precision.sizes, matrix, vector[:, None], precision.rows())
-    if hasattr(precision, "isna") and hasattr(precision, "T"):  # a table of pandas
-        require_same_index(precision, precision.T, "the rows and the columns of the precision")
-    given = sparse_matrix(precision, "the precision")
-    if given.shape[0] != given.shape[1]:
-        raise InputError(f"the precision must be a square matrix, not of shape {given.shape}")
-    if given.nnz >= 2**31:
-        raise InputError("the precision may have up to 2^31 - 1 entries")
-    arrays = (
-        finite(given.data, "the precision"),
-        given.indices.astype(np.int32),
-        given.indptr.astype(np.int32),
-    )
-    matrix = sparse.csr_array(arrays, given.shape)
-    matrix.sum_duplicates()
-    count = matrix.shape[0]
-    for row in np.flatnonzero(matrix.diagonal() <= 0)[:1]:
-        raise NotPositiveDefiniteError(
-            f"the precision matrix is not positive definite: diagonal entry {row} is not positive"
-        )
-    if not _mirrored(matrix.indptr, matrix.indices, matrix.data, matrix.indptr[:-1].copy()):
-        scale = sparse.diags_array(matrix.diagonal() ** -0.5)
-        if abs(scale @ (matrix - matrix.T) @ scale).max() > 1e-9:
-            raise InputError("the precision must be symmetric, with both triangles given")
-        matrix = ((matrix + matrix.T) / 2).tocsr()
-        matrix.sum_duplicates()
-    vector = np.zeros(count) if information is None else information
-    if vector.ndim not in (1, 2) or len(vector) != count or vector.shape[1:] == (0,):
-        raise InputError(
-            f"the information needs the shape ({count},) or ({count}, sides), not {vector.shape}"
-        )
-    return System(
-        np.ones(count, np.int64),
-        matrix,
-        np.ascontiguousarray(vector if vector.ndim == 2 else vector[:, None]),
-        None,
-    )
-
-
-@kernel
-def _mirrored(
-    starts: np.ndarray, columns: np.ndarray, values: np.ndarray, cursor: np.ndarray
-) -> bool:
-    """Whether a matrix with sorted rows equals its transpose."""
-    for row in range(len(cursor)):
-        for entry in range(starts[row], starts[row + 1]):
-            other, at = columns[entry], cursor[columns[entry]]
-            if at == starts[other + 1] or columns[at] != row or values[at] != values[entry]:
-                return False
-            cursor[other] += 1
-    return True
+def _shaped(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    uniform = len(sizes) and sizes[0] > 1 and (sizes == sizes[0]).all()
+    return values.reshape(len(sizes), -1) if uniform else values

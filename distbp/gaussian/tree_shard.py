@@ -5,60 +5,53 @@ from typing import Any
 import numpy as np
 
 from distbp.gaussian import fronts
-from distbp.gaussian.analysis import TreePiece
+from distbp.gaussian.analysis import Subtree
 from distbp.gaussian.fronts import Entries, Fronts, Rows
 from distbp.kernels import rows as columns
 from distbp.kernels.layout import padded
 from distbp.methods.exact.trees import group_by
 from distbp.model import flat
-from distbp.runtime.worker import Progress
+from distbp.runtime.shard import Shard
 
 _WHOLE = np.empty(0, np.int64)
 NO_ROWS = Rows(_WHOLE, _WHOLE, _WHOLE, _WHOLE, _WHOLE, _WHOLE, np.empty(0))
 NO_ENTRIES = Entries(_WHOLE, _WHOLE, np.empty(0), np.empty((0, 1)))
 
 
-class TreeShard:
+class TreeShard(Shard):
     rows, entries = NO_ROWS, NO_ENTRIES
     fronts: Fronts
 
-    def __init__(self, piece: TreePiece) -> None:
-        self.piece, self.cliques = piece, piece.cliques
-        self._crossing = np.flatnonzero(piece.peer >= 0)
-        self.neighbours = np.unique(piece.peer[self._crossing]).tolist()
-        starts, order = group_by(piece.level[piece.foreign :], int(piece.level.max(initial=0)) + 1)
-        self._schedule = order + piece.foreign
+    def __init__(self, subtree: Subtree) -> None:
+        self.subtree, self.cliques = subtree, subtree.cliques
+        self._crossing = np.flatnonzero(subtree.peer >= 0)
+        self.neighbours = np.unique(subtree.peer[self._crossing]).tolist()
+        starts, order = group_by(
+            subtree.level[subtree.foreign :], int(subtree.level.max(initial=0)) + 1
+        )
+        self._schedule = order + subtree.foreign
         self._levels = dict(enumerate(np.split(self._schedule, starts[1:-1])))
         self._last = ("", -1)  # the latest pass and level, whose messages the next round carries
 
     def shape(self, sizes: np.ndarray, sides: int) -> None:
         """Make room for variables of these dimensions."""
-        cliques, piece, offsets = self.cliques, self.piece, flat.starts(sizes)
+        cliques, subtree, offsets = self.cliques, self.subtree, flat.starts(sizes)
         passed = flat.starts(sizes[cliques.members])
-        size = np.diff(passed[cliques.member_start])
-        pivots = (
-            passed[cliques.member_start[:-1] + cliques.residuals]
-            - passed[cliques.member_start[:-1]]
-        )
-        self._rest = rest = size - pivots
+        size, firsts = np.diff(passed[cliques.member_start]), cliques.member_start[:-1]
+        pivots = passed[firsts + cliques.residuals] - passed[firsts]
+        rest = size - pivots
         self._sizes = {"matrix": rest * (rest + sides) + 8, "vector": rest * (sides + 1)}
-        lasting = (piece.peer >= 0) | (piece.level != piece.parent_level)
+        lasting = (subtree.peer >= 0) | (subtree.level != subtree.parent_level)
         slots = np.empty((2, len(size)), np.int64)
         rooms = [
             fronts.place_slots(cliques, self._schedule, lasting, needed, out)
             for needed, out in zip(self._sizes.values(), slots, strict=True)
         ]
-        places, ends = (
-            np.zeros(len(size), np.int64),
-            flat.starts((pivots * (size + sides))[self._schedule]),
-        )
+        places = np.zeros(len(size), np.int64)
+        ends = flat.starts((pivots * (size + sides))[self._schedule])
         places[self._schedule] = ends[:-1]
-        widest = int(
-            max(
-                size.max(initial=0), self.rows.height.max(initial=0), self.rows.width.max(initial=0)
-            )
-        )
-        ld = widest + sides + 8
+        widest = max(int(a.max(initial=0)) for a in (size, self.rows.height, self.rows.width))
+        ld = widest + sides + 8  # kernels run up to a vector of 8 past the end of a row
         self.__dict__.pop("fronts", None)  # free the old arrays first
         self.fronts = Fronts(
             sides,
@@ -89,7 +82,7 @@ class TreeShard:
         return log_det, gain, self._variable_of(failed)
 
     def substitute(self, level: int) -> tuple[float, float, int] | None:
-        """After the last level: this shard's share of an estimate of the condition number, and
+        """After level 0, return this shard's share of an estimate of the condition number, and
         the size and the variable of the largest term in it.
         """
         self._last = ("means", level)
@@ -102,17 +95,17 @@ class TreeShard:
             return float(terms.sum()), float(terms.max(initial=0)), self._variable_of(worst)
 
     def solve_again(self, information: np.ndarray) -> np.ndarray:
-        """The means for another right side, on a shard that holds the whole tree of scalars."""
+        """Return the means for another right side, if this shard has a whole tree of scalars."""
         fronts.solve_again(self.cliques, self.fronts, information)
         return information
 
     def means(self) -> np.ndarray:
-        """(sides, own unknowns)"""
-        return self.fronts.solution[:-1, : self.fronts.offsets[self.piece.own]].copy()
+        """Return the means as (sides, own unknowns)."""
+        return self.fronts.solution[:-1, : self.fronts.offsets[self.subtree.own]].copy()
 
     def request(self, starts: np.ndarray, pairs: np.ndarray, size: int) -> None:
-        """The blocks of the covariance that the next inversion keeps, by clique."""
-        starts = np.concatenate((np.zeros(self.piece.foreign, np.int64), starts))
+        """Name the blocks of the covariance that the next inversion keeps, by clique."""
+        starts = np.concatenate((np.zeros(self.subtree.foreign, np.int64), starts))
         self._requests = (starts, np.array(pairs), np.zeros((len(pairs), size, size)))
 
     def invert(self, level: int) -> np.ndarray | None:
@@ -122,12 +115,6 @@ class TreeShard:
 
     # What the runtime needs. Shards of a tree work in rounds only.
 
-    def step(self) -> bool:
-        return False
-
-    def progress(self) -> Progress:
-        return Progress(0.0, 0, 0)
-
     def outgoing(self, neighbour: int, always: bool) -> np.ndarray:
         array, starts, sizes = self._spans(neighbour, sending=True)
         values = np.zeros(sizes.sum() + 1)
@@ -135,35 +122,30 @@ class TreeShard:
         return values
 
     def absorb(self, neighbour: int, values: np.ndarray) -> None:
-        columns.put_spans(
-            *self._spans(neighbour, sending=False), np.require(values, requirements="W")
-        )
+        spans = self._spans(neighbour, sending=False)
+        columns.put_spans(*spans, np.require(values, requirements="W"))
 
     def _spans(self, neighbour: int, sending: bool) -> tuple[Any, ...]:
-        (name, level), piece, crossing = self._last, self.piece, self._crossing
+        (name, level), subtree, crossing = self._last, self.subtree, self._crossing
         if not name or not hasattr(self, "fronts"):
             return np.empty(0), _WHOLE, _WHOLE
-        levels = (piece.level if name == "up" else piece.parent_level)[crossing]
-        travelling = (piece.peer[crossing] == neighbour) & (levels == level)
-        chosen = crossing[travelling & ((crossing >= piece.foreign) == (sending == (name == "up")))]
+        levels = (subtree.level if name == "up" else subtree.parent_level)[crossing]
+        travelling = (subtree.peer[crossing] == neighbour) & (levels == level)
+        chosen = crossing[
+            travelling & ((crossing >= subtree.foreign) == (sending == (name == "up")))
+        ]
         if name == "means":
-            return (
-                self.fronts.vectors,
-                self.fronts.vector_slot[chosen],
-                self._sizes["vector"][chosen],
-            )
+            starts = self.fronts.vector_slot[chosen]
+            return self.fronts.vectors, starts, self._sizes["vector"][chosen]
         return self.fronts.messages, self.fronts.slot[chosen], self._sizes["matrix"][chosen]
 
     def _variable_of(self, unknown: int) -> int:
-        return (
-            -1 if unknown < 0 else int(np.searchsorted(self.fronts.offsets, unknown, "right")) - 1
-        )
+        """Return the variable that has this scalar unknown. -1 stays -1."""
+        return int(np.searchsorted(self.fronts.offsets, unknown, "right")) - 1
 
 
 class LinearShard(TreeShard):
-    def __init__(
-        self, number: int, given: tuple[TreePiece, np.ndarray, Rows, Entries, int]
-    ) -> None:
-        piece, sizes, self.rows, self.entries, sides = given
-        super().__init__(piece)
+    def __init__(self, number: int, given: tuple[Subtree, np.ndarray, Rows, Entries, int]) -> None:
+        subtree, sizes, self.rows, self.entries, sides = given
+        super().__init__(subtree)
         self.shape(sizes, sides)

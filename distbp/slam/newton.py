@@ -1,31 +1,33 @@
 """Gauss-Newton on the shards of a pose graph."""
 
 import functools
+import itertools
 import math
-import time
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from distbp.errors import NotPositiveDefiniteError
-from distbp.gaussian.analysis import Analysis, TreePiece, localise
-from distbp.gaussian.tree_team import HOPELESS, SINGULAR, Outcome, TreeTeam
+from distbp.gaussian.analysis import Analysis, Subtree, localise
+from distbp.gaussian.tree import ILL_CONDITIONED, SINGULAR, Outcome, ShardedTree
 from distbp.methods.exact.trees import moralise
 from distbp.options import Options
-from distbp.runtime.worker import Progress
+from distbp.runtime.run import Run, Step
 from distbp.slam import gauge
 from distbp.slam.problem import Problem
-from distbp.slam.residuals import Factors
-from distbp.slam.shard import PosePiece, PoseShard
+from distbp.slam.residuals import Factors, Loss
+from distbp.slam.shard import PoseShard, PoseSubgraph
 
-_STRIKES = 4  # full steps that may fail to beat the best cost before a line search
-_ACCURATE = 1e10  # condition numbers up to which the information form gives good covariances
+# Full steps that may fail to beat the best cost before a line search. Watchdog methods
+# (Chamberlain et al., 1982) allow a few, since a step along a curved valley first goes uphill.
+_WATCHDOG = 4
+_ACCURATE = 1e10  # condition numbers up to which the information form keeps six digits
 # Ridges, as shares of a node's information. The first holds free directions: rounding then moves
 # them by 1e-4 of a residual. The others find them, and lie far above the rounding of R, 1e-32.
 _HOLDING, _PROBING = 1e-12, (1e-20, 1e-24)
-Loss = tuple[int, float]
-Keep = Callable[[Callable[[], np.ndarray]], None]  # may fetch the best states so far
+# A stage of growth only has to keep the next one in its basin, and the last descent does the rest.
+_ROUGH_STEPS, _ROUGH_TOLERANCE = 4, 0.05
 SQUARED: Loss = (0, 1.0)
 
 
@@ -37,16 +39,12 @@ class Descent(NamedTuple):
 
 
 def analyse(problem: Problem, options: Options, uses: int) -> Analysis:
-    """The variables are the nodes that are not fixed, in order."""
+    """Return the analysis whose variables are the nodes that are not fixed, in order."""
     variable = np.where(problem.fixed, -1, np.cumsum(~problem.fixed) - 1)
-    ends, sizes = (
-        variable[problem.factors.ends],
-        np.where(problem.is_pose, problem.tangent, problem.dimensions),
-    )
+    ends = variable[problem.factors.ends]
+    sizes = np.where(problem.is_pose, problem.tangent, problem.dimensions)
     graph = moralise(int(variable.max()) + 1, np.arange(0, ends.size + 1, 2), ends.ravel())
-    analysis = Analysis(graph, sizes[~problem.fixed], options, uses)
-    analysis.require_room(options)
-    return analysis
+    return Analysis(graph, sizes[~problem.fixed], options, uses)
 
 
 def not_determined(problem: Problem, node: int) -> NotPositiveDefiniteError:
@@ -60,148 +58,151 @@ def _ranks(pins: np.ndarray) -> np.ndarray:
     return pins.any(axis=2).sum(axis=1)
 
 
-def _recovering(stage: Callable[..., Any]) -> Callable[..., Any]:
-    """A stage starts from states that the driver holds, so after a loss it can start again."""
-
-    @functools.wraps(stage)
-    def attempt(self: "Newton", *arguments: Any, **keywords: Any) -> Any:
-        return self.tree.team.recovering(lambda _: stage(self, *arguments, **keywords))
-
-    return attempt
-
-
 class Newton:
-    def __init__(self, problem: Problem, analysis: Analysis, options: Options) -> None:
-        self.problem, self.options, self.iterations, self.rooted = problem, options, 0, False
-        self._deadline = time.monotonic() + (options.time_limit or math.inf)
+    """Each method starts from states that the driver holds, so after a loss it can start again."""
+
+    def __init__(self, problem: Problem, analysis: Analysis, run: Run) -> None:
+        self.problem, self.run, self.rooted = problem, run, False
         self._free, f = np.flatnonzero(~problem.fixed), problem.factors
         rank = np.full(len(problem.fixed), len(self._free))
         rank[self._free] = analysis.rank
         ranked = rank[f.ends]
         lowest = np.minimum(ranked[:, 0], ranked[:, 1])
         moving = np.flatnonzero(lowest < len(self._free))
-        starts, order = analysis.homes(lowest[moving])
+        starts, order = analysis.group_by_clique(lowest[moving])
         self._nodes: dict[int, np.ndarray] = {}
         self._rows: dict[int, np.ndarray] = {}
 
-        def contents(shard: int, piece: TreePiece, ranks: np.ndarray) -> PosePiece:
-            rows = self._rows[shard] = moving[
-                order[slice(*starts[analysis.bounds[shard : shard + 2]])]
-            ]
+        def contents(shard: int, subtree: Subtree, ranks: np.ndarray) -> PoseSubgraph:
+            first, last = starts[analysis.bounds[shard : shard + 2]]
+            rows = self._rows[shard] = moving[order[first:last]]
             local = Factors(*(column.take(rows, axis=0) for column in f))
             fixed = problem.fixed[local.ends]
             others, places = np.unique(local.ends[fixed], return_inverse=True)
-            local.ends[:] = localise(
-                np.where(fixed, -1, ranked.take(rows, axis=0)), ranks, piece.own
-            )
+            wanted = np.where(fixed, -1, ranked.take(rows, axis=0))
+            local.ends[:] = localise(wanted, ranks, subtree.own)
             local.ends[fixed] = len(ranks) + places
             variables = self._free[analysis.tree.order[ranks]]
             self._nodes[shard] = np.append(variables, others)
             parts = problem.part[self._nodes[shard]], problem.parts
-            return PosePiece(piece, local, problem.is_pose[variables], problem.dimensions, *parts)
+            is_pose = problem.is_pose[variables]
+            return PoseSubgraph(subtree, local, is_pose, problem.dimensions, *parts)
 
-        self.tree = TreeTeam(analysis, options, PoseShard, contents, starts, 4 * f.root.nbytes)
-        self._own = self._free[analysis.tree.order]
+        self.tree = ShardedTree(analysis, run, PoseShard, contents, starts, 4 * f.root.nbytes)
+        self._pool, self._own = self.tree.pool, self._free[analysis.tree.order]
         self._stiffness = np.bincount(problem.factor_part, problem.traces, problem.parts + 1)[:-1]
         self._loose = problem.loosely_held()
 
     @property
-    def late(self) -> bool:
-        return time.monotonic() > self._deadline
+    def out_of_time(self) -> bool:
+        return self.run.time_left() <= 0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self.tree.__exit__(*error)
-
-    @_recovering
     def relax(
         self, states: np.ndarray, turning: bool, weights: np.ndarray, held: np.ndarray
     ) -> np.ndarray:
-        """See `PoseShard.relax`."""
-        self.tree.team.call(
-            "relax",
-            lambda n: (
-                self._of(states, n),
-                turning,
-                weights[self._rows[n]],
-                self._of_variables(held, n),
-            ),
-        )
-        return (
-            self._gather("relaxed", states)
-            if self.tree.solve(False).condition < math.inf
-            else states
-        )
+        """Return the states after a linear problem of `PoseShard.relax`, unless it is singular."""
 
-    @_recovering
+        def given(n: int) -> tuple[np.ndarray, bool, np.ndarray, np.ndarray]:
+            return self._of(states, n), turning, weights[self._rows[n]], self._of_variables(held, n)
+
+        self._pool.scatter(PoseShard.relax, given)
+        if self.tree.solve(False).condition < math.inf:
+            return self._merged(states, self._pool.broadcast(PoseShard.relaxed))
+        return states
+
     def descend(
         self,
         states: np.ndarray,
         loss: Loss = SQUARED,
         active: np.ndarray | None = None,
-        unborn: np.ndarray | None = None,
-        steps: int | None = None,
+        limit: int | None = None,
         tolerance: float | None = None,
-        keep: Keep = lambda _: None,
     ) -> Descent:
+        """Minimise the cost of the `active` factors, as one stage of the run."""
+        run, first, self._origin = self.run, self.run.iterations, states
+        found = run.solve(
+            lambda _: run.replay(self._steps(states, loss, active), first),
+            self.best_states,
+            limit,
+            tolerance,
+        )
+        return Descent(found, self._cost, run.residual, run.reason)
+
+    def improve(
+        self, states: np.ndarray, loss: Loss, active: np.ndarray, held: np.ndarray
+    ) -> np.ndarray:
+        """Return rough optima for the nodes that are not `held`. This counts as no iteration."""
+
+        def steps(_: bool) -> Iterator[Step]:
+            taken = itertools.islice(self._steps(states, loss, active, held), _ROUGH_STEPS)
+            return (step._replace(iterations=0) for step in taken)
+
+        self._origin = states
+        return self.run.solve(steps, self.best_states, tolerance=_ROUGH_TOLERANCE)
+
+    def best_states(self) -> np.ndarray:
+        """Return the best states of the present descent."""
+        return self._merged(self._origin, self._pool.broadcast(PoseShard.own_states))
+
+    def _steps(
+        self,
+        states: np.ndarray,
+        loss: Loss,
+        active: np.ndarray | None,
+        held: np.ndarray | None = None,
+    ) -> Iterator[Step]:
         """Take full steps, even uphill for a while; search along the step only if that fails.
 
         Each of the problem's parts has its own step length and best states, and ends on its own.
         """
-        problem, steps = self.problem, steps or self.options.max_iterations
-        ridge = self._holding(states, active) if unborn is None else unborn * 1.0
-        pins, tolerance = problem.pins(states), tolerance or self.options.tolerance
+        problem, pool, tolerance = self.problem, self._pool, self.run.tolerance
+        ridge = self._holding(states, active) if held is None else held * 1.0
+        pins = problem.pins(states)
         cost = best = self._start(states, loss, active, ridge, pins)
         noise = self._stiffness * (1e-15 * self._extents(states)) ** 2  # of rounding, in the cost
-        strikes, patience = np.zeros(len(cost), int), np.full(len(cost), _STRIKES)
+        failures, patience = np.zeros(len(cost), int), np.full(len(cost), _WATCHDOG)
         residual = before = np.full(len(cost), math.inf)
-        running, stalled, roots = np.ones(len(cost), bool), False, pins
-        while steps and running.any():
-            outcome = self._solve(HOPELESS, damp=True)
-            expected = (np.array([outcome.gain]) if len(cost) == 1 else self._all("gains")) / 2
-            # If steps shrink by a ratio, those to come add up to a geometric series.
+        running, roots = np.ones(len(cost), bool), pins
+        while running.any():
+            gain = self._solve(ILL_CONDITIONED, damp=True).gain
+            gains = np.array([gain]) if len(cost) == 1 else sum(pool.broadcast(PoseShard.gains))
+            # If steps shrink by a ratio, those to come add up to a geometric series. Where they do
+            # not shrink, 20 more like the last are expected.
+            expected = gains / 2
             ratio = np.minimum(expected / before, 0.95)
             before = np.where(expected > 0, expected, math.inf)
             with np.errstate(over="ignore"):
                 left = expected / (1 - ratio) / (cost + noise / tolerance + 1e-300)
             residual, shares = np.where(running, left, residual), running * 1.0
-            cost, steps, self.iterations = self._all("move", shares), steps - 1, self.iterations + 1
+            cost = np.sum(pool.broadcast(PoseShard.move, shares), axis=0)
             searching = (patience == 0) & ~(residual <= tolerance)
-            while (shorter := searching & ~(cost < best) & (shares >= 1e-6)).any():
+            while (shorter := searching & ~(cost < best) & (shares >= 1e-6)).any():  # ten tries
                 shares = np.where(shorter, shares / 4, shares)
-                cost = self._all("move", shares)
+                cost = np.sum(pool.broadcast(PoseShard.move, shares), axis=0)
             improved = running & (cost < best)
-            best, strikes = np.where(improved, cost, best), np.where(improved, 0, strikes + running)
-            running &= ~((residual <= tolerance) & (strikes <= 1))
-            stuck = running & (strikes > 0) & (patience == 0)
-            running, stalled = running & ~stuck, stalled or bool(stuck.any())
-            back = (strikes > patience * running) | ~np.isfinite(cost)
+            best, failures = np.where(improved, cost, best), (failures + running) * ~improved
+            # After two failures, a small residual belongs to states other than the best.
+            residual[running & (residual <= tolerance) & (failures > 1)] = math.inf
+            running &= ~(residual <= tolerance) & ~((failures > 0) & (patience == 0))
+            back = (failures > patience * running) | ~np.isfinite(cost)
             if problem.floating and (failing := back & running).any():
-                roots = self._damp(self._gather("own_states", states), pins, roots, failing)
-            self.tree.team.tell("settle", improved, back & running.any())
-            cost, strikes, patience = np.where(back, best, cost), strikes * ~back, patience * ~back
-            if improved.any():
-                keep(lambda: self._gather("own_states", states))
-            if self.options.progress:
-                self.options.progress(Progress(float(residual.max()), self.iterations, 1))
-            if self.late:
-                break
-        reason = "stalled" if stalled else "converged"
-        if running.any():
-            reason = "time limit" if self.late else "iteration limit"
-        found = self._gather("own_states", states)
+                roots = self._damp(self.best_states(), pins, roots, failing)
+            pool.broadcast(PoseShard.settle, improved, back & running.any())
+            cost, self._cost = np.where(back, best, cost), float(best.sum())
+            failures, patience = failures * ~back, patience * ~back
+            if running.any():
+                yield Step(float(residual.max()))
+        largest, self._cost = float(residual.max(initial=0)), float(best.sum())
         # A motion that no factor saw at the start may be seen now, as when a straight path bends.
-        if reason == "converged" and (_ranks(problem.pins(found)) < _ranks(pins)).any():
-            if steps:
-                return self.descend(found, loss, active, unborn, steps, tolerance, keep)
-            reason = "iteration limit"
-        return Descent(found, float(best.sum()), float(residual.max(initial=0)), reason)
+        if problem.floating and largest <= tolerance:
+            found = self.best_states()
+            if (_ranks(problem.pins(found)) < _ranks(pins)).any():
+                yield Step(math.inf)
+                yield from self._steps(found, loss, active, held)
+        yield Step(largest, min(len(cost), 1), "stalled")
 
-    @_recovering
     def undetermined(self, states: np.ndarray, active: np.ndarray | None) -> np.ndarray:
-        """Flags the nodes that can move, beyond the gauge, and change no residual to first order.
+        """Flag the nodes that can move, beyond the gauge, and change no residual to first order.
 
         Their variances grow as a small ridge shrinks, and those of the others do not.
         """
@@ -211,12 +212,11 @@ class Newton:
             self._start(states, SQUARED, active, share * loose * self._scales)
             if self.tree.solve(True).condition == math.inf:
                 return loose
-            spread[self._own] = np.concatenate(self.tree.team.call("own_spreads"))
+            spread[self._own] = np.concatenate(self._pool.broadcast(PoseShard.own_spreads))
         return spreads[1] > math.sqrt(_PROBING[0] / _PROBING[1]) * spreads[0]
 
-    @_recovering
     def covariances(self, states: np.ndarray, loss: Loss, active: np.ndarray) -> np.ndarray:
-        """(nodes, tangent, tangent), zero for fixed nodes and beyond a landmark's size."""
+        """Return (nodes, tangent, tangent), zero for fixed nodes and beyond a landmark's size."""
         self._start(states, loss, active)
         self._solve(_ACCURATE, damp=False)
         found = self.tree.covariances(np.arange(len(self._free)).repeat(2).reshape(-1, 2))
@@ -224,11 +224,10 @@ class Newton:
         blocks[self._free, : found.shape[1], : found.shape[1]] = found
         return blocks
 
-    @_recovering
     def joint_covariances(
         self, states: np.ndarray, loss: Loss, active: np.ndarray, factors: np.ndarray
     ) -> np.ndarray:
-        """(factors, 2 tangent, 2 tangent), of the two poses of each of these factors."""
+        """Return (factors, 2 tangent, 2 tangent), of the two poses of each of these factors."""
         self._start(states, loss, active, self._holding(states, active))
         self._solve(_ACCURATE, damp=True)
         ends, size = self.problem.factors.ends[factors], self.problem.tangent
@@ -245,7 +244,7 @@ class Newton:
         return np.where(self.problem.stiffness > 0, self.problem.stiffness, 1.0)
 
     def _holding(self, states: np.ndarray, active: np.ndarray | None) -> np.ndarray | None:
-        """A ridge under which undetermined directions stay as they are."""
+        """Return a ridge under which undetermined directions stay as they are."""
         if not self._loose.any():
             return None
         return _HOLDING * self._scales * self.undetermined(states, active)
@@ -259,11 +258,11 @@ class Newton:
             if failing[problem.part[part.anchor]]:
                 rows = gauge.damping(problem.factors, part, states, problem.dimensions)
                 root[:] = np.linalg.qr(np.vstack((pin, rows)), "r")
-        self.tree.team.call("pin", lambda n: (self._of_gauges(roots, n),))
+        self._pool.scatter(PoseShard.pin, lambda n: (self._of_gauges(roots, n),))
         return roots
 
     def _extents(self, states: np.ndarray) -> np.ndarray:
-        """1 + the largest coordinate in each part."""
+        """Return 1 + the largest coordinate in each part."""
         if self.problem.parts == 1 == self.problem.component[-1]:
             return np.array([1 + np.abs(states).max()])
         largest = np.zeros(self.problem.parts + 1)
@@ -283,26 +282,24 @@ class Newton:
         added = np.zeros(len(states)) if ridge is None else ridge
         roots = self.problem.pins(states) if pins is None else pins
 
-        def given(n: int) -> tuple[Any, ...]:
+        def given(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Loss]:
             own = chosen[self._rows[n]], self._of_variables(added, n), self._of_gauges(roots, n)
-            return self._of(states, n), *own, *loss
+            return self._of(states, n), *own, loss
 
-        return np.sum(self.tree.team.call("start", given), axis=0)
+        return np.sum(self._pool.scatter(PoseShard.start, given), axis=0)
 
     def _solve(self, limit: float, damp: bool) -> Outcome:
-        """In the information form while its condition stays below `limit`."""
+        """Solve in the information form while its condition stays below `limit`."""
         outcome = self.tree.solve(self.rooted)
         if not self.rooted and not outcome.condition < limit:
             self.rooted, outcome = True, self.tree.solve(True)
         if not outcome.condition < SINGULAR and damp:  # free directions stay as they are
-            self.tree.team.call("stiffen", lambda n: (1e-14 * self._of_variables(self._scales, n),))
+            ridge = self._scales / math.sqrt(SINGULAR)
+            self._pool.scatter(PoseShard.stiffen, lambda n: (self._of_variables(ridge, n),))
             outcome = self.tree.solve(True)
         if not outcome.condition < SINGULAR:
             raise not_determined(self.problem, self._free[outcome.weakest])
         return outcome
-
-    def _all(self, method: str, *arguments: Any) -> np.ndarray:
-        return np.sum(self.tree.team.tell(method, *arguments), axis=0)
 
     def _of(self, values: np.ndarray, shard: int) -> np.ndarray:
         return values.take(self._nodes[shard], axis=0)
@@ -314,7 +311,7 @@ class Newton:
         rows, first = self._rows[shard], len(self.problem.factors.kind) - len(values)
         return values[rows[rows >= first] - first]
 
-    def _gather(self, method: str, states: np.ndarray) -> np.ndarray:
+    def _merged(self, states: np.ndarray, own: list[np.ndarray]) -> np.ndarray:
         found = states.copy()
-        found[self._own] = np.concatenate(self.tree.team.call(method))
+        found[self._own] = np.concatenate(own)
         return found

@@ -1,28 +1,30 @@
 """From a pose graph to its optimum."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.options import Options, choose
-from distbp.runtime import launch
-from distbp.runtime.checkpoints import SavedArrays
-from distbp.runtime.report import Report
-from distbp.runtime.stopwatch import Stopwatch
+from distbp.options import Options, RunOptions, choose
+from distbp.runtime.run import Run
 from distbp.slam import consensus, starts
+from distbp.slam.candidates import Candidates
 from distbp.slam.graph import PoseGraph
 from distbp.slam.newton import Newton, analyse
 from distbp.slam.problem import Problem
 from distbp.slam.residuals import LOSSES, POSE, SCALES
 from distbp.slam.result import Estimate
 
-MAX_ITERATIONS = 200
-_TAKES = {field.name for field in dataclasses.fields(Options)} - {"schedule", "damping"}
+MAX_ITERATIONS = 200  # enough to gain five digits at a linear rate of 0.94, as under a robust loss
+
+
+class SlamOptions(RunOptions, total=False):
+    """The keyword arguments of `optimize`. `distbp.Options` describes each."""
+
+    method: str
+    memory_limit: float
 
 
 def optimize(
@@ -32,27 +34,31 @@ def optimize(
     loss: str = "squared",
     loss_scale: float | None = None,
     half_angle: bool = False,
-    **options: Any,
+    **options: Unpack[SlamOptions],
 ) -> Estimate:
     """Find the poses and landmarks that minimise half the sum of r' W r.
 
     Parameters
     ----------
-    graph
+    graph : PoseGraph
         The measurements, and any guesses.
-    robust
+    robust : bool
         Whether to reject false loop closures.
-    loss, loss_scale
-        "squared", or "huber" or "cauchy" to soften residuals past `loss_scale` deviations.
-    half_angle
+    loss : {"squared", "huber", "cauchy"}
+        The last two soften large residuals.
+    loss_scale : float, optional
+        The deviations past which they do: by default 1.345 for "huber" and 2.385 for "cauchy".
+    half_angle : bool
         Whether to weigh 3D rotations as g2o does.
     **options
         Those of `distbp.Options`, except `schedule` and `damping`. Each step is exact, so `method`
-        is "auto" or "exact". There is no `memory_limit` unless you give one.
+        is "auto" or "exact". There is no `memory_limit` unless you give one. `max_iterations`
+        defaults to 200; with `robust`, it applies to each of several descents.
 
     Returns
     -------
     Estimate
+        The poses and landmarks, their cost, and on request their covariances.
 
     Raises
     ------
@@ -61,70 +67,58 @@ def optimize(
     MemoryLimitError
         If the factorisation needs more than `memory_limit` for each shard.
     """
-    if (
-        loss not in SCALES
-        or not 0 < (scale := SCALES[loss] if loss_scale is None else loss_scale) < math.inf
-    ):
+    scale = SCALES.get(loss, 0.0) if loss_scale is None else loss_scale
+    if loss not in SCALES or not 0 < scale < math.inf:
         raise InputError(f"loss must be one of {', '.join(SCALES)}, and loss_scale positive")
     if loss == "squared" and loss_scale is not None:
         raise InputError("loss_scale needs the loss huber or cauchy")
     defaults = {"max_iterations": MAX_ITERATIONS, "memory_limit": math.inf}
-    settings = Options.of(defaults | options, "slam.optimize", _TAKES)
+    settings = Options.of({**defaults, **options}, "slam.optimize", SlamOptions.__annotations__)
     choose("method", settings.method, ("auto", "exact"))
-    clock, chosen = Stopwatch(), (LOSSES.index(loss), float(scale))
-    launch.warm_up(settings.shards is not None, settings.address)
-    with clock.phase("build"):
-        problem = Problem(graph, half_angle)
-        f, guess, growing = problem.factors, starts.guess(problem), starts.needs_growth(problem)
-        relative = f.ends[:, 0] < problem.world
-        closures = relative & (f.kind == POSE) & ~starts.is_odometry(problem) if robust else None
-        f.doubted[:] = relative | (f.kind != POSE) if closures is None else closures
-        measured = (column[: len(f.kind) - len(problem.floating)] for column in f)
-        model = [*measured, guess, problem.fixed, chosen, robust]
-        saved = SavedArrays(settings.checkpoint, settings.checkpoint_interval, model)
-        candidates = saved.restore(guess)
-
-    with clock.phase("order"):
-        analysis = analyse(problem, settings, uses=100 if robust or growing else 6)
-    with clock.phase("build"):
-        newton = Newton(problem, analysis, settings)
-
-    def keep(number: int, fetch: Callable[[], np.ndarray]) -> None:
-        if saved.due and not newton.late:
-            saved.save([*candidates[:number], fetch(), *candidates[number + 1 :]])
-
-    with newton:
-        with clock.phase("initialise"):
-            if not (whole := bool(candidates)):
-                candidates = [starts.chordal(newton, guess), starts.align(problem, guess.copy())]
+    chosen = (LOSSES.index(loss), float(scale))
+    with Run(settings) as run:
+        run.connect()
+        with run.phase("build"):
+            problem = Problem(graph, half_angle)
+            f, guess, growing = problem.factors, starts.guess(problem), starts.needs_growth(problem)
+            relative, edges = f.ends[:, 0] < problem.world, f.kind == POSE
+            f.robust[:] = (
+                relative & edges & ~starts.is_odometry(problem) if robust else relative | ~edges
+            )
+            candidates = Candidates(problem, guess, [chosen, robust], run)
+        with run.phase("order"):  # growth takes up to 160 factorisations, and a descent a few
+            analysis = analyse(problem, settings, uses=100 if robust or growing else 6)
+        with run.phase("build"):
+            newton = Newton(problem, analysis, run)
+        run.time_left()  # the clock starts here
+        if candidates.unverified or not candidates.states:
+            with run.phase("initialise"):
+                chordal = run.recovering(lambda _: starts.chordal(newton, guess))
+                new = [chordal, starts.align(problem, guess.copy())]
                 if robust:
-                    candidates = consensus.doubting_starts(newton, *candidates)
+                    new = consensus.robust_starts(newton, *new)
                 elif growing:
-                    candidates.append(starts.grown(newton, candidates[1], chosen))
-                whole = not ((robust or growing) and newton.late)
-        with clock.phase("solve"):
+                    new.append(starts.grown(newton, new[1], chosen))
+            candidates.states += new
+            candidates.complete = not ((robust or growing) and newton.out_of_time)
+        with run.phase("solve"):
             if robust:
-                found, active = consensus.best(newton, candidates, chosen, keep)
+                found, active = consensus.best(newton, candidates, chosen)
             else:
-                candidates = [starts.cheapest(problem, candidates, chosen)]
-                found = newton.descend(candidates[0], chosen, keep=functools.partial(keep, 0))
-                active = np.ones(len(f.kind), bool)
-            undetermined = newton.undetermined(found.states, active)
-        if whole:  # starts that the time limit cut short could lead a later run astray
-            saved.save(candidates if robust and found.reason != "converged" else [found.states])
-        else:
-            found = found._replace(reason="time limit")
-        usage = newton.tree.team.final_usage()
-    report = dataclasses.replace(
-        Report.of_exact(newton.tree.team.workers, clock.read(), analysis.shards),
-        method="gauss-newton",
-        converged=found.reason == "converged",
-        residual=found.residual,
-        reason=found.reason,
-        restarts=newton.tree.team.restarts,
-        usage=usage,
-        iterations=float(newton.iterations),
-    )
+                candidates.states = [starts.cheapest(problem, candidates.states, chosen)]
+                with candidates.descending(0, newton):
+                    found, active = (
+                        newton.descend(candidates.states[0], chosen),
+                        np.ones_like(edges),
+                    )
+            undetermined = run.recovering(lambda _: newton.undetermined(found.states, active))
+        if not robust or found.reason == "converged":
+            candidates.states = [found.states]
+        run.saving = candidates.complete
+        run.save()
+        if not candidates.complete:
+            found = found._replace(residual=math.inf, reason="time limit")
+        report = run.report("gauss-newton", True, residual=found.residual, reason=found.reason)
     settings = dataclasses.replace(settings, progress=None)  # a callback may not pickle
     solved, point = (problem, analysis, settings), (found.states, chosen, active)
     return Estimate(graph, solved, guess, point, undetermined, half_angle, report)

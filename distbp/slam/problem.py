@@ -46,7 +46,7 @@ class Problem:
         """The cost of each part."""
         f, squares, out = self.factors, self.evaluate(states)[1], np.zeros(self.parts + 1)
         active = np.ones(len(squares), bool)
-        residuals.add_costs(squares, f.doubted, active, loss, scale, self.factor_part, out)
+        residuals.add_costs(squares, f.robust, active, loss, scale, self.factor_part, out)
         return np.nan_to_num(out[:-1], nan=np.inf)
 
     def linearised(self, states: np.ndarray, factors: np.ndarray) -> np.ndarray:

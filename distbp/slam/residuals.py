@@ -19,6 +19,7 @@ SCALES = {"squared": 1.0, "huber": 1.345, "cauchy": 2.385}  # 95% efficient on n
 _HUBER, _CAUCHY, _REJECTING = 1, 2, 3
 # The dimensions reach kernels as the length of a tuple, so each case compiles alone.
 Dimensions = tuple[int, ...]
+Loss = tuple[int, float]  # the place in LOSSES, and the scale
 
 
 class Factors(NamedTuple):
@@ -26,7 +27,7 @@ class Factors(NamedTuple):
     kind: np.ndarray
     measured: np.ndarray  # (factors, state)
     root: np.ndarray  # (factors, tangent, tangent): U with U' U the information
-    doubted: np.ndarray  # whether the robust loss applies
+    robust: np.ndarray  # whether the robust loss applies
 
 
 @inline
@@ -111,7 +112,7 @@ def _by_dimensions(dims: Any, *rest: Any) -> Any:
 
 @inline
 def _loss(loss: int, scale: float, square: float) -> tuple[float, float]:
-    """The robust square, and its derivative: the weight."""
+    """Return the robust square, and its derivative: the weight."""
     limit = scale * scale
     if loss == _CAUCHY:
         return limit * math.log1p(square / limit), limit / (limit + square)
@@ -134,7 +135,7 @@ def linearise(
     squares: np.ndarray,
     out: np.ndarray,
 ) -> float:
-    """The cost. `squares` gets r' W r, and `out`, unless empty, the whitened blocks."""
+    """Return the cost. `squares` gets r' W r, and `out`, unless empty, the whitened blocks."""
     size = 3 * (len(dims) - 1)
     cost, width = 0.0, 2 * size + 1
     for k in range(len(active)):
@@ -145,7 +146,7 @@ def linearise(
             for m in range(size):
                 whitened += root[row, m] * raw[m, 2 * size]
             square += whitened * whitened
-        value, weight = _loss(loss * f.doubted[k], scale, square)
+        value, weight = _loss(loss * f.robust[k], scale, square)
         squares[k], cost, weight = (
             square,
             cost + value / 2 * active[k],
@@ -162,7 +163,7 @@ def linearise(
 
 
 def blocks(f: Factors, states: np.ndarray) -> np.ndarray:
-    """(factors, tangent, 2 tangent + 1): the whitened [Ji | Jj | -r]."""
+    """Return (factors, tangent, 2 tangent + 1): the whitened [Ji | Jj | -r]."""
     count, size = f.root.shape[:2]
     out, raw = np.empty((count, size, 2 * size + 1)), np.zeros((size, 2 * size + 1))
     given = (np.ones(count, bool), 0, 1.0, raw, np.empty(count), out.ravel())
@@ -173,7 +174,7 @@ def blocks(f: Factors, states: np.ndarray) -> np.ndarray:
 @kernel
 def add_costs(
     squares: np.ndarray,
-    doubted: np.ndarray,
+    robust: np.ndarray,
     active: np.ndarray,
     loss: int,
     scale: float,
@@ -182,7 +183,7 @@ def add_costs(
 ) -> None:
     """Add each active factor's cost, from its r' W r, to that of its component."""
     for k in range(len(squares)):
-        out[component[k]] += _loss(loss * doubted[k], scale, squares[k])[0] / 2 * active[k]
+        out[component[k]] += _loss(loss * robust[k], scale, squares[k])[0] / 2 * active[k]
 
 
 @kernel
@@ -228,7 +229,7 @@ def retract(
 
 @kernel
 def extend(f: Factors, nodes: np.ndarray, via: np.ndarray, states: np.ndarray) -> None:
-    """Location each of `nodes` in turn where the factor via[node] puts it, seen from its other end."""
+    """Place each of `nodes` in turn where the factor via[node] puts it, seen from its other end."""
     for node in nodes:
         k = via[node]
         onward, turning = f.ends[k, 1] == node, f.kind[k] == POSE
@@ -253,7 +254,7 @@ def extend(f: Factors, nodes: np.ndarray, via: np.ndarray, states: np.ndarray) -
 
 @kernel
 def square_roots(information: np.ndarray, root: np.ndarray, failed: np.ndarray) -> None:
-    """Upper Cholesky factors, and which matrices are not clearly positive definite."""
+    """Find upper Cholesky factors, and which matrices are not clearly positive definite."""
     for k in range(len(information)):
         for i in range(information.shape[1]):
             for j in range(i, information.shape[1]):

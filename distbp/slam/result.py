@@ -9,10 +9,12 @@ from distbp.display import Rows, Tabular, numbers
 from distbp.gaussian.analysis import Analysis
 from distbp.options import Options
 from distbp.runtime.report import Report
+from distbp.runtime.run import Run
 from distbp.slam import poses
 from distbp.slam.graph import PoseGraph
-from distbp.slam.newton import Loss, Newton, not_determined
+from distbp.slam.newton import Newton, not_determined
 from distbp.slam.problem import Problem
+from distbp.slam.residuals import Loss
 
 
 class Estimate(Tabular):
@@ -40,10 +42,8 @@ class Estimate(Tabular):
         self._posed = posed = np.flatnonzero(problem.is_pose[:-1])
         self._marked = marked = np.flatnonzero(~problem.is_pose)
         self.ids, self.poses = problem.ids[posed], poses.from_states(states[posed])
-        self.landmark_ids, self.landmarks = (
-            problem.ids[marked],
-            states[marked, : problem.dimensions],
-        )
+        self.landmark_ids = problem.ids[marked]
+        self.landmarks = states[marked, : problem.dimensions]
         self.anchors = problem.ids[problem.anchors(states)]
         self.undetermined = self.ids[undetermined[posed]]
         self.undetermined_landmarks = self.landmark_ids[(undetermined | problem.unobserved)[marked]]
@@ -81,8 +81,9 @@ class Estimate(Tabular):
     def _covariances(self) -> np.ndarray:
         if self._undetermined.any():
             raise not_determined(self._solved[0], int(self._undetermined.argmax()))
-        with Newton(*self._solved) as newton:
-            return newton.covariances(*self._point)
+        with Run(self._solved[2]) as run:
+            newton = Newton(*self._solved[:2], run)
+            return run.recovering(lambda _: newton.covariances(*self._point))
 
     def summary(self) -> dict[str, Any]:
         return self.report.summary(cost=self.cost, initial_cost=self.initial_cost) | {

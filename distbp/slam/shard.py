@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distbp.gaussian.analysis import TreePiece
+from distbp.gaussian.analysis import Subtree
 from distbp.gaussian.fronts import Rows
 from distbp.gaussian.tree_shard import TreeShard
 from distbp.kernels.layout import padded
 from distbp.slam import poses, residuals
-from distbp.slam.residuals import GAUGE, Factors
+from distbp.slam.residuals import GAUGE, Factors, Loss
 
 
-class PosePiece(NamedTuple):
-    tree: TreePiece
+class PoseSubgraph(NamedTuple):
+    tree: Subtree
     factors: Factors  # on local nodes: the tree's variables, then the fixed ones
     is_pose: np.ndarray  # (variables,)
     dimensions: int
@@ -22,7 +22,7 @@ class PosePiece(NamedTuple):
 
 
 class PoseShard(TreeShard):
-    def __init__(self, number: int, given: PosePiece) -> None:
+    def __init__(self, number: int, given: PoseSubgraph) -> None:
         super().__init__(given.tree)
         self._factors, self._is_pose, self._dimensions, self._part, self._parts = given[1:]
         ends, self._gauges = self._factors.ends, np.flatnonzero(self._factors.kind == GAUGE)
@@ -33,12 +33,12 @@ class PoseShard(TreeShard):
         self._squares, self._shaped = np.empty(len(self._factors.kind)), False
 
     def own_states(self) -> np.ndarray:
-        """The best so far."""
-        return self._best[: self.piece.own]
+        """Return the best states so far."""
+        return self._best[: self.subtree.own]
 
     def own_spreads(self) -> np.ndarray:
-        """For each own variable, the squared length of R^-1 times random signs."""
-        offsets = self.fronts.offsets[: self.piece.own + 1]
+        """Return, for each own variable, the squared length of R^-1 times random signs."""
+        offsets = self.fronts.offsets[: self.subtree.own + 1]
         return np.add.reduceat(self.fronts.solution[-1, : offsets[-1]] ** 2, offsets[:-1])
 
     def relax(
@@ -57,46 +57,36 @@ class PoseShard(TreeShard):
             gap = np.zeros((1, 1, 1))
         else:  # tj = ti + Ri z
             known, step = self._states[:, None, :d].copy(), np.ones((len(f.kind), 1, 1))
-            gap = np.einsum(
-                "kab,kb->ka", poses.matrices(self._states)[f.ends[:, 0]], f.measured[:, :d]
-            )[:, None]
+            turns = poses.matrices(self._states)[f.ends[:, 0]]
+            gap = np.einsum("kab,kb->ka", turns, f.measured[:, :d])[:, None]
         known[:count][~held] = 0
         size, sides = known.shape[1:]
         block = self._new_rows(size, sides)
-        block[:, :, :size], block[:, :, size : 2 * size], block[:, :, 2 * size :] = (
-            -step,
-            np.eye(size),
-            gap,
-        )
-        given = np.flatnonzero(
-            np.append(held, np.ones(len(known) - count, bool))[f.ends].any(axis=1)
-        )
-        block[given, :, 2 * size :] += (
-            step[given] @ known[f.ends[given, 0]] - known[f.ends[given, 1]]
-        )
+        block[:, :, :size], block[:, :, size : 2 * size] = -step, np.eye(size)
+        block[:, :, 2 * size :] = gap
+        constant = np.append(held, np.ones(len(known) - count, bool))
+        given = np.flatnonzero(constant[f.ends[:, 0]] | constant[f.ends[:, 1]])
+        i, j = f.ends[given].T
+        block[given, :, 2 * size :] += step[given] @ known[i] - known[j]
         block *= weights[:, None, None]
         self.shape(np.full(count, size), sides)
-        self.fronts.ridge[:] = 1e30 * held
+        self.fronts.ridge[:] = 1e30 * held  # beside weights of at most 1, this leaves only rounding
         self._relaxed = (turning, ~held)
 
     def relaxed(self) -> np.ndarray:
-        """The own states with that solution."""
-        (turning, solved), d, count = self._relaxed, self._dimensions, self.piece.own
+        """Return the own states with that solution."""
+        (turning, solved), d, count = self._relaxed, self._dimensions, self.subtree.own
         found, solved = self.means(), solved[:count, None]
         states = self._states[:count]
         if not turning:
             np.copyto(states[:, :d], found.T, where=solved)
         elif d == 2:
             angles = np.arctan2(-found[0, 1::2], found[0, ::2])
-            np.copyto(
-                states[:, 2:], np.column_stack((np.cos(angles), np.sin(angles))), where=solved
-            )
+            turns = np.column_stack((np.cos(angles), np.sin(angles)))
+            np.copyto(states[:, 2:], turns, where=solved)
         else:
-            np.copyto(
-                states[:, 3:],
-                poses.nearest_rotations(found.reshape(3, count, 3).swapaxes(0, 1)),
-                where=solved,
-            )
+            turns = poses.nearest_rotations(found.reshape(3, count, 3).swapaxes(0, 1))
+            np.copyto(states[:, 3:], turns, where=solved)
         return states
 
     def start(
@@ -105,8 +95,7 @@ class PoseShard(TreeShard):
         active: np.ndarray,
         ridge: np.ndarray,
         pins: np.ndarray,
-        loss: int,
-        scale: float,
+        loss: Loss,
     ) -> np.ndarray:
         """Linearise the `active` factors at these states. Returns their cost in each part."""
         if not self._shaped:
@@ -115,7 +104,7 @@ class PoseShard(TreeShard):
             self._shaped = True
         self.pin(pins)
         self._states = self._best = self._origin = np.array(states)
-        self._active, self._loss, self.fronts.ridge[:] = np.array(active), (loss, scale), ridge
+        self._active, self._loss, self.fronts.ridge[:] = np.array(active), loss, ridge
         return self._linearise()
 
     def pin(self, roots: np.ndarray) -> None:
@@ -127,7 +116,7 @@ class PoseShard(TreeShard):
         np.maximum(self.fronts.ridge, ridge, out=self.fronts.ridge)
 
     def gains(self) -> np.ndarray:
-        """|J step|^2 in each part: twice what the step is expected to remove from its cost."""
+        """Return |J step|^2 in each part: twice the expected fall of its cost."""
         out, step = np.zeros(self._parts), (self.fronts.offsets, self.fronts.solution[0])
         residuals.add_gains(self._blocks, self._factors.ends, *step, self._factor_part, out)
         return out
@@ -160,7 +149,7 @@ class PoseShard(TreeShard):
         total = residuals.linearise((0,) * self._dimensions, f, *given)
         if self._parts == 1:
             return np.array([total])
-        costs, weights = np.zeros(self._parts), (f.doubted, self._active, *self._loss)
+        costs, weights = np.zeros(self._parts), (f.robust, self._active, *self._loss)
         residuals.add_costs(self._squares, *weights, self._factor_part, costs)
         return costs
 

@@ -5,22 +5,19 @@ import numpy as np
 from distbp.jit import kernel
 from distbp.methods.exact.trees import group_by, inverse
 from distbp.slam import gauge, residuals
-from distbp.slam.newton import Loss, Newton
+from distbp.slam.newton import Newton
 from distbp.slam.problem import Problem, firsts
-from distbp.slam.residuals import GAUGE, POINT, POSE
+from distbp.slam.residuals import GAUGE, POINT, POSE, Loss
 
-_STAGES, _STAGE_STEPS = 40, 4
+_STAGES = 40  # each solves the whole graph, and leaves odometry 2.5% of the path to drift on
 _PARTIAL = 1e-3  # the chordal weight left to an edge that measures only some axes
 
 
 def is_odometry(problem: Problem) -> np.ndarray:
-    """Which factors join poses that are next to each other in the order of their ids."""
+    """Flag the factors that join poses that are next to each other in the order of their ids."""
     f, turn = problem.factors, np.cumsum(problem.is_pose)
-    return (
-        (f.kind == POSE)
-        & (np.abs(turn[f.ends[:, 0]] - turn[f.ends[:, 1]]) == 1)
-        & (f.ends[:, 0] < problem.world)
-    )
+    adjacent = np.abs(turn[f.ends[:, 0]] - turn[f.ends[:, 1]]) == 1
+    return adjacent & (f.kind == POSE) & (f.ends[:, 0] < problem.world)
 
 
 class Forest:
@@ -31,30 +28,13 @@ class Forest:
         classes = np.where(f.kind == POSE, ~is_odometry(problem), 2)
         classes[~problem.full_rank] = 2
         classes[(f.kind == GAUGE) | (f.ends[:, 0] == problem.world) & (f.kind == POINT)] = 3
-        roots = np.concatenate(
-            [
-                np.flatnonzero(flags)
-                for flags in (problem.fixed & problem.is_pose, problem.is_pose, ~problem.is_pose)
-            ]
-        )
-        self.via, self.birth, order = (
-            np.full(count, -1),
-            np.full(count, -1),
-            np.empty(count, np.int64),
-        )
+        preferred = problem.fixed & problem.is_pose, problem.is_pose, ~problem.is_pose
+        roots, ends = np.nonzero(preferred)[1].copy(), f.ends.ravel()
+        (self.via, self.arrival), order = np.full((2, count), -1), np.empty(count, np.int64)
         queues = (np.empty((3, len(classes)), np.int64), np.zeros((3, 2), np.int64))
-        _span(
-            *group_by(f.ends.ravel(), count),
-            f.ends.ravel(),
-            classes,
-            problem.is_pose,
-            roots,
-            *queues,
-            self.via,
-            self.birth,
-            order,
-        )
-        self.birth[problem.world] = 0
+        found = self.via, self.arrival, order
+        _span(*group_by(ends, count), ends, classes, problem.is_pose, roots, *queues, *found)
+        self.arrival[problem.world] = 0
         self.order = order[(self.via[order] >= 0) & ~problem.fixed[order]]
 
 
@@ -69,21 +49,21 @@ def _span(
     queues: np.ndarray,
     spans: np.ndarray,
     via: np.ndarray,
-    birth: np.ndarray,
+    arrival: np.ndarray,
     order: np.ndarray,
 ) -> None:
-    """A pose's birth counts the poses before it; a landmark is born with its first observer."""
+    """A pose's arrival counts the poses before it; a landmark comes with its first observer."""
     done = posed = 0
     for node in roots:
         half = -1
         while True:
-            if birth[node] < 0:
+            if arrival[node] < 0:
                 via[node], order[done], done = half >> 1, node, done + 1
-                birth[node] = posed if is_pose[node] or half < 0 else birth[ends[half ^ 1]]
+                arrival[node] = posed if is_pose[node] or half < 0 else arrival[ends[half ^ 1]]
                 posed += is_pose[node]
                 for own in halves[starts[node] : starts[node + 1]]:
                     kind = classes[own >> 1]
-                    if kind < 3 and birth[ends[own ^ 1]] < 0 and ends[own ^ 1] < len(birth) - 1:
+                    if kind < 3 and arrival[ends[own ^ 1]] < 0 and ends[own ^ 1] < len(arrival) - 1:
                         queues[kind, spans[kind, 1]] = own ^ 1
                         spans[kind, 1] += 1
             kind = 0
@@ -96,7 +76,7 @@ def _span(
 
 
 def guess(problem: Problem) -> np.ndarray:
-    """The given states; nodes without one follow their neighbours."""
+    """Return the given states; nodes without one follow their neighbours."""
     states = problem.guess.copy()
     if not problem.guessed[:-1].all():
         f, forest = problem.factors, Forest(problem)
@@ -109,7 +89,7 @@ def guess(problem: Problem) -> np.ndarray:
 
 
 def chordal(newton: Newton, states: np.ndarray) -> np.ndarray:
-    """Rotation matrices by linear least squares, made orthogonal; then the positions."""
+    """Find rotation matrices by linear least squares, made orthogonal; then the positions."""
     problem, f, d = newton.problem, newton.problem.factors, newton.problem.dimensions
     # A measured position says nothing until the rotations fit the world: `align` uses those.
     absolute = f.ends[:, 0] == problem.world
@@ -141,7 +121,7 @@ def align(problem: Problem, states: np.ndarray) -> np.ndarray:
 
 
 def cheapest(problem: Problem, candidates: list[np.ndarray], loss: Loss) -> np.ndarray:
-    """For each part, the candidate's states that cost least there."""
+    """Return, for each part, the candidate's states that cost least there."""
     if len(candidates) == 1:
         return candidates[0]
     winners = np.argmin([problem.costs(states, *loss) for states in candidates], axis=0)
@@ -151,20 +131,15 @@ def cheapest(problem: Problem, candidates: list[np.ndarray], loss: Loss) -> np.n
 
 
 def needs_growth(problem: Problem) -> bool:
-    """Whether a component closes its loops mostly by landmarks, which the chordal start ignores."""
+    """Return True if a component closes most loops by landmarks, which `chordal` ignores."""
     if problem.is_pose.all():
         return False
     f, component = problem.factors, problem.component
     owners, size = component[f.ends[:, 1]], component[-1] + 1
-    count, landmarks, edges, seen = (
-        np.bincount(members, minlength=size)
-        for members in (
-            component[problem.is_pose],
-            component[~problem.is_pose],
-            owners[f.kind == POSE],
-            owners[f.kind == POINT],
-        )
-    )
+    nodes = component[problem.is_pose], component[~problem.is_pose]
+    members = *nodes, owners[f.kind == POSE], owners[f.kind == POINT]
+    count, landmarks, edges, seen = (np.bincount(m, minlength=size) for m in members)
+    # Edges beyond a spanning tree close loops, as do observations beyond a landmark's first.
     growing = (landmarks > 0) & (count > 0) & (edges - count - 1 < (seen - landmarks) / 10)
     # A few poses drift too little to be worth the stages, which solve the whole graph.
     return bool((growing & (count >= min(_STAGES / 4, count.sum() / 2))).any())
@@ -175,7 +150,7 @@ def grown(newton: Newton, states: np.ndarray, loss: Loss) -> np.ndarray:
     problem, forest, states = newton.problem, Forest(newton.problem), states.copy()
     # Each component grows by equal shares of its own poses.
     component = problem.component
-    order = np.lexsort((~problem.is_pose, forest.birth, component))
+    order = np.lexsort((~problem.is_pose, forest.arrival, component))
     passed = np.cumsum(problem.is_pose[order])[inverse(order)]
     count = np.bincount(component[problem.is_pose], minlength=component[-1] + 1)
     age = np.maximum(passed - 1 - (np.cumsum(count) - count)[component], 0)
@@ -185,6 +160,7 @@ def grown(newton: Newton, states: np.ndarray, loss: Loss) -> np.ndarray:
     for now in np.unique(stage):
         new = forest.order[stage[forest.order] == now]
         residuals.extend(problem.factors, new, forest.via, states)
-        states = newton.descend(states, loss, stages <= now, stage > now, _STAGE_STEPS, 0.05).states
+        if not newton.out_of_time:
+            states = newton.improve(states, loss, stages <= now, stage > now)
     newton.rooted = False
     return states

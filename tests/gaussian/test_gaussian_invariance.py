@@ -110,8 +110,7 @@ def test_a_resumed_run_is_no_worse(options, tmp_path):
         {"schedule": "priority"},
         {"damping": 0.5},
         {"tolerence": 1},
-        {"method": "exact", "time_limit": 1},
-        {"method": "exact", "checkpoint": "saved"},
+        {"method": "exact", "damping": 0.5},
         {"method": "exact", "accelerate": False},
     ],
 )

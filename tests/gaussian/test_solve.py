@@ -160,7 +160,7 @@ def test_a_few_heavy_rows_do_not_pass_for_convergence(accelerate):
 
 @pytest.mark.parametrize("variance", [1e-4, 1e-8, 1e-11])
 def test_stiff_links_do_not_pass_for_convergence(variance, monkeypatch):
-    monkeypatch.setattr("distbp.gaussian.solving._is_large", lambda _: True)
+    monkeypatch.setattr(gaussian.exact.Exact, "rough_seconds", lambda _: np.inf)
     random, graph = np.random.default_rng(0), gaussian.GaussianGraph()
     edges = distbp.grid_edges(graph.add_variables(10_000).reshape(100, 100))
     heights = 10 + np.sin(np.arange(10_000) / 900)

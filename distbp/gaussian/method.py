@@ -1,0 +1,92 @@
+"""What a method for Gaussian models supplies, and the state that all of them share."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from distbp.gaussian.balance import Balance
+from distbp.gaussian.system import System
+from distbp.methods.base import Cost
+from distbp.runtime.checkpoints import MODEL, Stateful, fingerprint
+from distbp.runtime.report import Report
+from distbp.runtime.run import Run
+
+MULTIPLY_ADD_SECONDS = 1e-10  # for each unit of `Analysis.work`
+
+
+class Means(Stateful):
+    """The means so far. The driver holds them, so any method and any shards can go on from them.
+
+    `values` has a row for each right side, and a last one for the probe of `loopy.Loopy`.
+    """
+
+    def __init__(self, system: System, accelerate: bool) -> None:
+        self.system, self._accelerate = system, accelerate
+        unknowns, self.sides = system.information.shape
+        self.values = np.zeros((self.sides + 1, unknowns))
+        self.log_det: float | None = None  # known once the means are exact
+        self.fetch: Callable[[], None] | None = None  # brings `values` up to date from the shards
+
+    @functools.cached_property
+    def balance(self) -> Balance:
+        return Balance(self.system.precision)
+
+    @functools.cached_property
+    def tests_definiteness(self) -> bool:
+        """Whether conjugate gradients need the probe."""
+        return self._accelerate and not self.balance.dominant()
+
+    def columns(self) -> np.ndarray:
+        """Return the means as (unknowns, sides)."""
+        return self.values[:-1].T.copy()
+
+    def identity(self) -> dict[str, str]:
+        matrix = self.system.precision
+        model = matrix.indptr, matrix.indices, matrix.data, self.system.information
+        return {MODEL: fingerprint([self.tests_definiteness, *model])}
+
+    def state(self) -> list[np.ndarray]:
+        """Return the means in columns, then the log-determinant or the probe of plain BP."""
+        if self.fetch:
+            self.fetch()
+        columns, probe = self.values[: self.sides + self.tests_definiteness].T, self.values[-1]
+        if self.log_det is not None:
+            return [columns, np.array([self.log_det])]
+        return [columns, probe] if probe.any() and not self._accelerate else [columns]
+
+    def restore(self, arrays: list[np.ndarray]) -> None:
+        width = self.sides + self.tests_definiteness
+        self.values[:width] = arrays[0].reshape(-1, width).T
+        if len(arrays) > 1 and arrays[1].size == 1:  # a single unknown needs no probe
+            self.log_det = float(arrays[1][0])
+        elif len(arrays) > 1:
+            self.values[-1] = arrays[1]
+
+
+class Method(abc.ABC):
+    """One method on one system. It leaves its answer in `means`.
+
+    Attributes
+    ----------
+    name : str
+        What `method=` calls it.
+    takes : tuple of str
+        The options that it honours beyond `RunOptions`. Covariances always honour `memory_limit`.
+    """
+
+    name: ClassVar[str]
+    takes: ClassVar[tuple[str, ...]] = ("memory_limit",)
+
+    def __init__(self, means: Means, run: Run) -> None:
+        self.means, self.system, self.run, self.options = means, means.system, run, run.options
+
+    @abc.abstractmethod
+    def cost(self) -> Cost:
+        """Estimate the cost of a solve."""
+
+    @abc.abstractmethod
+    def solve(self) -> Report:
+        """Find the means on a pool of the method's own."""

@@ -1,0 +1,50 @@
+"""The rows of a matrix, divided into one run for each shard of a loopy solve."""
+
+from typing import Any
+
+import numpy as np
+
+import partitioner
+from distbp.options import Options
+from distbp.runtime.cpus import cores
+from partitioner.traversal import Traversal, breadth_first
+
+_THREAD_ENTRIES = 300_000  # a product with these takes about 0.2 ms, as long as a round of threads
+# Runs of rows that cut a smaller share of the entries need no METIS. A sample of 20,000 entries
+# measures that share to sqrt(0.02 / 20,000) = 0.001.
+_LOCAL_CUT, _SAMPLE = 0.02, 20_000
+
+
+def dense_work(matrix: Any) -> float:
+    """Return a guess at the multiply-adds of elimination: a level of a search is a separator."""
+    return float(np.bincount(_search(matrix).level).max(initial=0)) ** 3
+
+
+def _search(matrix: Any) -> Traversal:
+    return breadth_first(matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32))
+
+
+def _even_runs(matrix: Any, shards: int) -> np.ndarray:
+    bounds = np.searchsorted(matrix.indptr, np.arange(shards) * matrix.nnz / shards)
+    return np.append(bounds, matrix.shape[0])
+
+
+def divide(matrix: Any, options: Options) -> tuple[Any, Any, np.ndarray]:
+    """Return the matrix with each shard's rows in a run, their old numbers, and the bounds."""
+    threads = 2 if options.deterministic else options.workers or cores()
+    shards = options.shards or max(1, min(threads, matrix.nnz // _THREAD_ENTRIES))
+    bounds = _even_runs(matrix, shards)
+    sample = np.random.default_rng(0).integers(max(matrix.nnz, 1), size=min(_SAMPLE, matrix.nnz))
+    rows = np.searchsorted(matrix.indptr, sample.astype(np.int32), "right") - 1
+    owners = np.searchsorted(bounds, (rows, matrix.indices[sample]), "right")
+    if np.not_equal(*owners).sum() <= _LOCAL_CUT * len(sample):
+        return matrix, slice(None), bounds
+    if options.shards is None:  # between threads a cut costs too little to pay for METIS
+        order = _search(matrix).order
+        matrix = matrix[order][:, order].sorted_indices()
+        return matrix, order, _even_runs(matrix, shards)
+    weights = np.diff(matrix.indptr)
+    parts = partitioner.partition(matrix, shards, vertex_weights=weights, seed=options.seed).parts
+    order = np.argsort(parts, kind="stable")
+    bounds = np.searchsorted(parts[order], np.arange(shards + 1))
+    return matrix[order][:, order].sorted_indices(), order, bounds
