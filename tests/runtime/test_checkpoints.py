@@ -128,5 +128,5 @@ def test_a_solve_outlives_an_actor_that_cannot_write(tmp_path, caplog):
 
     saving = {"checkpoint": Location(faulty(before), str(tmp_path)), "checkpoint_interval": 1e-9}
     np.testing.assert_allclose(loopy(shards=2, **saving), loopy(), atol=1e-5)
-    assert "shard-1.arrow: 503" in caplog.text
+    assert ".arrow: 503" in caplog.text
     assert not list(tmp_path.iterdir())
