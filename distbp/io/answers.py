@@ -18,11 +18,8 @@ from distbp.model.groups import FactorGroup
 from distbp.results import Assignment, Marginals
 
 FORMAT_VERSION = 1
-ENDINGS = {
-    "marginals": (".parquet", ".csv", ".MAR", ".PR"),
-    "logz": (".parquet", ".csv", ".MAR", ".PR"),
-    "map": (".parquet", ".csv", ".MAP"),
-}
+_FOR_MARGINALS = (".parquet", ".csv", ".MAR", ".PR")
+ENDINGS = {"marginals": _FOR_MARGINALS, "logz": _FOR_MARGINALS, "map": (".parquet", ".csv", ".MAP")}
 
 
 def write_result(result: Marginals | Assignment, path: PathLike) -> None:
@@ -43,8 +40,7 @@ def write_result(result: Marginals | Assignment, path: PathLike) -> None:
     """
     check_output(path, ENDINGS["map" if isinstance(result, Assignment) else "marginals"])
     if ending(path) in (".parquet", ".csv"):
-        long = isinstance(result, Marginals) and ending(path) == ".csv"
-        return write_columns(_long(result) if long else _wide(result), path, result.summary())  # type: ignore[arg-type]
+        return write_columns(_table(result, ending(path) == ".csv"), path, result.summary())
     with writing(path) as file:
         if isinstance(result, Assignment):
             file.write(b"MAP\n")
@@ -61,9 +57,10 @@ def write_result(result: Marginals | Assignment, path: PathLike) -> None:
 
 
 def write_columns(columns: dict[str, pa.Array], path: PathLike, summary: dict[str, Any]) -> None:
+    """Write a .csv file, or a .parquet file that holds the summary too."""
     with writing(path) as file:
         if ending(path) == ".csv":
-            write_csv(file, columns)
+            _write_csv(file, columns)
         else:
             write_parquet(file, columns, summary)
 
@@ -73,11 +70,11 @@ def write_parquet(file: Any, columns: dict[str, pa.Array], summary: dict[str, An
     import pyarrow.parquet as pq
 
     about = {"distbp": json.dumps({"format_version": FORMAT_VERSION, **summary})}
-    table = pa.Table.from_arrays(list(columns.values()), list(columns), metadata=about)
+    table = pa.table(columns, metadata=about)
     pq.write_table(table, file, use_dictionary=False, write_statistics=False)
 
 
-def write_csv(file: IO[bytes], columns: dict[str, pa.Array]) -> None:
+def _write_csv(file: IO[bytes], columns: dict[str, pa.Array]) -> None:
     import pyarrow.compute as pc
     import pyarrow.csv
 
@@ -89,20 +86,29 @@ def write_csv(file: IO[bytes], columns: dict[str, pa.Array]) -> None:
     safe = [escaped(c) if pa.types.is_string(c.type) else c for c in columns.values()]
     file.write(",".join(columns).encode() + b"\n")
     options = pyarrow.csv.WriteOptions(include_header=False)
-    pyarrow.csv.write_csv(pa.Table.from_arrays(safe, list(columns)), file, options)
+    pyarrow.csv.write_csv(pa.table(safe, list(columns)), file, options)
 
 
-def _wide(result: Marginals | Assignment) -> dict[str, pa.Array]:
-    graph = result.graph
-    values = np.asarray(result.states) if isinstance(result, Assignment) else result.beliefs.values
-    count = len(result.states if isinstance(result, Assignment) else result.beliefs)
-    return columns(graph, values, np.arange(count), graph.has_names, graph.has_labels)
+def _table(result: Marginals | Assignment, by_state: bool) -> dict[str, pa.Array]:
+    """Return a row for each variable, or for marginals `by_state` a row for each state."""
+    graph, titles = result.graph, (result.graph.has_names, result.graph.has_labels)
+    if isinstance(result, Assignment):
+        return columns(graph, np.asarray(result.states), np.arange(len(result.states)), *titles)
+    ids = np.arange(len(result.beliefs))
+    wide = columns(graph, result.beliefs.values, ids, *titles)
+    if not by_state:
+        return wide
+    owners = ids.repeat(np.diff(result.beliefs.offsets))
+    states = np.arange(len(owners)) - graph.offsets[owners]
+    found = {"variable": wide["variable"].take(to_arrow(owners)), "state": to_arrow(states)}
+    found |= {"label": wide["labels"].flatten()} if graph.has_labels else {}
+    return found | {"probability": to_arrow(result.beliefs.values)}
 
 
 def columns(
     graph: FactorGraph, values: np.ndarray, ids: np.ndarray, named: bool, labelled: bool
 ) -> dict[str, pa.Array]:
-    """A row for each variable, from its state or from the per-state column of probabilities."""
+    """Return a row for each variable. `values` are states, or probabilities for every state."""
     titles = (graph.name(variable) or str(ids[variable]) for variable in range(len(ids)))
     found = {"variable": _text(titles) if named else to_arrow(ids.astype(np.int64))}
     if values.dtype.kind == "i":
@@ -118,7 +124,7 @@ def columns(
 
 
 def factor_columns(groups: list[tuple[int, FactorGroup, np.ndarray]]) -> dict[str, pa.Array]:
-    """A row for each factor, from each group's number, factors and beliefs."""
+    """Return a row for each factor, from each group's number, factors and beliefs."""
     numbers, factors, joints = zip(*groups, strict=True)
 
     def lists(arrays: Sequence[np.ndarray]) -> pa.Array:
@@ -133,19 +139,6 @@ def factor_columns(groups: list[tuple[int, FactorGroup, np.ndarray]]) -> dict[st
         "shape": lists([np.broadcast_to(j.shape[1:], (len(j), j.ndim - 1)) for j in joints]),
         "probabilities": lists(joints),
     }
-
-
-def _long(result: Marginals) -> dict[str, pa.Array]:
-    """A row for each state."""
-    graph = result.graph
-    owners = np.arange(len(result.beliefs)).repeat(np.diff(result.beliefs.offsets))
-    columns = {
-        "variable": _wide(result)["variable"].take(to_arrow(owners)),
-        "state": to_arrow(np.arange(len(owners)) - graph.offsets[owners]),
-    }
-    if graph.has_labels:
-        columns["label"] = _labels(graph)[: len(owners)]
-    return columns | {"probability": to_arrow(result.beliefs.values)}
 
 
 def _labels(graph: FactorGraph) -> pa.Array:

@@ -3,21 +3,13 @@
 import itertools
 import math
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
 from distbp.errors import InputError
 from distbp.io.files import PathLike, read_chunks, writing
-from distbp.io.networks import (
-    BRACKETED,
-    FAMILY,
-    INCHES,
-    QUOTED,
-    Builder,
-    Scanner,
-    numbers,
-    words,
-)
+from distbp.io.networks import BRACKETED, FAMILY, INCHES, QUOTED, Builder, Scanner, numbers, words
 from distbp.model.bayesian import BayesianNetwork
 from distbp.model.graph import FactorGraph
 from distbp.model.names import Names
@@ -27,7 +19,7 @@ _COMMENT = r"(?<![^\W\d]|:)//.*|(?<![^\s;{}])[%#](?=\s)(?!(?<=\d %) [)}]).*|/\*(
 _KEPT = rf"{QUOTED}|/\*(?s:.*)"  # a comment that never ends stays, to be refused
 _PROPERTY = r'property\b(?:"[^"]*+"|[^;"])*+;'
 _ROW = re.compile(rf"\(({BRACKETED})\)([^;]*+);")
-_ROWS = rf"(?:\({BRACKETED}\)[^;(}}]*+;\s*+)++"
+_ENTRY = rf"(table|default)\b([^;}}]*+);|(?:\({BRACKETED}\)[^;(}}]*+;\s*+)++"
 _STATES = rf'(?:[^{{}}"]++|{INCHES}|{QUOTED}|\{{[^{{}}\n]*+\}})*+'
 
 
@@ -41,16 +33,7 @@ def read(path: PathLike) -> BayesianNetwork:
             _variable(scanner, builder, variable[1].strip().strip('"'))
         else:
             head = scanner.expect(f"probability{FAMILY}", "a variable or a probability")
-            line, entries = scanner.line, []
-            while not scanner.accept(r"\}"):
-                if not scanner.accept(_PROPERTY):
-                    found = scanner.expect(
-                        rf"(table|default)\b([^;}}]*+);|{_ROWS}", "a row ending in ; or }"
-                    )
-                    entries.append(
-                        (scanner.line, (found[1] or "").lower(), found[2 if found[1] else 0])
-                    )
-            tables.append((line, head[1], entries))
+            tables.append((scanner.line, head[1], list(_entries(scanner))))
     for line, heading, entries in tables:
         with builder.at(line):
             ids, states = builder.family(*builder.heading(heading, bar=False))
@@ -58,6 +41,14 @@ def read(path: PathLike) -> BayesianNetwork:
         with builder.at(line):
             builder.define(ids, table)
     return builder.finish()
+
+
+def _entries(scanner: Scanner) -> Iterator[tuple[int, str, str]]:
+    """Yield the line, the keyword and the text of each part of a table. Rows have no keyword."""
+    while not scanner.accept(r"\}"):
+        if not scanner.accept(_PROPERTY):
+            found = scanner.expect(_ENTRY, "a row ending in ; or }")
+            yield scanner.line, (found[1] or "").lower(), found[2 if found[1] else 0]
 
 
 def _skip_properties(scanner: Scanner) -> None:
@@ -90,22 +81,21 @@ def _table(
     lookups = [Names("state of that parent", labels) for labels in parents]
 
     def fill(rows: list[tuple[str, str]]) -> None:
-        places = []
+        indices = []
         for labels, values in rows:
-            listed, place = words(labels, len(lookups)), 0
+            listed, index = words(labels, len(lookups)), 0
             if len(listed) != len(lookups):
                 raise InputError(f"a row needs a state for each of {len(lookups)} parents")
             for label, lookup in zip(listed, lookups, strict=True):
-                place = place * len(lookup) + lookup[label]
-            places.append(place)
+                index = index * len(lookup) + lookup[label]
+            indices.append(index)
             if values.count(",") != len(own) - 1:
                 _sized(values, len(own))
-        if given[places].any() or len(set(places)) < len(places):
+        if given[indices].any() or len(set(indices)) < len(indices):
             raise InputError("this row is given twice")
-        table[places] = _sized(
-            " ".join(values for _, values in rows), len(own) * len(rows)
-        ).reshape(-1, len(own))
-        given[places] = True
+        joined = " ".join(values for _, values in rows)
+        table[indices] = _sized(joined, len(own) * len(rows)).reshape(-1, len(own))
+        given[indices] = True
 
     for line, keyword, text in entries:
         if keyword:
@@ -125,13 +115,12 @@ def _table(
                 line, passed = line + text.count("\n", passed, row.start()), row.start()
                 with builder.at(line):
                     fill([(row[1], row[2])])
-    if not given.all():
-        with builder.at(start):
-            if default is None:
-                place = np.unravel_index(given.argmin(), [*map(len, parents)])
-                missing = (labels[at] for labels, at in zip(parents, place, strict=True))
-                raise InputError(f"the row ({', '.join(missing)}) is missing")
+    if default is not None:
         table[~given] = default
+    elif not given.all():
+        first = np.unravel_index(given.argmin(), [*map(len, parents)])
+        missing = ", ".join(labels[at] for labels, at in zip(parents, first, strict=True))
+        raise InputError(f"{builder.path}:{start}: the row ({missing}) is missing")
     return table
 
 
@@ -156,9 +145,8 @@ def write(graph: FactorGraph, path: PathLike) -> None:
             head = " | ".join(filter(None, [names[variable], ", ".join(names[p] for p in parents)]))
             rows = network.table(network.node(variable)).reshape(-1, len(states[variable])).tolist()
             lines = [f"probability ( {head} ) {{"]
-            for given, row in zip(
-                itertools.product(*(states[p] for p in parents)), rows, strict=True
-            ):
+            cases = itertools.product(*(states[p] for p in parents))
+            for given, row in zip(cases, rows, strict=True):
                 key = f"({', '.join(given)})" if parents else "table"
                 lines.append(f"  {key} {', '.join(map(repr, row))};")
             file.write("\n".join([*lines, "}\n"]).encode())

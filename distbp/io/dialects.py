@@ -11,12 +11,12 @@ pyagrum    the parents reversed, then the child       the list in the table's co
 =========  =========================================  ==========================================
 """
 
-import dataclasses
 import logging
 import re
 
 import numpy as np
 
+from distbp.io.tables import Listing
 from distbp.io.tokens import Tokens
 from distbp.jit import kernel
 
@@ -27,72 +27,56 @@ PYAGRUM_MARKOV = r"#\W*nbr\W+nodes"
 NEEDS_TEXT = rf"(?i)bayes|{PYAGRUM_MARKOV}"  # the start of a file whose comments and spaces count
 _PGMPY_TOLERANCE = 0.01 + 1e-9  # pgmpy takes rows whose sum is this near to one
 _SIX_DIGITS = 1e-5  # rows printed with six digits miss a sum of one by less
+_CLEARLY = 4  # rounding gives errors of one size in both orders, so a small ratio shows nothing
 
 
-@dataclasses.dataclass(frozen=True)
-class Listing:
-    """The parts of a UAI file. `numbers[i]` is token i + 1."""
+def slowest_first(tokens: Tokens, file: Listing, dialect: str | None) -> np.ndarray:
+    """Return `file.variables` with each scope in the order of its table's axes.
 
-    tokens: Tokens
-    numbers: np.ndarray
-    states: np.ndarray  # (variables,)
-    scope_starts: np.ndarray  # (factors + 1,) into `variables`
-    variables: np.ndarray
-    table_starts: np.ndarray  # (factors,) into `numbers`
-
-    @property
-    def bayes(self) -> bool:
-        return self.tokens[0].upper() == "BAYES"
-
-    @property
-    def table_sizes(self) -> np.ndarray:
-        return self.numbers[self.table_starts - 1].astype(np.int64)
-
-
-def slowest_first(file: Listing, dialect: str) -> np.ndarray:
-    """`file.variables`, with each scope in the order of its table's axes."""
-    if dialect == "standard" or (dialect == "pgmpy" and not file.bayes):
+    `file.values[i]` is token i + 1. Without a `dialect`, the file's content decides.
+    """
+    bayes = tokens[0].upper() == "BAYES"
+    dialect = dialect or _detect(tokens, file, bayes)
+    if dialect == "standard" or (dialect == "pgmpy" and not bayes):
         return file.variables
-    arities, places = np.diff(file.scope_starts), np.arange(len(file.variables))
-    firsts, lasts = (
-        file.scope_starts[:-1].repeat(arities),
-        file.scope_starts[1:].repeat(arities) - 1,
-    )
-    if file.bayes and dialect == "pyagrum":
-        return file.variables[np.where(places == lasts, places, firsts + lasts - 1 - places)]
-    return (file.variables if file.bayes else _commented(file, firsts))[firsts + lasts - places]
+    arities, members = np.diff(file.scope_starts), np.arange(len(file.variables))
+    firsts, ends = file.scope_starts[:-1].repeat(arities), file.scope_starts[1:].repeat(arities)
+    mirrored = firsts + ends - 1 - members
+    if bayes and dialect == "pyagrum":  # the child stays last
+        return file.variables[np.where(members == ends - 1, members, mirrored - 1)]
+    return (file.variables if bayes else _commented(tokens, file, firsts))[mirrored]
 
 
-def detect(file: Listing) -> str:
-    """The dialect that the file shows. Refuses one that could be either of two models."""
-    if not file.bayes:
-        marked = re.search(PYAGRUM_MARKOV, file.tokens.heading, re.IGNORECASE)
-        dialect, certain = "pyagrum" if marked else "standard", True
-    elif not _has_a_table_for_each_variable(file):
+def _detect(tokens: Tokens, file: Listing, bayes: bool) -> str:
+    """Return the dialect that the file shows. Refuse one that could be either of two models."""
+    found = None
+    if not bayes and re.search(PYAGRUM_MARKOV, tokens.heading, re.IGNORECASE):
+        found = "pyagrum", True
+    elif bayes and _has_a_table_for_each_variable(file):
+        children = file.states[file.variables[file.scope_starts[1:] - 1]]  # their state counts
+        found = _by_comments(tokens, file, children) or _by_row_sums(tokens, file, children)
+    if not found or (bayes and _same_model(file, found[0])):
         return "standard"
-    else:
-        dialect, certain = _by_comments(file) or _by_row_sums(file) or ("standard", True)
-    if dialect == "standard" or (file.bayes and _same_model(file, dialect)):
-        return "standard"
+    dialect, certain = found
     if not certain:
-        raise file.tokens.error(
+        raise tokens.error(
             0,
             f"the tables may be in UAI's order or in the one that {dialect} writes, and the two "
             f"give different models; say which with --dialect standard or --dialect {dialect} "
             "(dialect= in Python)",
         )
-    log.info("%s: reading the tables in the order that %s writes", file.tokens.path, dialect)
+    log.info("%s: reading the tables in the order that %s writes", tokens.path, dialect)
     return dialect
 
 
-def _commented(file: Listing, scopes: np.ndarray) -> np.ndarray:
+def _commented(tokens: Tokens, file: Listing, scopes: np.ndarray) -> np.ndarray:
     """pyAgrum lists a scope in any order, and the table's axes in a comment: `12 # {2, 1, 3}`."""
-    found = re.findall(rb"\d[ \t,;]*#[ \t,;]*\{([\d,;\s]*)\}", file.tokens.text)
+    found = re.findall(rb"\d[ \t,;]*#[ \t,;]*\{([\d,;\s]*)\}", tokens.text)
     listed = np.array(re.findall(rb"\d{1,18}", b" ".join(found)), "S18").astype(np.int64)
     if len(listed) != len(scopes) or not np.array_equal(
         listed[np.lexsort((listed, scopes))], file.variables[np.lexsort((file.variables, scopes))]
     ):
-        raise file.tokens.error(
+        raise tokens.error(
             0,
             "pyAgrum gives the order of each table only in a comment such as '# {2, 1, 3}', and "
             "these are missing or changed; for tables in UAI's order, give --dialect standard",
@@ -107,14 +91,15 @@ def _has_a_table_for_each_variable(file: Listing) -> bool:
     return bool(np.bincount(file.variables[file.scope_starts[1:] - 1], minlength=count).all())
 
 
-def _by_comments(file: Listing) -> tuple[str, bool] | None:
-    """pyAgrum's rows sum to one in UAI's order too, so only the text can show it.
+def _by_comments(tokens: Tokens, file: Listing, children: np.ndarray) -> tuple[str, bool] | None:
+    """Return "pyagrum" and whether that is certain, or None.
 
-    It puts the child's name in a comment after each scope, then two empty lines, then each row
-    on an indented line. A file with only some of this is in doubt.
+    Its rows sum to one in UAI's order too, so only the text can show it. It puts the child's name
+    in a comment after each scope, then two empty lines, then each row on an indented line.
+    A file with only some of this is in doubt.
     """
-    text, count = file.tokens.text, len(file.states)
-    scopes_end, table = file.tokens.lines(file.table_starts[0] - np.array([1, 0])).tolist()
+    text, count = tokens.text, len(file.states)
+    scopes_end, table = tokens.lines(file.table_starts[0] - np.array([1, 0])).tolist()
     indented = table - scopes_end == 3 and re.match(rb"  \d", text.split(b"\n", table)[-1])
     comments = re.findall(rb"\d([ \t,;]*+#.*)", text) if b"#" in text else []
     spaced = len({comment for comment in comments if comment.startswith(b"   # ")}) >= count
@@ -124,57 +109,65 @@ def _by_comments(file: Listing) -> tuple[str, bool] | None:
     named = spaced or len(set(comments)) == len(comments) == count
     if not (indented or (named and not re.search(rb"[|(]", b"".join(comments)))):
         return None
-    children = file.states[file.variables[file.scope_starts[1:] - 1]]
-    on_first_line = np.diff(file.tokens.line_starts)[file.tokens.lines(file.table_starts + 1) - 1]
+    on_first_line = np.diff(tokens.line_starts)[tokens.lines(file.table_starts + 1) - 1]
     return ("pyagrum", False) if (on_first_line == children).all() else None
 
 
-def _by_row_sums(file: Listing) -> tuple[str, bool] | None:
-    """Whether the tables are conditional distributions if the child changes slowest.
+def _by_row_sums(tokens: Tokens, file: Listing, children: np.ndarray) -> tuple[str, bool] | None:
+    """Return "pgmpy" and whether that is certain, or None.
 
+    Its tables are conditional distributions if the child changes slowest.
     Absorbed evidence lowers a table's total, so such a table fits neither order.
     """
-    children = file.states[file.variables[file.scope_starts[1:] - 1]]
-    fastest, slowest = _row_errors(file.numbers, file.table_starts, children)
-    if slowest > 4 * fastest + _SIX_DIGITS:  # rounding alone gives errors of one size in both
+    fastest, slowest = _row_errors(file.values, file.table_starts, children)
+    if slowest > _CLEARLY * fastest + _SIX_DIGITS:
         return None
-    if slowest > _PGMPY_TOLERANCE and slowest > _rounding(file.numbers, children.max()):
+    if slowest > _PGMPY_TOLERANCE and slowest > _rounding(file.values, children.max()):
         return None
-    laid_out = _laid_out_by_pgmpy(file)
-    if fastest > 4 * slowest + _SIX_DIGITS:
+    laid_out = _laid_out_by_pgmpy(tokens, file)
+    if fastest > _CLEARLY * slowest + _SIX_DIGITS:
         return "pgmpy", laid_out
     return ("pgmpy", False) if laid_out else None
 
 
 def _rounding(numbers: np.ndarray, states: int) -> float:
-    """The most by which a row can miss a sum of one, if the file has only one to three decimals."""
+    """Return the most by which a row can miss a sum of one, in a file of one to three decimals.
+
+    Each entry is off by up to half a unit of the last decimal, and their sum by whole units.
+    Past 0.3 a row is not taken for a distribution, however many states it has.
+    """
     for decimals in (1, 2, 3):
         if (numbers.round(decimals) == numbers).all():
             return min((states - 1) // 2 * 10.0**-decimals, 0.3) + 1e-9
     return 0.0
 
 
-def _laid_out_by_pgmpy(file: Listing) -> bool:
-    """Variables sorted by their number of states as text; counts and tables on alternate lines."""
+def _laid_out_by_pgmpy(tokens: Tokens, file: Listing) -> bool:
+    """pgmpy sorts variables by their state count as text, and alternates counts and tables."""
     counts, starts = file.states.astype(str), file.table_starts
-    heads, firsts, lasts = map(file.tokens.lines, (starts, starts + 1, starts + file.table_sizes))
+    sizes = file.values[starts - 1].astype(np.int64)
+    heads, firsts, lasts = map(tokens.lines, (starts, starts + 1, starts + sizes))
     steps = np.diff(np.column_stack((heads, firsts)).ravel())
     even = (firsts == lasts).all() and (steps == steps[0]).all() and steps[0] > 0
     return bool(even and (counts[:-1] <= counts[1:]).all())
 
 
 def _same_model(file: Listing, dialect: str) -> bool:
-    orders, state = (file.variables, slowest_first(file, dialect)), np.zeros_like(file.states)
-    return _same_tables(
-        file.numbers, file.table_starts, file.scope_starts, file.states, *orders, state
-    )
+    """Return whether a network's tables mean the same, but for rounding, in UAI's order."""
+    for scopes, tables in file.by_shape():
+        shape, last = file.states[scopes[0]], scopes.shape[1] - 1
+        axes = np.roll(np.arange(last, -1, -1), -(dialect == "pyagrum"))  # its own inverse
+        other = tables.reshape(-1, *shape[axes]).transpose(0, *axes + 1)
+        if not np.allclose(other.reshape(tables.shape), tables, 1e-12, 0):
+            return False
+    return True
 
 
 @kernel
 def _row_errors(
     numbers: np.ndarray, table_starts: np.ndarray, children: np.ndarray
 ) -> tuple[float, float]:
-    """The largest |sum of a row - 1| if the child changes fastest, and if it changes slowest."""
+    """Return the largest |sum of a row - 1| with the child changing fastest, and slowest."""
     fastest, slowest = 0.0, 0.0
     for factor in range(len(table_starts)):
         start, states = table_starts[factor], children[factor]
@@ -186,28 +179,3 @@ def _row_errors(
                 across += numbers[start + state * rows + row]
             fastest, slowest = max(fastest, abs(along - 1)), max(slowest, abs(across - 1))
     return fastest, slowest
-
-
-@kernel
-def _same_tables(
-    numbers: np.ndarray,
-    table_starts: np.ndarray,
-    scope_starts: np.ndarray,
-    states: np.ndarray,
-    one: np.ndarray,
-    other: np.ndarray,
-    state: np.ndarray,
-) -> bool:
-    """Whether two orders of the scopes give the same model. `state` is scratch."""
-    for factor in range(len(table_starts)):
-        start, first, end = table_starts[factor], scope_starts[factor], scope_starts[factor + 1]
-        for entry in range(int(numbers[start - 1])):
-            rest, twin = entry, 0
-            for member in range(end - 1, first - 1, -1):
-                state[one[member]] = rest % states[one[member]]
-                rest //= states[one[member]]
-            for member in range(first, end):
-                twin = twin * states[other[member]] + state[other[member]]
-            if abs(numbers[start + entry] - numbers[start + twin]) > 1e-12 * numbers[start + entry]:
-                return False
-    return True

@@ -16,16 +16,18 @@ from distbp.errors import InputError, OutputError
 
 PathLike = str | os.PathLike[str]
 MAX_TEXT = 2**31 - 1  # characters, after decompression
+_CHUNK = 1 << 18  # characters read at a time, which stay in a core's second-level cache
 STRAY_BYTE = re.compile("[\udc80-\udcff]")  # how `read_chunks` gives a byte that is not UTF-8
 NOT_UTF8 = "not UTF-8 text; save it as UTF-8, or add .gz, .xz or .bz2 to the name of a packed file"
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 # At most, gzip packs 1,032 to 1 and xz 7,000 to 1; bzip2 packs a run of one byte far more.
-_MAX_RATIO, _ANY_RATIO = 2**13, 2**26
+_MAX_RATIO = 2**13
+_ANY_RATIO_SIZE = 2**26  # 64 MB can do no harm, however small the packed file is
 
 
 def expansion_limit(characters: int) -> int:
-    """How many numbers a file of this length may stand for without listing them.
+    """Return how many numbers a file of this length may stand for without listing them.
 
     Any file may take 8 MB. An equality of two variables of 1,000 states is a sparse table with
     110 entries for each character; the 5G and DVB-S2 codes have under 2^19 ones.
@@ -48,12 +50,12 @@ def _compression(path: PathLike) -> str:
 
 
 def ending(path: PathLike) -> str:
-    """The lower-case suffix that names the format: `.uai` for `Model.UAI.gz`."""
+    """Return the lower-case suffix that names the format: `.uai` for `Model.UAI.gz`."""
     return Path(str(path).lower().removesuffix(_compression(path))).suffix
 
 
 def read_text(path: PathLike, limit: int = MAX_TEXT) -> str:
-    """A UTF-8 file, unpacked if its name says so, with every line ending in a line feed."""
+    """Return a UTF-8 file, unpacked if its name says so, with line feeds as line ends."""
     text = "".join(read_chunks(path, limit))
     if not text.isascii() and (stray := STRAY_BYTE.search(text)):
         line = text.count("\n", 0, stray.start()) + 1
@@ -62,7 +64,7 @@ def read_text(path: PathLike, limit: int = MAX_TEXT) -> str:
 
 
 def read_chunks(path: PathLike, limit: int = MAX_TEXT) -> Iterator[str]:
-    """That text in pieces that fit the processor's cache, for formats with comments.
+    """Yield the text of a file in chunks, for formats with comments.
 
     Bytes that are not UTF-8 stay in it as `STRAY_BYTE`, to be refused only where they matter.
     """
@@ -70,17 +72,17 @@ def read_chunks(path: PathLike, limit: int = MAX_TEXT) -> Iterator[str]:
 
 
 def read_bytes(path: PathLike) -> bytes:
-    """The unpacked content, for a format that declares its own encoding."""
+    """Return the unpacked content, for a format that declares its own encoding."""
     return b"".join(_chunks(path, MAX_TEXT, mode="rb"))
 
 
 def _chunks(path: PathLike, limit: int, **mode: str) -> Iterator[Any]:
     size, packed, reason = 0, _compression(path), f"this format is limited to {limit:,} characters"
     try:
-        if packed and (most := _ANY_RATIO + _MAX_RATIO * os.path.getsize(path)) < limit:
+        if packed and (most := _ANY_RATIO_SIZE + _MAX_RATIO * os.path.getsize(path)) < limit:
             limit, reason = most, f"a packed file may grow {_MAX_RATIO:,} times; unpack it first"
         with _OPENERS.get(packed, open)(path, **mode) as file:
-            while size <= limit and (chunk := file.read(1 << 18)):
+            while size <= limit and (chunk := file.read(_CHUNK)):
                 yield chunk
                 size += len(chunk)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -102,7 +104,7 @@ def check_output(path: PathLike, endings: Collection[str]) -> None:
 
 @contextlib.contextmanager
 def writing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` once it is complete; packed if the name says so."""
+    """Yield a file that replaces `path` once it is complete. It is packed if the name says so."""
     target = Path(path).resolve()
     draft = target.with_name(f".distbp-{secrets.token_hex(6)}.tmp")
     try:
@@ -122,7 +124,7 @@ def writing(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 def _packing(file: IO[bytes], path: PathLike) -> contextlib.AbstractContextManager[Any]:
-    """Fast levels. Leaving the context leaves `file` open."""
+    """Return a stream into `file`, which stays open. The levels favour speed."""
     match _compression(path):
         case ".gz":
             return gzip.GzipFile(Path(path).name, "wb", compresslevel=3, fileobj=file)

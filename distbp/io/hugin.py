@@ -15,16 +15,14 @@ _TEXT = r'(?:[^"\\]++|\\(?s:.))*+'
 # Only expressions hold "=", so a missing semicolon cannot hide the next attribute.
 _ATTRIBUTE = rf'((model_data)\b|\w++)\s*+=((?:"{_TEXT}"|[^;"={{}}]++|(?(2)=|(?!)))*+);'
 # pyAgrum writes labels such as [0;1.5[ or 50% without quotes.
-_BARE_STATES = re.compile(
-    r'(?<=states = \()((?:(?!states = )[^"\n])*) (?=\);[ \t]*$)', re.MULTILINE
-)
+_BARE_STATES = r'(?m)(?<=states = \()((?:(?!states = )[^"\n])*) (?=\);[ \t]*$)'
 Attributes = dict[str, tuple[int, str]]  # the line and the text of each
 
 
 def read(path: PathLike) -> BayesianNetwork:
     text = "".join(read_chunks(path))
     if bare := 'software = "aGrUM' in text:
-        text = _BARE_STATES.sub(_quoted, text)
+        text = re.sub(_BARE_STATES, _quoted, text)
     scanner = Scanner(path, text, "(?:[%#]|//).*", f'"{_TEXT}"?')
     builder, tables = Builder(path, len(scanner.text)), []
     wrapped = scanner.accept(r"class\s++\w++\s*+\{")
@@ -63,7 +61,7 @@ def _quoted(states: re.Match[str]) -> str:
 
 
 def _attributes(scanner: Scanner) -> Attributes:
-    """Up to the closing brace."""
+    """Read and return the attributes up to the closing brace."""
     attributes = Attributes()
     while not scanner.accept(r"\}"):
         found = scanner.expect(_ATTRIBUTE, "name = value; or }")

@@ -11,7 +11,7 @@ from PIL import Image, ImageFile
 from distbp.errors import InputError
 from distbp.io.files import PathLike, check_output, ending, writing
 
-MAX_PIXELS = 2**26
+MAX_PIXELS = 2**26  # 8192 x 8192, a little below what Pillow takes for a decompression bomb
 ENDINGS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".tif": "TIFF", ".tiff": "TIFF"}
 RAW_ENDINGS = (".npy", ".png", ".tif", ".tiff")
 _READ = ("PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "GIF")
@@ -51,13 +51,12 @@ def read_image(path: PathLike) -> np.ndarray:
     channels = pixels.shape[2]
     grey = channels < 3 or (pixels[..., 1:3] == pixels[..., :1]).all()
     opaque = channels % 2 or (pixels[..., -1] == _full(pixels.dtype)).all()
-    return _upright(pixels, orientation)[
-        ..., ([0] if grey else [0, 1, 2]) + ([] if opaque else [-1])
-    ]
+    kept = ([0] if grey else [0, 1, 2]) + ([] if opaque else [-1])
+    return _upright(pixels, orientation)[..., kept]
 
 
 def _full(dtype: np.dtype) -> int:
-    """The alpha of an opaque pixel."""
+    """Return the alpha of an opaque pixel."""
     return 1 if dtype.kind == "f" else np.iinfo(dtype).max
 
 
@@ -78,7 +77,7 @@ def _by_tifffile(path: PathLike) -> tuple[np.ndarray, int] | None:
 
 
 def _by_pillow(path: PathLike) -> tuple[np.ndarray, object]:
-    """The pixels and their orientation."""
+    """Return the pixels and their orientation."""
     with Image.open(path, formats=_READ) as file:
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
@@ -91,7 +90,7 @@ def _by_pillow(path: PathLike) -> tuple[np.ndarray, object]:
 
 
 def _deep_colour(file: ImageFile.ImageFile, path: Path) -> np.ndarray | None:
-    """16-bit colour, which Pillow would cut to 8 bits."""
+    """Return the pixels if they are 16-bit colour, which Pillow would cut to 8 bits."""
     codec, _, offset, layout = file.tile[0] if file.tile else ("", None, 0, None)
     if file.format == "PNG" and layout in ("RGB;16B", "RGBA;16B", "LA;16B"):
         import imagecodecs
@@ -104,7 +103,7 @@ def _deep_colour(file: ImageFile.ImageFile, path: Path) -> np.ndarray | None:
 
 
 def fit_for(pixels: np.ndarray, path: PathLike) -> np.ndarray:
-    """Samples that only a TIFF can hold are scaled to 16 bits for other formats."""
+    """Return the pixels, scaled to 16 bits if only a TIFF could hold them and `path` is none."""
     if pixels.dtype in (np.uint8, np.uint16) or ENDINGS[ending(path)] == "TIFF":
         return pixels
     values = np.atleast_3d(pixels).astype(np.float64)
@@ -130,6 +129,8 @@ def write_image(pixels: np.ndarray, path: PathLike) -> None:
     ------
     InputError
         If the format cannot hold this shape or type.
+    OutputError
+        If the file cannot be written.
     """
     check_output(path, ENDINGS)
     shape, kind = getattr(pixels, "shape", ()), ENDINGS[ending(path)]
@@ -137,9 +138,7 @@ def write_image(pixels: np.ndarray, path: PathLike) -> None:
         raise InputError("a picture is an array (height, width) or (height, width, 1 to 4)")
     pixels = np.atleast_3d(pixels * np.uint8(255) if pixels.dtype == bool else pixels)
     if not (pixels.dtype.kind in "uif" if kind == "TIFF" else pixels.dtype in ("u1", "u2")):
-        raise InputError(
-            f"a picture is uint8 or uint16, or of any real type in a TIFF; got {pixels.dtype}"
-        )
+        raise InputError(f"a picture is uint8 or uint16, or real in a TIFF; got {pixels.dtype}")
     if kind == "JPEG":
         pixels = pixels[..., : 3 if pixels.shape[2] > 2 else 1]
         pixels = (pixels >> 8).astype(np.uint8) if pixels.dtype == np.uint16 else pixels
@@ -154,11 +153,11 @@ def write_image(pixels: np.ndarray, path: PathLike) -> None:
             file.write(imagecodecs.png_encode(np.ascontiguousarray(pixels)))
         else:
             image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-            image.save(file, kind, **{"quality": 95} if kind == "JPEG" else {})
+            image.save(file, kind, quality=95)  # the highest that Pillow advises; PNG ignores it
 
 
 def write_labels(labels: np.ndarray, path: PathLike) -> None:
-    """As a NumPy array, or as a picture whose values are the labels."""
+    """Write a NumPy array, or a picture whose values are the labels."""
     if ending(path) != ".npy":
         return write_image(labels.astype(np.uint8 if labels.max() < 256 else np.uint16), path)
     with writing(path) as file:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from distbp.io.files import PathLike, writing
-from distbp.io.tables import MAX_ENTRIES, add_tables, require_doubles
+from distbp.io.tables import MAX_ENTRIES, Listing, require_doubles
 from distbp.io.tokens import Tokens, write_rows
 from distbp.jit import kernel
 from distbp.model import flat
@@ -16,18 +16,15 @@ def read(path: PathLike) -> FactorGraph:
     tokens = Tokens(path)
     tokens.require_count(1, "the number of factors")
     numbers = tokens.numbers()
-    tokens.require(
-        (numbers >= 0) & (numbers < np.inf), 0, "numbers must be finite and not negative"
-    )
+    valid = (numbers >= 0) & (numbers < np.inf)
+    tokens.require(valid, 0, "numbers must be finite and not negative")
     if numbers[0] >= len(numbers) or numbers[0] % 1:
         raise tokens.error(0, f"the file does not hold {tokens[0]} factors")
     heads = np.empty(int(numbers[0]), np.int64)  # where each factor starts
     done, at = _walk(numbers, heads)
     if done < len(heads):
         tokens.require_count(at + 1, f"factor {done} is complete")
-        raise tokens.error(
-            at, f"factor {done}: expected a count that fits the file, found {tokens[at]}"
-        )
+        raise tokens.error(at, f"factor {done}: the count {tokens[at]} does not fit the file")
     if at < len(numbers):
         raise tokens.error(at, f"found {tokens[at]} after the last of {done} factors")
 
@@ -36,54 +33,43 @@ def read(path: PathLike) -> FactorGraph:
     states_at = members + arities[owners]
     labels, variables = np.unique(tokens.numbers(members, np.int64), return_inverse=True)
     counts, states = tokens.numbers(states_at, np.int64), np.zeros(len(labels), np.int64)
-    tokens.require(
-        (counts >= 1) & (counts <= MAX_STATES),
-        states_at,
-        f"a variable has 1 to {MAX_STATES:,} states",
-    )
+    valid = (counts >= 1) & (counts <= MAX_STATES)
+    tokens.require(valid, states_at, f"a variable has 1 to {MAX_STATES:,} states")
     states[variables[::-1]] = counts[::-1]
     tokens.require(counts == states[variables], states_at, "a variable keeps its number of states")
-    tokens.require_distinct(
-        owners * len(labels) + variables, members, "a scope must not repeat a variable"
-    )
+    keys = owners * len(labels) + variables
+    tokens.require_distinct(keys, members, "a scope must not repeat a variable")
+    # Sizes stop at e^99, which is past any limit, so that they cannot overflow.
     sizes = np.rint(np.exp(np.minimum(np.bincount(owners, np.log(counts), len(heads)), 99)))
     most = min(tokens.expansion_limit, MAX_ENTRIES)
     if (past := np.cumsum(sizes) > most).any():
-        raise tokens.error(
-            heads[past.argmax()],
-            f"the tables may have {most:,} entries in a file of this length, zeros included",
-        )
+        rule = f"the tables may have {most:,} entries in a file of this length, zeros included"
+        raise tokens.error(heads[past.argmax()], rule)
 
     table_starts, listed_at = flat.starts(sizes), heads + 1 + 2 * arities
     pairs, owners = _runs(listed_at + 1, numbers[listed_at].astype(np.int64), step=2)
     indices = numbers[pairs]
-    tokens.require(
-        (indices < sizes[owners]) & (indices % 1 == 0), pairs, "an index must lie in its table"
-    )
-    places = table_starts[owners] + indices.astype(np.int64)
-    tokens.require_distinct(places, pairs, "an index must not be given twice")
+    valid = (indices < sizes[owners]) & (indices % 1 == 0)
+    tokens.require(valid, pairs, "an index must lie in its table")
+    entries = table_starts[owners] + indices.astype(np.int64)
+    tokens.require_distinct(entries, pairs, "an index must not be given twice")
     logs = tokens.exact_logarithms(numbers)
     values = np.zeros(table_starts[-1]) if logs is None else np.full(table_starts[-1], -np.inf)
-    values[places] = (numbers if logs is None else logs)[pairs + 1]
-    kind = Table if logs is None else LogTable
-
-    graph, named = FactorGraph(), (labels != np.arange(len(labels))).any()
-    graph.add_variables(len(labels), states, names=list(map(str, labels)) if named else None)
-    add_tables(
-        graph, flat.starts(arities), variables, table_starts[:-1], values, kind, first_fastest=True
-    )
-    return graph
+    values[entries] = (numbers if logs is None else logs)[pairs + 1]
+    names = list(map(str, labels)) if (labels != np.arange(len(labels))).any() else None
+    file = Listing(states, flat.starts(arities), variables, table_starts[:-1], values)
+    return file.graph(Table if logs is None else LogTable, names, first_fastest=True)
 
 
 def _runs(firsts: np.ndarray, lengths: np.ndarray, step: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of runs of tokens, and the run that each is in."""
+    """Return the positions of runs of tokens, and the run that each is in."""
     owners = np.arange(len(firsts)).repeat(lengths)
     return firsts[owners] + step * (np.arange(len(owners)) - flat.starts(lengths)[owners]), owners
 
 
 @kernel
 def _walk(numbers: np.ndarray, heads: np.ndarray) -> tuple[int, int]:
-    """Returns the factors that are complete, and the token at which it stopped."""
+    """Return the factors that are complete, and the token at which it stopped."""
     at = 1
     for factor in range(len(heads)):
         heads[factor] = at
@@ -97,7 +83,7 @@ def _walk(numbers: np.ndarray, heads: np.ndarray) -> tuple[int, int]:
 
 
 def write(graph: FactorGraph, path: PathLike) -> None:
-    """Names are not kept."""
+    """Write every entry of every table. Names are not kept."""
     blocks, states = graph.dense_blocks(MAX_ENTRIES), graph.states
     require_doubles(blocks, path)
     alone = np.ones(len(states), bool)  # a variable exists only through its factors

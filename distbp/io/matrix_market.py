@@ -9,17 +9,29 @@ from distbp.errors import InputError
 from distbp.io.files import PathLike
 from distbp.io.tokens import Tokens
 
+_FIELD, _SYMMETRY = "real|double|(?:unsigned-)?integer|pattern", "general|(?:skew-)?symmetric"
 _BANNER = r"(?m)^[ \t]*%+ *matrixmarket\W+matrix\W+(coordinate|array)"
-_BANNER += (
-    r"\W+(real|double|(?:unsigned-)?integer|pattern)\W+(general|(?:skew-)?symmetric|hermitian)\b"
-)
+_BANNER += rf"\W+({_FIELD})\W+({_SYMMETRY}|hermitian)\b"
 _LARGEST = 1e290  # so that sums of repeated entries stay finite
 
 
 def read(path: PathLike, expected: int = 0) -> Any:
-    """A SciPy CSR array from the coordinate form, a NumPy array from the array form.
+    """Read a Matrix Market file of real numbers, which may be packed.
 
-    A side of the `expected` length is taken however few entries the file lists.
+    Parameters
+    ----------
+    path : str or path
+    expected : int
+        A side of this length is accepted however few entries the file lists.
+
+    Returns
+    -------
+    scipy.sparse.csr_array from the coordinate form, or ndarray from the array form
+
+    Raises
+    ------
+    InputError
+        If the file is not valid, or is too short for its size. The message names the line.
     """
     from scipy import sparse
 
@@ -35,17 +47,13 @@ def read(path: PathLike, expected: int = 0) -> Any:
     sign = -1 if skew else 1  # of a mirror image
     tokens.require_count(head, "the size of the matrix")
     rows, columns, *listed = sizes = tokens.numbers(np.arange(head), np.int64).tolist()
-    count = (
-        width * listed[0] if listed else rows * (rows + sign) // 2 if mirrored else rows * columns
-    )
+    dense_count = rows * (rows + sign) // 2 if mirrored else rows * columns
+    count = width * listed[0] if listed else dense_count
+    misfit = f"a size of {rows} x {columns} does not fit this file"
     if min(sizes) < 0 or (mirrored and rows != columns):
-        raise tokens.error(0, f"a size of {rows} x {columns} does not fit this file")
+        raise tokens.error(0, misfit)
     if max(rows, columns) > (most := max(tokens.expansion_limit, expected)):
-        raise tokens.error(
-            0,
-            f"a size of {rows} x {columns} does not fit this file: "
-            f"at its length, the limit is {most:,} rows and columns",
-        )
+        raise tokens.error(0, f"{misfit}: at its length, the limit is {most:,} rows and columns")
     tokens.require_count(head + count, "all its entries")
     if len(tokens) > head + count:
         raise tokens.error(head + count, "there are more entries than the size line says")
@@ -66,11 +74,9 @@ def read(path: PathLike, expected: int = 0) -> Any:
     if mirrored:
         below, above = np.flatnonzero(i > j), np.flatnonzero(i < j)
         if len(below) and len(above):
-            tokens.require(
-                ~np.isin(j[above] * rows + i[above], i[below] * rows + j[below]),
-                head + width * above,
-                "a symmetric matrix lists an entry or its mirror image, not both",
-            )
+            twice = np.isin(j[above] * rows + i[above], i[below] * rows + j[below])
+            rule = "a symmetric matrix lists an entry or its mirror image, not both"
+            tokens.require(~twice, head + width * above, rule)
         beside = i != j
         i, j = np.append(i, j[beside]), np.append(j, i[beside])
         values = np.append(values, sign * values[beside])
@@ -80,7 +86,7 @@ def read(path: PathLike, expected: int = 0) -> Any:
 
 
 def read_vector(path: PathLike, size: int) -> np.ndarray:
-    """A row or a column, in either form."""
+    """Read a row or a column of this size, in either form."""
     matrix = read(path, size)
     if matrix.shape not in ((size, 1), (1, size)):
         rows, columns = matrix.shape

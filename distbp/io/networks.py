@@ -1,17 +1,17 @@
 """What the readers of Bayesian networks share: a scanner, and assembly with errors by line."""
 
 import collections
-import contextlib
 import functools
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.io.files import NOT_UTF8, STRAY_BYTE, PathLike, expansion_limit
+from distbp.io.files import NOT_UTF8, STRAY_BYTE, PathLike, errors_in, expansion_limit
 from distbp.io.tables import MAX_ENTRIES
 from distbp.model.bayesian import ROUNDING, BayesianNetwork
 from distbp.model.graph import MAX_ARITY, MAX_STATES
@@ -31,14 +31,14 @@ _WORDS = (  # what may separate names that hold spaces or commas
     rf"(?:{INTERVAL}|[^,]|,(?=\S))++",  # that, with a space after it
     rf"(?:{INTERVAL}|[^\s,])++",  # a comma or a space outside brackets
 )
-_MAX_WORDS = 20  # in a name without quotes, where only spaces separate names
+_MAX_WORDS = 20  # in a name without quotes; the bound keeps the search for names linear in time
 _SIDE = rf"((?:{QUOTED}|[^|])*+)"
 _TINY = re.compile(r"-\d{3}|00{99}")  # what a number below 1e-323 must hold
 _GAP = re.compile(r"(?:[\s;\x1a\ufeff]++|(?:[%#]|//).*+)*+")  # what may stand between statements
 
 
 def words(text: str, count: int | None = None) -> list[str]:
-    """Names, quoted or bare, between spaces or commas.
+    """Return the names, quoted or bare, between spaces or commas.
 
     Bare ones hold spaces or commas if that is what gives `count` of them.
     """
@@ -79,6 +79,7 @@ class Scanner:
         self.at = _GAP.match(self.text, position).end()  # type: ignore[union-attr]
 
     def accept(self, pattern: str) -> re.Match[str] | None:
+        """Read past `pattern` and return the match, if it comes next."""
         found = _compiled(pattern).match(self.text, self.at)
         if found:
             self.start = self.at
@@ -86,6 +87,7 @@ class Scanner:
         return found
 
     def expect(self, pattern: str, what: str) -> re.Match[str]:
+        """Like `accept`, but raise `InputError` about `what` if something else comes next."""
         if found := self.accept(pattern):
             return found
         if seen := self.accept(r".{1,60}"):
@@ -99,7 +101,7 @@ class Scanner:
 
     @property
     def line(self) -> int:
-        """Of what was read last."""
+        """The line of what was read last."""
         position, line = self._counted
         self._counted = (self.start, line + self.text.count("\n", position, self.start))
         return self._counted[1]
@@ -114,15 +116,12 @@ class Builder:
         self._ids = Names("declared variable")
         self._states: list[Sequence[str]] = []
         self._lines: list[int] = []
-        self._counted: list[str] = []
+        self._normalised: list[str] = []
         self._entries = 0
 
-    @contextlib.contextmanager
-    def at(self, line: int) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"{self.path}:{line}: {error}") from None
+    def at(self, line: int) -> AbstractContextManager[None]:
+        """Return a context in which errors name this line of the file."""
+        return errors_in(f"{self.path}:{line}")
 
     def declare(self, name: str, states: Sequence[str], line: int) -> None:
         with self.at(line):
@@ -140,7 +139,7 @@ class Builder:
         self._lines.append(line)
 
     def heading(self, text: str, bar: bool) -> tuple[str, list[str]]:
-        """The child and the parents in `child | parents`. Unless `bar`, the | may be left out."""
+        """Return the two sides of `child | parents`. Unless `bar`, the | may be left out."""
         sides = re.fullmatch(rf"{_SIDE}(?:\|{_SIDE})?", text)
         names = self._listed(sides[1]) if sides else []
         if not sides or not names or (len(names) > 1 and (bar or sides[2] is not None)):
@@ -161,7 +160,7 @@ class Builder:
         return names
 
     def family(self, child: str, parents: Sequence[str]) -> tuple[list[int], list[Sequence[str]]]:
-        """The ids and the states of the parents and the child. Call it under `at`."""
+        """Return the ids and the states of the parents and the child. Call it under `at`."""
         if not self.network.num_variables and self._ids:
             self.network.add_variables(len(self._ids), names=list(self._ids), labels=self._states)
         ids = [self._ids[name] for name in (*parents, child)]
@@ -177,18 +176,16 @@ class Builder:
         return ids, states
 
     def define(self, ids: list[int], values: np.ndarray) -> None:
-        """The child changes fastest in `values`. Rows of counts become probabilities."""
+        """Set a table, in whose `values` the child changes fastest. Counts become probabilities."""
         title, shape = self.network.title(ids[-1]), [len(self._states[v]) for v in ids]
-        if values.size != math.prod(shape):
-            raise InputError(
-                f"the table of {title} needs {math.prod(shape)} numbers; found {values.size}"
-            )
+        if values.size != (size := math.prod(shape)):
+            raise InputError(f"the table of {title} needs {size} numbers; found {values.size}")
         table = values.reshape(shape)
         sums = table.sum(axis=-1, keepdims=True)
         if not sums.all():
             raise InputError(f"a row of the table of {title} is all zero")
         if np.abs(sums - 1).max() > ROUNDING:
-            self._counted.append(title)
+            self._normalised.append(title)
         self.network.set_table(ids[-1], table / sums, ids[:-1])
 
     def finish(self) -> BayesianNetwork:
@@ -198,19 +195,15 @@ class Builder:
             defined = {int(group.scopes[0, -1]) for group in self.network.groups}
             name, variable = next(item for item in self._ids.items() if item[1] not in defined)
             raise InputError(f"{self.path}:{self._lines[variable]}: {name} has no table")
-        if self._counted:
-            listed = ", ".join(self._counted[:5]) + ", ..." * (len(self._counted) > 5)
-            log.warning(
-                "%s: normalised the rows of %d tables that did not sum to one: %s",
-                self.path,
-                len(self._counted),
-                listed,
-            )
+        if self._normalised:
+            listed = ", ".join(self._normalised[:5]) + ", ..." * (len(self._normalised) > 5)
+            tables = f"{len(self._normalised)} tables that did not sum to one"
+            log.warning("%s: normalised the rows of %s: %s", self.path, tables, listed)
         return self.network
 
 
 def numbers(text: str, expected: int) -> np.ndarray:
-    """Probabilities or counts between spaces, commas, semicolons or brackets."""
+    """Return the probabilities or counts between spaces, commas, semicolons or brackets."""
     tokens = text.replace(",", " ").replace(";", " ").replace("(", " ").replace(")", " ").split()
     try:
         values = np.array(tokens, float)
@@ -225,8 +218,6 @@ def numbers(text: str, expected: int) -> np.ndarray:
                     f"{token[:40]} is too small for a network's table, and would become 0; "
                     "use a .uai or .LG file"
                 )
-    if not (valid := (values >= 0) & (values < 1e300)).all():
-        raise InputError(
-            f"a probability must be finite and not negative; found {values[~valid][0]}"
-        )
+    if len(wrong := values[~((values >= 0) & (values < 1e300))]):  # so that sums stay finite
+        raise InputError(f"a probability must be finite and not negative; found {wrong[0]}")
     return values

@@ -1,5 +1,6 @@
 """Observations of named variables, a row for each case: Arrow, Parquet or CSV."""
 
+import contextlib
 import csv
 import difflib
 import io
@@ -24,7 +25,9 @@ _SEPARATORS = ",;\t| "
 _AFFIRMATIVE = ("yes", "true", "on", "present")
 _SHORT_WORDS = ("y", "n", "no", "t", "f", "m", "on", "ok", "up")  # in others, case may matter
 _INTERVAL = re.compile(r"[(\[](-?(?:inf|[\d.]*\d(?:e[+-]?\d+)?)), [^,]+[)\]]")  # of pandas.cut
-_TITLE_LINES = 100  # the most before the header
+_TITLE_LINES = 100  # the most before the header; each is parsed with every separator
+_MISSPELT = 0.8  # difflib's ratio for one wrong letter in five
+_BLOCK = 1 << 24  # bytes that Arrow parses at a time, and so the longest row
 
 
 class Records:
@@ -62,14 +65,14 @@ class Records:
         if not self._columns or not table.num_rows:
             raise InputError(f"{self._source}: no rows with a column named after a variable")
         for name in (name for v, name in enumerate(names) if v not in self._columns):
-            for close in difflib.get_close_matches(name, others, 1, 0.8):
+            if close := difflib.get_close_matches(name, others, 1, _MISSPELT):
                 raise InputError(
-                    f"{self._source}: no column is named {name!r}, but one is {close!r}; "
+                    f"{self._source}: no column is named {name!r}, but one is {close[0]!r}; "
                     f"rename it, or drop it if {name!r} is hidden"
                 )
 
     def values(self, variable: int) -> list[str]:
-        """The distinct values, sorted. Of several spellings, the first stands for all."""
+        """Return the distinct values, sorted. Of several spellings, the first stands for all."""
         texts = self._columns[variable][0] if variable in self._columns else []
         if self._indices:
             return list(map(str, range(min(max(map(int, texts), default=-1) + 1, MAX_STATES))))
@@ -95,7 +98,7 @@ class Records:
         return sorted(keys, key=float) if numeric else [kept[key] for key in sorted(keys)]
 
     def states(self, variable: int, labels: Sequence[str]) -> np.ndarray:
-        """By row, the index of its label, or -1."""
+        """Return for each row the index of its label, or -1 where it is missing."""
         if variable not in self._columns:
             return np.full(len(self.lines), -1, np.int32)
         (texts, codes), plain = self._columns[variable], list(map(folded, labels))
@@ -115,7 +118,7 @@ class Records:
         return np.array([*found, -1], np.int32)[codes]
 
     def _encode(self, title: str, column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
-        """The distinct values as text, and each row's index among them; -1 for a null."""
+        """Return the distinct values as text, and each row's index among them or -1."""
         import pyarrow.compute as pc
 
         try:
@@ -130,7 +133,7 @@ class Records:
         return texts, to_numpy(encoded.indices.fill_null(-1))
 
     def _from_columns(self, data: Any) -> Any:
-        """A DataFrame or a mapping of columns as an Arrow table; anything else as it is."""
+        """Return a DataFrame or a mapping of columns as an Arrow table, and all else as it is."""
         if is_pandas(data) and data.ndim == 2:
             if any(name is not None and name not in data.columns for name in data.index.names):
                 data = data.reset_index(allow_duplicates=True)
@@ -141,11 +144,8 @@ class Records:
             if is_pandas(column):
                 index = column.index if index is None else index
                 if not column.index.equals(index):
-                    if not (
-                        index.is_unique
-                        and len(column) == len(index)
-                        and set(column.index) == set(index)
-                    ):
+                    same = len(column) == len(index) and set(column.index) == set(index)
+                    if not (same and index.is_unique):
                         raise InputError(f"the column {title!r} has another index than the first")
                     column = column.reindex(index)
             titles.append(str(title))
@@ -163,37 +163,25 @@ class Records:
             raise InputError(f"{self._source}: not a readable table: {error}") from None
 
     def _read_text(self, path: PathLike) -> tuple[pa.Table, np.ndarray]:
-        """Also each row's line. The header is the line that names the most variables."""
+        """Return the table of a text file, and the line of each row."""
         import pyarrow.compute as pc
         import pyarrow.csv
 
         lines = pc.split_pattern(pa.array([read_text(path)], pa.large_string()), "\n").flatten()
-        known, best = set(map(folded, self._names)), (0.0, 0, ",", [""])
-        for (at, line), separator in itertools.product(
-            enumerate(lines[:_TITLE_LINES].to_pylist()), _SEPARATORS
-        ):
-            try:
-                cells = csv.reader([line.lstrip("#")], delimiter=separator, skipinitialspace=True)
-                titles = next(cells, [])
-            except csv.Error:
-                continue
-            score = len(known & set(map(folded, titles))) / (1 + (separator == " "))
-            if (score := score - 0.1 * line.startswith("#")) > best[0]:
-                best = (score, at, separator, titles)
-        score, header, separator, titles = best
-        if not score:
+        if not (found := _header(lines[:_TITLE_LINES].to_pylist(), self._names)):
             raise InputError(f"{path}: no header line names a variable, such as {self._names[0]!r}")
+        header, separator, titles = found
         # A cell may start with "#", as in #N/A.
         blank_or_comment = rf"^(\s*|\s*#+(\s.*|[^{re.escape(separator)}]*))$"
-        idle = pc.match_substring_regex(lines, blank_or_comment).to_numpy(False)
-        used = header + 1 + np.flatnonzero(~idle[header + 1 :])
+        ignored = pc.match_substring_regex(lines, blank_or_comment).to_numpy(False)
+        used = header + 1 + np.flatnonzero(~ignored[header + 1 :])
         body = lines.take(used)
         if separator == " ":
             body = pc.replace_substring_regex(pc.utf8_trim_whitespace(body), " +", " ")
             titles = [title for title in titles if title]
         whole = pa.LargeListArray.from_arrays([0, len(body)], body)
         text = pc.binary_join(whole, pa.scalar("\n", pa.large_string()))[0].as_buffer()
-        wrong = []
+        wrong: list[Any] = []
 
         def note(row: Any) -> str:
             wrong.append(row)
@@ -203,22 +191,35 @@ class Records:
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(text) if len(used) else io.BytesIO(b"\n"),
-                pyarrow.csv.ReadOptions(use_threads=False, column_names=keys, block_size=1 << 24),
+                pyarrow.csv.ReadOptions(use_threads=False, column_names=keys, block_size=_BLOCK),
                 pyarrow.csv.ParseOptions(delimiter=separator, invalid_row_handler=note),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
             )
         except pa.ArrowInvalid as error:
-            for row in wrong[:1]:
-                raise InputError(
-                    f"{path}:{used[row.number - 1] + 1}: expected {len(titles)} cells as in the "
-                    f"header, found {row.actual_columns}"
-                ) from None
-            raise InputError(f"{path}: {error}") from None
+            if not wrong:
+                raise InputError(f"{path}: {error}") from None
+            line, count = used[wrong[0].number - 1] + 1, wrong[0].actual_columns
+            fault = f"expected {len(titles)} cells as in the header, found {count}"
+            raise InputError(f"{path}:{line}: {fault}") from None
         return table.rename_columns(titles), used[: table.num_rows] + 1
 
 
+def _header(lines: list[str], names: Sequence[str]) -> tuple[int, str, list[str]] | None:
+    """Return the line that names the most variables: its number, its separator and its cells."""
+    known, best, found = set(map(folded, names)), 0.0, None
+    for (at, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
+        with contextlib.suppress(csv.Error):
+            cells = csv.reader([line.lstrip("#")], delimiter=separator, skipinitialspace=True)
+            titles = next(cells, [])
+            # Prose too has names between spaces, so those count half. A comment loses a tie.
+            score = len(known & set(map(folded, titles))) / (1 + (separator == " "))
+            if (score := score - 0.1 * line.startswith("#")) > best:
+                best, found = score, (at, separator, titles)
+    return found
+
+
 def _column(values: Any, what: str) -> Any:
-    """One column in Arrow. What Arrow has no plain type for, such as an interval, becomes text."""
+    """Return a column in Arrow. What has no plain type there, such as an interval, is text."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     try:

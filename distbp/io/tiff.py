@@ -14,13 +14,13 @@ log = logging.getLogger(__name__)
 _KINDS = tifffile.PHOTOMETRIC
 _ORIENTATION = 274  # the tag
 # Deflate packs at most 1,032 to 1. Any file may hold 2^26 pixels of four bytes.
-_MAX_RATIO, _ANY_RATIO = 1032, 2**28
+_MAX_RATIO, _ANY_RATIO_SIZE = 1032, 2**28
 
 
 def read(path: PathLike, max_pixels: int) -> tuple[np.ndarray, int] | None:
-    """The first page as (height, width, 1 to 4), and its orientation from 1 to 8.
+    """Return the first page as (height, width, 1 to 4), and its orientation from 1 to 8.
 
-    None if its colours need converting, as CMYK does. Raises ValueError for a bad file.
+    Returns None if its colours need converting, as CMYK does. Raises ValueError for a bad file.
     """
     try:
         with tifffile.TiffFile(path) as file:
@@ -46,7 +46,7 @@ def _check_size(page: tifffile.TiffPage, length: int, max_pixels: int) -> None:
         raise ValueError(f"it has more than {max_pixels:,} pixels")
     if page.dtype is None or page.dtype.kind not in "buif" or not page.size:
         raise ValueError("it holds no picture of real numbers")
-    most = _ANY_RATIO + _MAX_RATIO * length
+    most = _ANY_RATIO_SIZE + _MAX_RATIO * length
     if max(page.size, math.prod(page.chunks)) * page.dtype.itemsize > most:
         raise ValueError(f"a file of this length may unpack to {most:,} bytes")
     if not page.dataoffsets or max(page.dataoffsets) >= length:
@@ -56,7 +56,7 @@ def _check_size(page: tifffile.TiffPage, length: int, max_pixels: int) -> None:
 def _channels(
     page: tifffile.TiffPage, samples: np.ndarray, count: int, path: PathLike
 ) -> np.ndarray:
-    """`count` colours in which larger is brighter, then alpha if there is one."""
+    """Return `count` colours in which larger is brighter, then alpha if there is one."""
     if samples.dtype.kind == "b" or samples.dtype == np.float16:
         samples = samples.astype(np.uint8 if samples.dtype.kind == "b" else np.float32)
     kind, bits = samples.dtype.kind, int(np.max(page.bitspersample))
@@ -79,7 +79,7 @@ def _channels(
 
 
 def _palette(colormap: np.ndarray) -> np.ndarray:
-    """(entries, 3). Writers store an 8-bit colour c as 257 c, as 256 c, or as c."""
+    """Return (entries, 3). Writers store an 8-bit colour c as 257 c, as 256 c, or as c."""
     for scale in (257, 256, 1):
         if not (colormap % scale).any() and colormap.max() < 256 * scale:
             return (colormap.T // scale).astype(np.uint8)
@@ -87,7 +87,7 @@ def _palette(colormap: np.ndarray) -> np.ndarray:
 
 
 def encode(pixels: np.ndarray) -> bytes:
-    """The file for (height, width, 1 to 4) samples of any real type."""
+    """Return the file for (height, width, 1 to 4) samples of any real type."""
     channels, file = pixels.shape[2], io.BytesIO()
     tifffile.imwrite(
         file,

@@ -15,7 +15,10 @@ from distbp.jit import kernel, uint64
 from distbp.runtime.cpus import cores, in_parallel
 
 _PART, _SPACE, _COMMENT, _NEWLINE = range(4)
-_PARSED, _SLAB = 1 << 17, 1 << 18  # numbers parsed and formatted at a time
+# Numbers that a thread parses and formats at a time: a few MB of text, which stay in the cache.
+_PARSED, _SLAB = 1 << 17, 1 << 18
+_HEADING = 4096  # bytes that are searched for a banner or a program's signature: 50 full lines
+_SHOWN = 40  # characters of a token in a message; a double needs 24
 
 
 class Tokens:
@@ -30,22 +33,19 @@ class Tokens:
         text, lines, strays = bytearray(), 1, 0
         for chunk in read_chunks(path):
             if not chunk.isascii():
-                chunk = re.sub(
-                    r"[^\S\0-\x7f]|[\u200b\ufeff]", " ", re.sub("[\u2212\u2013]", "-", chunk)
-                )
+                chunk = re.sub("[\u2212\u2013]", "-", chunk)
+                chunk = re.sub(r"[^\S\0-\x7f]|[\u200b\ufeff]", " ", chunk)
                 chunk, found = STRAY_BYTE.subn("\udcff", chunk)  # no UTF-8 holds the byte 0xFF
                 strays += found
             text += chunk.encode(errors="surrogateescape")
             lines += chunk.count("\n")
-        self.heading = text[:4096].decode(errors="replace")  # with its comments
+        self.heading = text[:_HEADING].decode(errors="replace")  # with its comments
         self.text = bytes(text) if keep and re.search(keep, self.heading) else b""
         data = np.frombuffer(text, np.uint8)
         classes = np.zeros(256, np.uint8)
         classes[list(b" \t\f\v\x1a;,")], classes[list(b"#%")] = _SPACE, _COMMENT
         classes[ord("\n")] = _NEWLINE
-        offsets = np.empty(
-            len(data) // 2 + 3, np.int64
-        )  # pages that are never written cost nothing
+        offsets = np.empty(len(data) // 2 + 3, np.int64)  # unwritten pages cost nothing
         self.line_starts = np.empty(lines + 1, np.int64)  # the first token of each line
         count, comma = _split(data, classes, offsets, self.line_starts)
         self._packed, self._offsets = data[: offsets[count]], offsets[: count + 1]
@@ -54,44 +54,42 @@ class Tokens:
         if strays and (at := text.find(0xFF, 0, len(self._packed))) >= 0:
             raise self.error(int(np.searchsorted(self._offsets, at, "right")) - 1, NOT_UTF8)
         if decimals and comma >= 0 and not (self._packed == ord(".")).any():
-            raise self.error(
-                comma,
-                f"'{self[comma]},{self[comma + 1]}' may hold a decimal comma; "
-                "write decimals with points and separate numbers with spaces",
-            )
+            fault = f"'{self[comma]},{self[comma + 1]}' may hold a decimal comma"
+            advice = "write decimals with points and separate numbers with spaces"
+            raise self.error(comma, f"{fault}; {advice}")
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def __getitem__(self, token: int) -> str:
-        """A token for a message or a keyword: long ones are cut short."""
+        """Return a token for a message or a keyword. Long ones are cut short."""
         start, stop = self._offsets[token : token + 2]
-        return self._packed[start : min(stop, start + 40)].tobytes().decode(errors="replace")
+        return self._packed[start : min(stop, start + _SHOWN)].tobytes().decode(errors="replace")
 
     def line(self, token: int) -> int:
-        """Counted from 1. Past the end, the last line that has a token."""
-        return max(1, int(np.searchsorted(self.line_starts, min(token, len(self) - 1), "right")))
+        """Return a token's line, from 1; past the end, the last line that has a token."""
+        return max(1, int(self.lines(np.array(min(token, len(self) - 1)))))
 
     def lines(self, tokens: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.line_starts, tokens, "right")
 
     @property
     def expansion_limit(self) -> int:
-        """Comments and spacing do not count towards it."""
+        """That of `files.expansion_limit`, not counting comments and spacing."""
         return expansion_limit(len(self._packed) + len(self))
 
     def error(self, token: int, message: str) -> InputError:
         return InputError(f"{self.path}:{self.line(token)}: {message}")
 
     def numbers(self, which: np.ndarray | int = 0, dtype: type = np.float64) -> np.ndarray:
-        """The tokens at the positions `which`, in that shape, or all from position `which` on."""
+        """Return the tokens at the positions `which`, in that shape, or all from `which` on."""
         listed = isinstance(which, np.ndarray)
-        places, kind = np.ravel(which), pa.from_numpy_dtype(dtype)
-        out = np.empty(len(places) if listed else max(len(self) - which, 0), dtype)
+        positions, kind = np.ravel(which), pa.from_numpy_dtype(dtype)
+        out = np.empty(len(positions) if listed else max(len(self) - which, 0), dtype)
 
         def tokens(start: int, stop: int) -> pa.Array:
             if listed:
-                return self.column.take(to_arrow(places[start:stop]))
+                return self.column.take(to_arrow(positions[start:stop]))
             return self.column[which + start : which + stop]
 
         def convert(start: int) -> None:
@@ -109,7 +107,7 @@ class Tokens:
                 low = middle
             except pa.ArrowInvalid:
                 high = middle
-        token = int(places[low] if listed else which + low)
+        token = int(positions[low] if listed else which + low)
         if dtype is np.float64:
             raise self.error(token, f"expected a number, found {self[token]!r}")
         values = self.numbers(which)  # NumPy and MATLAB save whole numbers as 1.0e+00
@@ -120,7 +118,7 @@ class Tokens:
         return values.astype(dtype)
 
     def exact_logarithms(self, numbers: np.ndarray, first: int = 0) -> np.ndarray | None:
-        """Logarithms of `numbers(first)` if some, like 1e-400, are too small for a double."""
+        """Return the logs of `numbers(first)` if some, like 1e-400, are too small for a double."""
         tiny = np.zeros(len(numbers), bool)
         if not _mark_underflows(self._packed, self._offsets[first:], numbers, tiny):
             return None
@@ -153,7 +151,7 @@ def _logarithm(word: str) -> float:
     mantissa, _, exponent = word.lower().lstrip("+").partition("e")
     whole, _, fraction = mantissa.partition(".")
     digits = (whole + fraction).lstrip("0")
-    power = max(float(exponent or 0), -1e200) + len(digits) - len(fraction)
+    power = max(float(exponent or 0), -1e200) + len(digits) - len(fraction)  # stays finite
     return math.log(float("0." + digits)) + power * math.log(10)
 
 
@@ -164,7 +162,7 @@ def _mark_underflows(
     """Mark the numbers below the normal doubles whose mantissa has a digit from 1 to 9."""
     found = False
     for token in range(len(numbers)):
-        if numbers[token] < 2.3e-308:
+        if numbers[token] < 2.3e-308:  # the smallest normal double is 2.23e-308
             for at in range(offsets[token], offsets[token + 1]):
                 if packed[at] > 57:  # the exponent
                     break
@@ -210,7 +208,7 @@ def _split(
 
 
 def write_rows(file: IO[bytes], *columns: np.ndarray | str, separator: str = " ") -> None:
-    """A line for each row of the columns, (rows,) or (rows, width). Numbers round-trip.
+    """Write a line for each row of the columns, (rows,) or (rows, width). Numbers round-trip.
 
     A column (rows, lines, width) takes several lines.
     """
@@ -219,42 +217,43 @@ def write_rows(file: IO[bytes], *columns: np.ndarray | str, separator: str = " "
     arrays = [column for column in columns if not isinstance(column, str)]
     step = max(1, _SLAB // sum(max(array[:1].size, 1) for array in arrays))
 
-    def lines(start: int) -> bytes:
-        fields = [
-            column if isinstance(column, str) else _join(column[start : start + step])
-            for column in columns
-        ]
-        return _join_all(pc.binary_join_element_wise(*fields, separator), "\n") + b"\n"
+    def lines(start: int) -> pa.Array:
+        cells = (c if isinstance(c, str) else _text(c[start : start + step]) for c in columns)
+        return pc.binary_join_element_wise(*cells, separator)
 
-    _write(file, lines, range(0, len(arrays[0]), step))
+    if len(arrays[0]):
+        _write(file, lines, range(0, len(arrays[0]), step), "\n")
 
 
 def write_line(file: IO[bytes], numbers: np.ndarray) -> None:
-    def words(start: int) -> bytes:
-        text = to_arrow(numbers[start : start + _SLAB]).cast(pa.string())
-        return b" " * (start > 0) + _join_all(text, " ")
+    """Write the numbers on one line."""
+    _write(file, lambda at: _text(numbers[at : at + _SLAB]), range(0, len(numbers), _SLAB), " ")
 
-    _write(file, words, range(0, len(numbers), _SLAB))
+
+def _write(file: IO[bytes], text: Callable[[int], pa.Array], starts: range, between: str) -> None:
+    """Write the strings `text(start)` for all starts, formatted on threads, and end the line."""
+
+    def slab(start: int) -> bytes:
+        joined = _join(text(start), 1, between)[0].as_buffer().to_pybytes()
+        return between.encode() * (start > 0) + joined
+
+    step = 4 * cores()  # slabs in memory: enough to even out the threads' work
+    for first in range(0, len(starts), step):
+        file.writelines(in_parallel(slab, starts[first : first + step]))
     file.write(b"\n")
 
 
-def _write(file: IO[bytes], formatted: Callable[[int], bytes], starts: range) -> None:
-    for first in range(0, len(starts), 4 * cores()):
-        file.writelines(in_parallel(formatted, starts[first : first + 4 * cores()]))
-
-
-def _join(rows: np.ndarray) -> pa.Array:
-    import pyarrow.compute as pc
-
+def _text(rows: np.ndarray) -> pa.Array:
+    """Return a string for each row, with spaces along the last axis and lines along the second."""
     text = to_arrow(rows.ravel()).cast(pa.string())
     for axis, separator in zip(range(rows.ndim - 1, 0, -1), " \n", strict=False):
-        starts = np.arange(math.prod(rows.shape[:axis]) + 1, dtype=np.int32) * rows.shape[axis]
-        text = pc.binary_join(pa.ListArray.from_arrays(to_arrow(starts), text), separator)
+        text = _join(text, math.prod(rows.shape[:axis]), separator)
     return text
 
 
-def _join_all(text: pa.Array, separator: str) -> bytes:
+def _join(text: pa.Array, count: int, separator: str) -> pa.Array:
+    """Join the strings into `count` strings of equally many."""
     import pyarrow.compute as pc
 
-    whole = pa.ListArray.from_arrays(to_arrow(np.array([0, len(text)], np.int32)), text)
-    return pc.binary_join(whole, separator)[0].as_buffer().to_pybytes()
+    starts = np.arange(count + 1, dtype=np.int32) * (len(text) // count)
+    return pc.binary_join(pa.ListArray.from_arrays(to_arrow(starts), text), separator)

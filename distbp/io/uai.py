@@ -6,7 +6,7 @@ import numpy as np
 
 from distbp.io import dialects
 from distbp.io.files import PathLike, ending, writing
-from distbp.io.tables import MAX_ENTRIES, add_tables, require_doubles
+from distbp.io.tables import MAX_ENTRIES, Listing, require_doubles
 from distbp.io.tokens import Tokens, write_line, write_rows
 from distbp.jit import kernel
 from distbp.kernels.algebra import LOG_FLOOR
@@ -18,7 +18,7 @@ _SHORT, _ARITY, _UNKNOWN, _REPEATED, _SIZE = range(1, 6)
 
 
 def read(path: PathLike, dialect: str | None = None) -> FactorGraph:
-    """A `.uai` model, or a `.LG` one, whose tables hold natural logarithms."""
+    """Read a `.uai` model, or a `.LG` one, whose tables hold natural logarithms."""
     tokens = Tokens(path, keep="(?s).?" if dialect == "pyagrum" else dialects.NEEDS_TEXT)
     tokens.require_count(1, "the header MARKOV or BAYES")
     if tokens[0].upper() not in ("MARKOV", "BAYES"):
@@ -29,9 +29,7 @@ def read(path: PathLike, dialect: str | None = None) -> FactorGraph:
     valid = (states >= 1) & (states <= MAX_STATES) & (states == np.floor(states))
     tokens.require(valid, 2, f"a variable has 1 to {MAX_STATES:,} states")
     if states.sum() > (most := tokens.expansion_limit):
-        raise tokens.error(
-            2, f"a file of this length may have {most:,} states in all; found {states.sum():,.0f}"
-        )
+        raise tokens.error(2, f"a file of this length may have {most:,} states in all")
     factors = _count(tokens, numbers, 1 + count, "factors")
 
     scope_starts, table_starts = np.zeros(factors + 1, np.int64), np.empty(factors, np.int64)
@@ -55,16 +53,12 @@ def read(path: PathLike, dialect: str | None = None) -> FactorGraph:
         rule = "a potential must be finite and not negative (name a file of logarithms .LG)"
         tokens.require((numbers >= 0) & (numbers < np.inf), 1, rule)
 
-    states, variables = states.astype(np.int64), variables[: scope_starts[-1]]
-    file = dialects.Listing(tokens, numbers, states, scope_starts, variables, table_starts)
-    dialect = dialect or ("standard" if logarithms else dialects.detect(file))
-    scopes = (scope_starts, dialects.slowest_first(file, dialect))
+    variables = variables[: scope_starts[-1]]
+    file = Listing(states.astype(np.int64), scope_starts, variables, table_starts, numbers)
+    variables = dialects.slowest_first(tokens, file, dialect or "standard" * logarithms)
     logs = numbers if logarithms else tokens.exact_logarithms(numbers, 1)
-    graph = FactorGraph()
-    graph.add_variables(count, states)
-    values, kind = (numbers, Table) if logs is None else (logs, LogTable)
-    add_tables(graph, *scopes, table_starts, values, kind)
-    return graph
+    file = file._replace(variables=variables, values=numbers if logs is None else logs)
+    return file.graph(Table if logs is None else LogTable)
 
 
 def _count(tokens: Tokens, numbers: np.ndarray, at: int, what: str) -> int:
@@ -146,17 +140,16 @@ def read_evidence(path: PathLike, graph: Any) -> tuple[np.ndarray, np.ndarray]:
             "expected a count and that many pairs 'variable state', perhaps after a sample count "
             f"of 1; found {tokens[0]} and {len(numbers) - 1} more numbers",
         )
-    places = np.arange(first + 1, len(numbers), 2)
-    variables, states = numbers[places], numbers[places + 1]
+    pairs = np.arange(first + 1, len(numbers), 2)
+    variables, states = numbers[pairs], numbers[pairs + 1]
     count = graph.num_variables
     rule = f"the model's variables are numbered 0 to {count - 1}"
-    tokens.require((variables >= 0) & (variables < count), places, rule)
-    valid = (states >= 0) & (
-        states < (graph.states[variables] if isinstance(graph, FactorGraph) else MAX_STATES)
-    )
-    tokens.require(valid, places + 1, "a state must be below its variable's number of states")
+    tokens.require((variables >= 0) & (variables < count), pairs, rule)
+    counts = graph.states[variables] if isinstance(graph, FactorGraph) else MAX_STATES
+    valid = (states >= 0) & (states < counts)
+    tokens.require(valid, pairs + 1, "a state must be below its variable's number of states")
     _, firsts, kinds = np.unique(variables, return_index=True, return_inverse=True)
-    tokens.require(states == states[firsts][kinds], places, "a variable is given two states")
+    tokens.require(states == states[firsts][kinds], pairs, "a variable is given two states")
     if isinstance(graph, FactorGraph) and graph.numbers_are_nodes:  # the file counts positions
         return np.fromiter(map(graph.node, variables.tolist()), object), states
     return variables, states
@@ -180,6 +173,5 @@ def write(graph: FactorGraph, path: PathLike) -> None:
         file.write(b"\n")
         for scopes, tables in blocks:
             flat = (tables if logarithms else np.exp(tables)).reshape(len(tables), -1)
-            write_rows(
-                file, str(flat.shape[1]), np.broadcast_to(flat, (len(scopes), flat.shape[1]))
-            )
+            size = flat.shape[1]
+            write_rows(file, str(size), np.broadcast_to(flat, (len(scopes), size)))

@@ -1,7 +1,6 @@
 """XMLBIF. In a table the variable itself changes fastest, and before it the last one GIVEN."""
 
 import codecs
-import collections
 import itertools
 import math
 import re
@@ -13,33 +12,32 @@ from distbp.io.networks import Builder, numbers
 from distbp.model.bayesian import BayesianNetwork
 
 _RECORDS = ("VARIABLE", "DEFINITION", "PROBABILITY")
-_MAX_ATTRIBUTES = 100  # declared ones: the parser goes through them at every element
-Record = tuple[str, int, dict[str, list[tuple[str, int]]]]  # tag, line, fields with their lines
+_CHILDREN = ("NAME", "OUTCOME", "VALUE", "FOR", "GIVEN", "TABLE")
+# The parser goes through all declared attributes at every element. XMLBIF itself declares two.
+_MAX_ATTRIBUTES = 100
+Record = tuple[str, int, dict[str, list[tuple[str, int]]]]  # tag, line, children with lines
 
 
 def read(path: PathLike) -> BayesianNetwork:
     source = read_bytes(path)
     builder, records = Builder(path, len(source)), _records(path, _well_formed(source))
-    for tag, line, fields in sorted(records, key=lambda record: record[0] != "VARIABLE"):
-        texts = collections.defaultdict(
-            list, {name: [text for text, _ in fields[name]] for name in fields}
-        )
-        with builder.at(line):
-            for name in ("NAME",) if tag == "VARIABLE" else ("FOR", "TABLE"):
-                if len(texts[name]) != 1:
-                    raise InputError(f"a {tag} needs one {name}")
-            if tag != "VARIABLE":
-                ids, states = builder.family(texts["FOR"][0], texts["GIVEN"])
+    for tag, line, children in sorted(records, key=lambda record: record[0] != "VARIABLE"):
+        texts = {name: [text for text, _ in children.get(name, ())] for name in _CHILDREN}
+        for name in ("NAME",) if tag == "VARIABLE" else ("FOR", "TABLE"):
+            if len(texts[name]) != 1:
+                raise InputError(f"{path}:{line}: a {tag} needs one {name}")
         if tag == "VARIABLE":
             builder.declare(texts["NAME"][0], texts["OUTCOME"] + texts["VALUE"], line)
-        else:
-            with builder.at(fields["TABLE"][0][1]):
-                builder.define(ids, numbers(texts["TABLE"][0], math.prod(map(len, states))))
+            continue
+        with builder.at(line):
+            ids, states = builder.family(texts["FOR"][0], texts["GIVEN"])
+        with builder.at(children["TABLE"][0][1]):
+            builder.define(ids, numbers(texts["TABLE"][0], math.prod(map(len, states))))
     return builder.finish()
 
 
 def _well_formed(source: bytes) -> bytes | str:
-    """Without the flaws that change no meaning. Text if it is UTF-8, whatever it declares."""
+    """Return the file without flaws that change no meaning, and as text if it is UTF-8."""
     source = source.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")
     if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return source
@@ -77,7 +75,7 @@ def _records(path: PathLike, source: bytes | str) -> list[Record]:
                 check_type(name, value)
 
     def end(_: str) -> None:
-        (tag, line, _fields), content = stack.pop(), "".join(text).strip()
+        (tag, line, _children), content = stack.pop(), "".join(text).strip()
         text.clear()
         if stack and stack[-1][0] in _RECORDS:
             check_type(tag, content)
