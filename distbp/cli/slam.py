@@ -1,14 +1,14 @@
+"""`distbp slam`."""
+
 from typing import Any
 
 import click
 
 from distbp import slam
-from distbp.cli import common, terminal
+from distbp.cli import common
+from distbp.cli.monitor import Monitor
 from distbp.errors import InputError
 from distbp.io.files import check_output
-from distbp.io.report import History, write_report
-from distbp.options import Options
-from distbp.runtime.run import Run
 from distbp.slam import writing
 from distbp.slam.dialects import DIALECTS
 from distbp.slam.optimizer import MAX_ITERATIONS
@@ -54,26 +54,20 @@ def command(
         raise InputError("--covariances needs --out with a .parquet or .csv file")
     if plot:
         check_output(plot, writing.PLOT_ENDINGS)
-    if report:
-        check_output(report, [".html"])
-    clock = Run(Options())
-    with terminal.progress() as progress:
-        with clock.phase("read"):
+    monitor = Monitor(file, report, as_json)
+    with monitor.progress() as progress:
+        with monitor.phase("read"):
             graph = slam.read(file, dialect)
         if out:
             writing.check_times(graph, out)
-        estimate = slam.optimize(
-            graph, progress=(history := History(progress)), **common.given(options)
-        )
-        with clock.phase("write"):
+        estimate = slam.optimize(graph, progress=progress, **common.given(options))
+        with monitor.phase("write"):
             if out:
                 slam.write(estimate, out, covariances)
             if plot:
                 writing.plot(estimate, plot)
     fields = estimate.summary()
-    if report:
-        write_report(report, file, fields, estimate.report, history)
     if not as_json:
         fields["rejected"] = [f"{i}-{j}" for i, j in fields["rejected"]] or None
         fields |= {name: fields[name] or None for name in _RARE}
-    terminal.finish(fields | {"seconds": fields["seconds"] | clock.seconds}, as_json)
+    monitor.finish(fields, estimate.report)

@@ -46,7 +46,9 @@ def grid(side, observed=0.01, seed=0):
 
 
 @pytest.mark.parametrize("form", ["information", "measurements", "square root"])
-@pytest.mark.parametrize("options", [{"workers": 1}, {"workers": 5}, {"shards": 7}])
+@pytest.mark.parametrize(
+    "options", [{"workers": 1}, {"workers": 5}, pytest.param({"shards": 7}, marks=pytest.mark.slow)]
+)
 def test_exact_messages(form, options, monkeypatch):
     monkeypatch.setattr(analysis, "_THREAD", 1)
     monkeypatch.setattr(gaussian.exact, "_ACCURATE", 0 if form == "square root" else 1e7)
@@ -65,7 +67,7 @@ def test_exact_messages(form, options, monkeypatch):
 
 
 @pytest.mark.parametrize("accelerate", [True, False])
-@pytest.mark.parametrize("shards", [None, 5])
+@pytest.mark.parametrize("shards", [None, pytest.param(5, marks=pytest.mark.slow)])
 def test_loopy_means(accelerate, shards):
     precision, information = grid(30, 0.2)
     order = np.random.default_rng(0).permutation(900)
@@ -82,6 +84,7 @@ def test_loopy_means(accelerate, shards):
     np.testing.assert_allclose(result.variances(), np.diag(inverse), atol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_large_grid_takes_few_iterations_on_any_number_of_shards():
     precision, information = grid(420)
     one, many = (
@@ -138,6 +141,7 @@ def test_the_command_writes_a_report(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["494_bus", "LFAT5", "bcsstk13"])
+@pytest.mark.slow
 def test_public_matrices(data, command, tmp_path, name):
     from scipy.io import mmread
 
@@ -225,6 +229,7 @@ def test_loopy_does_not_accept_a_singular_part_without_information(coupling):
         assert not found.report.converged
 
 
+@pytest.mark.slow
 def test_auto_iterates_on_a_tangled_graph_that_elimination_would_fill():
     random, count = np.random.default_rng(0), 100_000
     ends = np.arange(1, count).repeat(3)
