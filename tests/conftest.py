@@ -14,6 +14,14 @@ os.environ.pop("RAY_ADDRESS", None)  # tests never touch a real cluster
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Public data is slow to read, and the arithmetics of large models are slow to compile."""
+    for item in items:
+        if {"data", "as_large"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def data():
     folder = Path(os.environ.get("DISTBP_DATA", Path(__file__).parents[2] / "shared" / "data"))

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import distbp
+from tests.tiers import slow
 
 
 @pytest.mark.parametrize(
-    "options", [{"method": "exact"}, {"method": "loopy"}, {"method": "loopy", "shards": 3}]
+    "options", [{"method": "exact"}, {"method": "loopy"}, *slow({"method": "loopy", "shards": 3})]
 )
 @pytest.mark.parametrize("states", [2, 3])
 def test_new_potentials_give_what_a_new_solver_gives(states, options):

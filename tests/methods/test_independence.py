@@ -50,6 +50,7 @@ def test_warm_solves_are_no_worse_than_fresh_ones(seed):
 
 
 @pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.slow
 def test_a_warm_solve_is_cheap_beside_hubs_and_a_few_strong_edges(shards, scatter):
     scatter(shards)
     random, graph = np.random.default_rng(0), distbp.FactorGraph()
@@ -75,6 +76,7 @@ def penalty(graph, cost, arity=2):
 
 @pytest.mark.parametrize("other", ["penalty", "huge penalty", "heavy grid", "joined penalty"])
 @pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.slow
 def test_trws_is_not_stopped_by_the_energy_of_something_else(other, shards, scatter):
     scatter(shards)
     graph = distbp.FactorGraph()

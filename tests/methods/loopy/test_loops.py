@@ -6,6 +6,7 @@ import pytest
 import distbp
 from distbp.options import SCHEDULES
 from tests import oracles
+from tests.tiers import slow
 
 KINDS = [([2], [2]), ([1, 2, 3, 7], [2]), ([2, 3], [1, 2, 3, 4]), ([16], [2])]
 
@@ -38,6 +39,7 @@ def test_weak_coupling_matches_plain_bp(counts, arities, scatter, as_large):
         assert result.log_z == pytest.approx(log_z, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_large_grid_has_one_fixed_point_wherever_it_runs():
     graph = distbp.generate.grid((400, 300))
     reference = loopy(graph, workers=1, tolerance=1e-10)
@@ -48,7 +50,8 @@ def test_a_large_grid_has_one_fixed_point_wherever_it_runs():
         assert result.log_z == pytest.approx(reference.log_z, rel=1e-6)
 
 
-@pytest.mark.parametrize("shards", [None, 5])
+@pytest.mark.parametrize("shards", [None, *slow(5)])
+@pytest.mark.slow
 def test_deterministic_runs_repeat_bit_for_bit(shards):
     graph = frustrated(300, 1.0)
     options = {"shards": shards, "deterministic": True, "max_iterations": 30}
@@ -58,6 +61,7 @@ def test_deterministic_runs_repeat_bit_for_bit(shards):
         assert other.log_z == first.log_z
 
 
+@pytest.mark.slow
 def test_damping_rises_only_when_the_run_oscillates():
     graph = distbp.generate.grid((1, 12), coupling=0.0, field=0.2)
     graph.add_factors(np.transpose(np.triu_indices(12, 1)), distbp.Potts(-0.4))
@@ -83,7 +87,7 @@ def test_damping_does_not_shrink_the_residual():
         ({"time_limit": 1e-9}, "time limit"),
     ],
 )
-@pytest.mark.parametrize("shards", [None, 2])
+@pytest.mark.parametrize("shards", [None, *slow(2)])
 def test_a_run_that_gives_up_says_so(options, reason, shards):
     result = loopy(frustrated(12, 8.0), shards=shards, **options)
     assert (result.report.converged, result.report.reason) == (False, reason)
@@ -92,7 +96,8 @@ def test_a_run_that_gives_up_says_so(options, reason, shards):
 
 
 @pytest.mark.parametrize("states", [2, 3])
-@pytest.mark.parametrize("shards", [None, 3])
+@pytest.mark.parametrize("shards", [None, *slow(3)])
+@pytest.mark.slow
 def test_a_warm_start_reaches_the_same_answer_with_less_work(states, shards):
     graph = distbp.generate.grid((150, 150), states)
     with distbp.Solver(graph, method="loopy", shards=shards) as solver:
@@ -113,7 +118,7 @@ def test_withdrawn_evidence_leaves_no_trace_in_a_loop_of_constraints():
         assert solver.marginals({0: 0}).beliefs[1].tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("shards", [None, 2])
+@pytest.mark.parametrize("shards", [None, *slow(2)])
 def test_a_contradiction_names_a_variable(shards):
     graph = distbp.FactorGraph()
     graph.add_variables(3, names=["rain", "wet", "mud"])
@@ -122,7 +127,7 @@ def test_a_contradiction_names_a_variable(shards):
         loopy(graph, {"rain": 0, "mud": 1}, shards=shards)
 
 
-@pytest.mark.parametrize("shards", [None, 4])
+@pytest.mark.parametrize("shards", [None, *slow(4)])
 @pytest.mark.parametrize("variables", [0, 1, 3])
 def test_graphs_without_factors(variables, shards):
     graph = distbp.FactorGraph()
@@ -132,6 +137,7 @@ def test_graphs_without_factors(variables, shards):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_rounding_does_not_keep_a_random_graph_awake(workers):
     report = loopy(distbp.generate.random_graph(50_000, states=(3, 7)), workers=workers).report
     assert (report.converged, report.damping) == (True, 0)

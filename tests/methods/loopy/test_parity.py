@@ -93,6 +93,7 @@ def test_auto_turns_loopy_if_whole_checks_do_not_fit():
         distbp.marginals(graph, method="exact", **asked)
 
 
+@pytest.mark.slow
 def test_loopy_checks_reach_the_decoder_s_fixed_point():
     random = np.random.default_rng(1)
     scopes = np.array([random.permutation(60)[:6] for _ in range(20)])
@@ -113,6 +114,7 @@ def test_loopy_checks_reach_the_decoder_s_fixed_point():
 
 
 @pytest.mark.parametrize("method", ["exact", "loopy"])
+@pytest.mark.slow
 def test_a_check_of_a_hundred_thousand_bits(method):
     count, flip, graph = 100_000, 1e-5, distbp.FactorGraph()
     x = graph.add_variables(count)
@@ -136,6 +138,7 @@ def test_a_broken_check_names_one_of_its_variables(method):
         graph.add_factors([[0, graph.add_variables((), 3)]], distbp.Parity())
 
 
+@pytest.mark.slow
 def test_checks_on_ray_and_in_a_store(tmp_path):
     model, graph = checks(np.random.default_rng(0), TREE, 14)
     with store.ModelWriter(tmp_path / "model") as writer:

@@ -69,6 +69,7 @@ def test_grid_neighbourhoods_with_a_mask(shape, neighbours, reach):
     assert sorted(map(sorted, edges.tolist())) == np.argwhere(np.triu(near)).tolist()
 
 
+@pytest.mark.slow
 def test_an_infinite_weight_does_not_leak_into_the_table_beside_it():
     for seed in range(20):
         random = np.random.default_rng(seed)

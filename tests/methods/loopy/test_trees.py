@@ -8,6 +8,7 @@ import distbp
 from distbp.methods import arithmetic
 from distbp.options import SCHEDULES
 from tests import oracles
+from tests.tiers import slow
 
 FLAVOURS = ("plain", "strong", "zeros", "ties", "constraints", "extreme")
 
@@ -40,6 +41,7 @@ def forests(seed, count):
 
 @pytest.mark.parametrize("shards", [1, 2, 7])
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.slow
 def test_forests_on_threads(schedule, shards, scatter):
     scatter(shards)
     for model in forests([shards, len(schedule)], 12):
@@ -48,6 +50,7 @@ def test_forests_on_threads(schedule, shards, scatter):
 
 @pytest.mark.parametrize("shards", [1, 2, 7])
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.slow
 def test_forests_on_ray(schedule, shards):
     for model in forests([shards, len(schedule), 1], 2):
         assert_exact(model, 2e-5, schedule=schedule, shards=shards)
@@ -60,6 +63,7 @@ def test_forests_in_the_arithmetic_of_large_models(shards, scatter, as_large):
         assert_exact(model, 2e-5)
 
 
+@pytest.mark.slow
 def test_forests_with_damping_set_by_hand(scatter):
     scatter(2)
     for model in forests(5, 6):
@@ -79,7 +83,7 @@ def equality_chain(random, length, states, structured):
     return graph, unaries.sum(axis=0)
 
 
-@pytest.mark.parametrize("shards", [None, 1, 2, 7])
+@pytest.mark.parametrize("shards", [None, *slow(1, 2, 7)])
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_equality_chains_with_tiny_unaries(schedule, shards):
     random = np.random.default_rng(0)
@@ -94,6 +98,7 @@ def test_equality_chains_with_tiny_unaries(schedule, shards):
         assert best.log_value == pytest.approx(totals.max(), abs=1e-8)
 
 
+@pytest.mark.slow
 def test_a_long_shuffled_chain_takes_a_few_sweeps():
     graph, totals = equality_chain(np.random.default_rng(1), 200_000, 2, True)
     result = distbp.marginals(graph, method="loopy")
@@ -112,6 +117,7 @@ def test_hard_evidence_reaches_the_far_end_as_an_exact_zero():
 
 @pytest.mark.parametrize("states", [2, 3, 4, 5, 8, 9, 16, 17, 33, 100, 1000])
 @pytest.mark.parametrize("potential", ["table", "zeros", 1.5, -1.5, 900.0, -900.0])
+@pytest.mark.slow
 def test_every_state_count(states, potential):
     random = np.random.default_rng(states)
     length = max(4, 12_000 // states**2 * 8 + 4) if states < 100 else 12
@@ -138,6 +144,7 @@ def test_every_state_count(states, potential):
 
 
 @pytest.mark.parametrize("states", [2, 3])
+@pytest.mark.slow
 def test_a_hub_with_100_000_neighbours(states):
     random = np.random.default_rng(2)
     half = random.normal(size=(100_000 // states, states))
@@ -158,6 +165,7 @@ def test_a_hub_with_100_000_neighbours(states):
 
 
 @pytest.mark.parametrize("shards", [1, 2, 7])
+@pytest.mark.slow
 def test_ties_on_a_large_tree_do_not_break_its_constraints(shards, scatter):
     scatter(shards)
     random = np.random.default_rng(3)
@@ -170,6 +178,7 @@ def test_ties_on_a_large_tree_do_not_break_its_constraints(shards, scatter):
 
 
 @pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.slow
 def test_hubs_past_the_range_of_a_double_stay_in_probabilities(shards, scatter, monkeypatch):
     scatter(shards)
     random, graph = np.random.default_rng(0), distbp.FactorGraph()

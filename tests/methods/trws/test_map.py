@@ -9,6 +9,7 @@ import distbp
 from distbp.methods.trws import gaps
 from distbp.model import search
 from tests import corpus, oracles
+from tests.tiers import slow
 
 FLAVOURS = ("plain", "strong", "zeros", "ties", "constraints", "extreme")
 
@@ -36,7 +37,7 @@ def models(seed, arities, count):
             yield model
 
 
-@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("large", [False, *slow(True)])
 @pytest.mark.parametrize("shards", [1, 2, 7])
 def test_the_bound_never_crosses_the_optimum(shards, large, scatter, request):
     scatter(shards)
@@ -47,6 +48,7 @@ def test_the_bound_never_crosses_the_optimum(shards, large, scatter, request):
             assert_sound(model, method="trws", max_iterations=iterations)
 
 
+@pytest.mark.slow
 def test_the_bound_holds_on_asynchronous_actors():
     assert np.mean([assert_sound(m, method="trws", shards=3) for m in models(0, [2], 2)]) > 0.8
 
@@ -70,6 +72,7 @@ def test_the_gap_closes_where_the_relaxation_is_tight(shards, scatter, monkeypat
 
 
 @pytest.mark.parametrize("shards", [1, 2, 7])
+@pytest.mark.slow
 def test_merged_decodings_beat_each_one_and_their_value_is_tracked(shards, scatter, monkeypatch):
     scatter(shards)
     monkeypatch.setattr(search, "improve", lambda *given: given[3])
@@ -92,6 +95,7 @@ def test_merged_decodings_beat_each_one_and_their_value_is_tracked(shards, scatt
     assert results[1].log_value >= results[0].log_value
 
 
+@pytest.mark.slow
 def test_a_wide_gap_that_is_still_closing_has_not_converged():
     graph = distbp.generate.grid((300, 300), coupling=0.6, field=0.2)  # a region of 36 flips late
     assert distbp.map_assignment(graph, workers=1, tolerance=3e-5).gap < 25
@@ -108,6 +112,7 @@ def test_one_lucky_bound_is_not_a_stall():
     assert residual == pytest.approx((bounds[19] - bounds[15]) / 20 / 1000, 1e-3)
 
 
+@pytest.mark.slow
 def test_shards_in_lockstep_do_not_drift_away_from_the_optimum():
     graph = distbp.generate.grid((300, 300), states=3, coupling=1.0, field=0.15)
     with distbp.Solver(graph, method="trws", workers=2) as solver:
@@ -125,6 +130,7 @@ def test_huge_finite_costs_do_not_swamp_the_small_ones():
 
 
 @pytest.mark.parametrize("cost", [1e3, 1e9, 1e15])
+@pytest.mark.slow
 def test_a_large_cost_in_a_large_model_acts_like_a_constraint(cost):
     def solve(cost):
         graph = distbp.FactorGraph()
