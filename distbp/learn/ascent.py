@@ -10,6 +10,9 @@ from distbp.learn.objective import Value
 from distbp.methods.em import UNCONVERGED, relative_gain
 from distbp.runtime.run import Run, Step
 
+# The rounding of a sum of a million terms: sqrt(1e6) * 1e-16. A line search cannot see less gain.
+_NOISE = 1e-13
+
 
 class Ascent(NamedTuple):
     """Where an ascent ended, and why."""
@@ -72,7 +75,8 @@ class Optimiser:
             return -total, -slope
 
         def step(gain: float, iterations: int, reason: str | None) -> Step:
-            residual = max(gain, float(slope @ slope) / 2 / max(abs(history[-1]), 1))
+            promise = float(slope @ slope) / 2 / max(abs(history[-1]), 1)
+            residual = promise if promise <= _NOISE else max(gain, promise)
             if not value.converged and residual <= run.tolerance:
                 return Step(math.inf, iterations, UNCONVERGED)
             return Step(residual, iterations, reason)

@@ -5,128 +5,149 @@ estimated by the sum of Bethe's Z over the distinct fixed points that BP reaches
 starts, in each connected component.
 """
 
+import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distbp.learn import kernels
+from distbp.errors import ContradictionError
 from distbp.learn.factors import Factors
+from distbp.learn.objective import BELIEF_TOLERANCE, Value
+from distbp.methods.loopy.method import Loopy
+from distbp.options import Options
+from distbp.results import Marginals
+from distbp.runtime.run import Run
+from distbp.sharding.memory import GraphSource
+from distbp.sharding.source import Query
 
-_SWEEPS, _TOLERANCE = 1000, 1e-7
+_SWEEPS = 1000  # enough to reach the tolerance while each sweep shrinks the error by 1.6% or more
 _DISTINCT = 0.01  # in a belief; runs to one fixed point end 1e-4 apart or less
 _SHIFTED = 16  # the most states for which all shifts are starts: the cost grows with their cube
 # From a mean branching of 1, correlations never die out, and loops matter at every length.
 _BRANCHING = 0.85
 
 
-class Estimate(NamedTuple):
-    log_z: float
-    gradient: np.ndarray
-    spread: float  # by how much the second best kind of start falls short of the best
-    failure: str | None
+class NoEstimateError(Exception):
+    """No estimate of the likelihood can be trusted. The message says why."""
+
+    def __init__(self, reason: str, rough: float = np.nan) -> None:
+        super().__init__(reason)
+        self.rough = rough  # a value that is still good enough to choose between weights
 
 
-class FixedPoint(NamedTuple):
-    sent: np.ndarray  # by the variables
+class _WarmLoopy(Loopy):
+    """Loopy BP that starts from the last solve on request, whatever fixed point that leads to."""
+
+    def answer(self, repeated: bool) -> Any:
+        return self.iterate(self.source.query.warm)
+
+
+class _FixedPoint(NamedTuple):
     beliefs: np.ndarray
-    log_z: np.ndarray  # by component; -inf where BP did not converge
+    factor_beliefs: list[np.ndarray]
+    log_z: np.ndarray  # by component; -inf where it repeats an earlier fixed point
 
 
 class Propagation:
     """BP on one batch at given parameters."""
 
     def __init__(self, factors: Factors, parameters: np.ndarray) -> None:
-        self._factors, self._graph, self._size = factors, factors.graph, len(parameters)
-        graph, logs = factors.graph, factors.log_tables(parameters)
-        tops = np.maximum.reduceat(logs, factors.row_start[:-1])
-        self._tables = np.exp(logs - tops.repeat(np.diff(factors.row_start)))
-        self._scales = tops[factors.row]
-        widths = np.diff(graph.message_start)
-        self._owner = graph.variable.repeat(widths)  # of each entry of the messages
-        self._state = np.arange(len(self._owner)) - graph.message_start[:-1].repeat(widths)
-        self._of_member = graph.component[graph.variable]
-        self._of_factor = self._of_member[graph.member_start[:-1]]
+        self._factors, self._graph = factors, factors.weighted(parameters)
+        self._size, self._component = len(parameters), factors.graph.component
+        options = Options(tolerance=BELIEF_TOLERANCE, max_iterations=_SWEEPS, workers=1)
+        self._method = _WarmLoopy(GraphSource(self._graph, options))
 
     def completed(self, observed: np.ndarray) -> np.ndarray:
-        """`observed`, with a probable state for each missing one."""
-        beliefs, starts = self._run(observed, observed, 20)[2], self._graph.offsets[:-1]
-        best = beliefs == np.maximum.reduceat(beliefs, starts).repeat(self._factors.states)
+        """Return `observed`, with a probable state for each missing one."""
+        beliefs = self._solve(Query("marginals", observed, False)).beliefs.values
+        starts = self._graph.offsets[:-1]
+        best = beliefs == np.maximum.reduceat(beliefs, starts).repeat(self._graph.states)
         return np.maximum.reduceat(best * np.arange(len(best)), starts) - starts
 
-    def estimate(self, samples: np.ndarray) -> Estimate:
-        """Start from uniform messages, from constant states and from the first and last sample."""
-        graph, points = self._graph, list[FixedPoint]()
-        starts = [np.full(samples.shape[1], -1), np.zeros(samples.shape[1], int), *samples[:1]]
-        best = np.full((len(starts) + 1, len(graph.period)), -np.inf)
-        for kind, start in enumerate([*starts, *samples[1:][-1:]]):
-            for point in map(self._fixed_point, self._shifted(start)):
+    def estimate(self, samples: np.ndarray) -> tuple[Value, float]:
+        """Return log Z, and by how much the second best kind of start falls short of the best.
+
+        The starts are uniform messages, constant states, and the first and last sample.
+        """
+        graph, points = self._graph, list[_FixedPoint]()
+        starts = [None, np.zeros(graph.num_variables, int), samples[0], *samples[1:][-1:]]
+        best = np.full((len(starts), self._component.max() + 1), -np.inf)
+        for kind, start in enumerate(starts):
+            for point in self._fixed_points(start):
                 best[kind] = np.maximum(best[kind], point.log_z)
                 for old in points:
                     moved = np.abs(old.beliefs - point.beliefs) > _DISTINCT
-                    apart = self._sum(graph.component, np.add.reduceat(moved, graph.offsets[:-1]))
+                    apart = np.bincount(self._component.repeat(graph.states), moved)
                     point.log_z[(apart == 0) & (old.log_z > -np.inf)] = -np.inf
                 points += [point] if point.log_z.max() > -np.inf else []
         second, first = np.sort(best, axis=0)[-2:]
-        gradient, expected = np.zeros(self._size), np.zeros(len(self._tables))
         if second.min() == -np.inf:
-            return Estimate(0.0, gradient, 0.0, "loopy BP does not converge at these weights")
-        log_z, branching = np.logaddexp.reduce([point.log_z for point in points]), 0
+            raise NoEstimateError("loopy BP does not converge at these weights")
+        log_z = np.logaddexp.reduce([point.log_z for point in points])
+        gradient, branching = np.zeros(self._size), np.zeros(len(log_z))
         for point in points:
             weights = np.exp(point.log_z - log_z)
-            self._add_beliefs(point.sent, weights, expected)
             branching += weights * self._branching(point)
-        self._factors.add_gradient(expected, gradient)
-        loops = self._sum(self._of_factor, self._factors.arity - 1) >= np.bincount(graph.component)
-        failure = "correlations reach too far around the loops for Bethe's estimate of log Z"
-        return Estimate(
-            float(log_z.sum() + self._factors.log_constant),
-            gradient,
-            float((first - second).sum()),
-            failure if (branching * loops).max() > _BRANCHING else None,
-        )
+            for term, beliefs in zip(self._factors.terms, point.factor_beliefs, strict=False):
+                weighted = beliefs.T * weights[self._component[term.scopes[:, 0]]]
+                term.add_expectation(weighted.T, gradient)
+        links = sum(self._sum(group.scopes, group.arity - 1) for group in graph.groups)
+        if branching[links >= np.bincount(self._component)].max(initial=0) > _BRANCHING:
+            raise NoEstimateError(
+                "correlations reach too far around the loops for Bethe's estimate of log Z"
+            )
+        return Value(float(log_z.sum()), gradient, False, True), float((first - second).sum())
 
-    def _shifted(self, start: np.ndarray) -> Iterator[np.ndarray]:
-        states = self._factors.states
-        for shift in range(states.max() if start.max() >= 0 and states.max() <= _SHIFTED else 1):
-            yield np.where(start < 0, -1, (start + shift) % states)
+    def _solve(self, query: Query) -> Marginals:
+        self._method.source.set_query(query)
+        return self._method.solve(Run(self._method.options))  # type: ignore[no-any-return]
 
-    def _run(self, start: np.ndarray, clamped: np.ndarray, sweeps: int) -> tuple[np.ndarray, ...]:
-        """The messages sent and received, the beliefs, and each component's residual."""
-        graph, given = self._graph, start[self._owner]
-        sent = np.where(given < 0, 1 / self._factors.states[self._owner], given == self._state)
-        arrays = sent, np.ones(len(sent)), np.empty(graph.offsets[-1])
-        residuals = np.zeros((2, len(graph.period)))
-        kernels.propagate(graph, self._tables, clamped, sweeps, _TOLERANCE, *arrays, residuals)
-        return *arrays, residuals[0]
+    def _fixed_points(self, start: np.ndarray | None) -> Iterator[_FixedPoint]:
+        """Yield where BP converges after observing `start`, and after each of its cyclic shifts."""
+        states = self._graph.states
+        for shift in range(1 if start is None or states.max() > _SHIFTED else states.max()):
+            with contextlib.suppress(ContradictionError):  # the fixed factors rule this start out
+                if start is not None:
+                    shifted = np.where(start < 0, -1, (start + shift) % states)
+                    self._solve(Query("marginals", shifted, False))
+                result = self._solve(Query("marginals", None, start is not None, True))
+                if result.report.converged and result.log_z is not None:
+                    yield self._by_component(result)
 
-    def _fixed_point(self, start: np.ndarray) -> FixedPoint:
-        """log Z = sum of log Z_factor + sum of log Z_variable - sum of log Z_member."""
-        graph = self._graph
-        sent, received, beliefs, residuals = self._run(start, np.full(len(start), -1), _SWEEPS)
-        sums = self._add_beliefs(sent, np.zeros(len(residuals)), np.empty(0))
-        logs = np.bincount(graph.offsets[self._owner] + self._state, np.log(received), len(beliefs))
-        with np.errstate(divide="ignore", invalid="ignore"):
-            members = np.log(np.add.reduceat(sent * received, graph.message_start[:-1]))
-            log_z = self._sum(self._of_factor, np.log(sums) + self._scales)
-            log_z += self._sum(graph.component, np.logaddexp.reduceat(logs, graph.offsets[:-1]))
-            log_z -= self._sum(self._of_member, members)
-        log_z[~((residuals <= _TOLERANCE) & np.isfinite(log_z))] = -np.inf
-        return FixedPoint(sent, beliefs, log_z)
+    def _by_component(self, result: Any) -> _FixedPoint:
+        """log Z = sum over factors of (E log psi + H) - sum over variables of (degree - 1) H."""
+        from scipy.special import entr
 
-    def _add_beliefs(self, sent: np.ndarray, weights: np.ndarray, out: np.ndarray) -> np.ndarray:
-        sums = np.empty(len(self._scales))
-        kernels.factor_beliefs(self._graph, self._tables, sent, weights, sums, out)
-        return sums
+        graph, beliefs = self._graph, result.beliefs.values
+        entropies = np.add.reduceat(entr(beliefs), graph.offsets[:-1])
+        log_z = np.bincount(self._component, entropies)
+        for group, joint in zip(graph.groups, result.factor_beliefs, strict=True):
+            terms = joint * np.where(joint > 0, group.parameters, 0) + entr(joint)
+            own = terms.reshape(len(joint), -1).sum(axis=1) - entropies[group.scopes].sum(axis=1)
+            log_z += self._sum(group.scopes, own)
+        # The method's own total has the constant factor, and only the square of this one's error.
+        log_z += (result.log_z - log_z.sum()) / len(log_z)
+        return _FixedPoint(beliefs, result.factor_beliefs, log_z)
 
-    def _branching(self, point: FixedPoint) -> np.ndarray:
-        """By component: the mean factor by which a correlation grows from one step to the next."""
-        shares = np.empty(len(self._of_member))
-        kernels.correlations(self._graph, self._tables, point.sent, point.beliefs, shares)
-        shares, variable = np.nan_to_num(shares), self._graph.variable
-        others = np.bincount(variable, shares)[variable] - shares
-        onward = self._sum(self._of_member, shares * others)
-        return onward / (self._sum(self._of_member, shares) + 1e-300)
+    def _branching(self, point: _FixedPoint) -> np.ndarray:
+        """By component: the mean factor by which a correlation grows from one step to the next.
 
-    def _sum(self, component: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return np.bincount(component, values, len(self._graph.period)).astype(float)
+        A factor passes on Cramer's V between one of its variables and the others.
+        """
+        sums, squares = np.zeros((2, self._graph.num_variables))
+        for group, joint in zip(self._graph.groups, point.factor_beliefs, strict=True):
+            for axis, variables in enumerate(group.scopes.T, 1):
+                table = np.moveaxis(joint, axis, 1).reshape(len(joint), joint.shape[axis], -1)
+                apart = table.sum(axis=1, keepdims=True) * table.sum(axis=2, keepdims=True)
+                phi_squared = (table**2 / (apart + 1e-300)).sum(axis=(1, 2)) - 1
+                shares = np.clip(phi_squared / max(table.shape[1] - 1, 1), 0, 1)
+                sums += np.bincount(variables, np.sqrt(shares), len(sums))
+                squares += np.bincount(variables, shares, len(sums))
+        onward = np.bincount(self._component, sums**2 - squares)
+        return onward / (np.bincount(self._component, sums) + 1e-300)
+
+    def _sum(self, scopes: np.ndarray, values: np.ndarray | int) -> np.ndarray:
+        """Add up a value of each factor by component."""
+        owners = self._component[scopes[:, 0]]
+        return np.bincount(owners, np.broadcast_to(values, len(owners)), self._component.max() + 1)

@@ -38,13 +38,13 @@ class Factors:
 
     def __init__(self, graph: FactorGraph, terms: Sequence[Features], size: int) -> None:
         """`size` is the number of parameters."""
-        self._terms, self.log_constant = terms, graph.log_constant
+        self.terms, self._log_constant = terms, graph.log_constant
         blocks = [(term.scopes, term.tables(np.zeros(size))) for term in terms]
         blocks += [block for block in graph.dense_blocks(2**62) if block[0].shape[1]]
-        groups = [FactorGroup(scopes, LogTable, tables) for scopes, tables in blocks]
+        self._groups = groups = [FactorGroup(scopes, LogTable, tables) for scopes, tables in blocks]
         self._bounds = flat.starts([tables.size for _, tables in blocks])
         scopes = flat.scopes(groups, graph.states)
-        self._values, self.row_start, self.row = flat.parameters(groups)
+        self._values, row_start, row = flat.parameters(groups)
         self.states, self.arity = graph.states, np.diff(scopes.member_start)
         variable = scopes.variable.astype(np.int64)
         component = components(graph.num_variables, [scopes for scopes, _ in blocks])
@@ -59,19 +59,28 @@ class Factors:
             np.arange(len(self.arity)).repeat(self.arity),
             variable,
             scopes.stride,
-            flat.starts(self.states[variable]),
             scopes.member_start,
-            self.row_start[self.row],
+            row_start[row],
         )
+
+    def weighted(self, parameters: np.ndarray) -> FactorGraph:
+        """Return a graph with a group of tables for each term, and then for the fixed factors."""
+        graph = FactorGraph()
+        graph.add_variables(len(self.states), self.states)
+        for term in self.terms:
+            graph.add_factors(term.scopes, LogTable(term.tables(parameters)))
+        graph.groups += self._groups[len(self.terms) :]
+        graph.log_constant = self._log_constant
+        return graph
 
     def log_tables(self, parameters: np.ndarray) -> np.ndarray:
         """All tables, end to end. The next call overwrites them."""
-        for term, start, stop in zip(self._terms, self._bounds, self._bounds[1:], strict=False):
+        for term, start, stop in zip(self.terms, self._bounds, self._bounds[1:], strict=False):
             self._values[start:stop] = term.tables(parameters).ravel()
         return self._values
 
     def add_gradient(self, by_entry: np.ndarray, gradient: np.ndarray) -> None:
         """The transpose of `log_tables`."""
-        for term, start, stop in zip(self._terms, self._bounds, self._bounds[1:], strict=False):
+        for term, start, stop in zip(self.terms, self._bounds, self._bounds[1:], strict=False):
             sharing = term.entries // (stop - start)
             term.add_expectation(np.tile(by_entry[start:stop] / sharing, sharing), gradient)

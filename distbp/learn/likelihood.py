@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from distbp.errors import InputError
 from distbp.learn import composite
 from distbp.learn.ascent import Ascent, Optimiser
-from distbp.learn.bethe import Propagation
+from distbp.learn.bethe import NoEstimateError, Propagation
 from distbp.learn.data import Data, batches
 from distbp.learn.features import Space
 from distbp.learn.objective import InferenceOptions, Objective, Value, checked
@@ -136,10 +136,11 @@ def log_likelihood(
     with run:
         for data in map(Data, independent(sampled)):
             parameters = data.space.pack(weights)
-            value, failure = _estimate(run, data, parameters, _likelihood(run, data)(parameters))
-            if failure:
+            try:
+                value = _estimate(run, data, parameters, _likelihood(run, data)(parameters))
+            except NoEstimateError as error:
                 failed = Likelihood((None, None))
-                failed.reason = failure
+                failed.reason = str(error)
                 return failed
             total += min(value.log_z, 0.0)  # above 0 only by rounding
             gradient |= data.space.unpack(value.gradient)
@@ -170,8 +171,10 @@ def _fit(run: Run, data: Data, l2: float, weights: np.ndarray, rival: np.ndarray
     value = likelihood(weights)
 
     def result(objective: str, at: np.ndarray, ascent: Ascent, known: Value | None) -> _Part:
-        estimate, failure = _estimate(run, data, at, known)
-        return _Part(objective, at, ascent, estimate.log_z, failure)
+        try:
+            return _Part(objective, at, ascent, _estimate(run, data, at, known).log_z, None)
+        except NoEstimateError as error:
+            return _Part(objective, at, ascent, error.rough, str(error))
 
     if value.exact or not (data.has_small_tables and len(weights)):
         ascent = optimiser.ascend(likelihood, weights, value)
@@ -202,31 +205,29 @@ def _likelihood(run: Run, data: Data) -> Callable[[np.ndarray], Value]:
     return lambda parameters: data.likelihood(parameters, log_z(parameters))
 
 
-def _estimate(
-    run: Run, data: Data, parameters: np.ndarray, known: Value | None
-) -> tuple[Value, str | None]:
-    """Return the log-likelihood, NaN if it is unknown, and any reason not to report it.
+def _estimate(run: Run, data: Data, parameters: np.ndarray, known: Value | None) -> Value:
+    """Return the log-likelihood, or raise `NoEstimateError`.
 
     `known` is what `_likelihood` gave. It serves if it is exact; otherwise BP's fixed points do.
     """
     if known and known.exact:
-        return known, None
-    unknown = Value(math.nan, parameters, False, False)
+        return known
     if not data.has_small_tables:
-        return unknown, "the fixed factors are too large to search for BP's other fixed points"
+        raise NoEstimateError(
+            "the fixed factors are too large to search for BP's other fixed points"
+        )
     parts, spread = [Objective(run, batches(data.observed))(parameters)], 0.0
     if not parts[0].converged:
-        return unknown, "loopy BP does not converge on the missing states at these weights"
+        raise NoEstimateError("loopy BP does not converge on the missing states at these weights")
     for factors, _, samples, _ in data.stacks:
-        found, count = Propagation(factors, parameters).estimate(samples), len(samples)
-        if found.failure:
-            return unknown, found.failure
+        (found, short), count = Propagation(factors, parameters).estimate(samples), len(samples)
         parts.append(Value(-count * found.log_z, -count * found.gradient, False, True))
-        spread += count * found.spread
+        spread += count * short
     value = data.likelihood(parameters, Value.total(parts, len(parameters)))
     rounding = 1e-12 * sum(abs(part.log_z) for part in parts)  # of sums of many float64 terms
     if not value.log_z <= composite.upper_bound(data, parameters) + rounding:
-        return unknown, "Bethe's estimate is above a proved bound on the log-likelihood"
+        raise NoEstimateError("Bethe's estimate is above a proved bound on the log-likelihood")
     if spread > _SPREAD * -value.log_z + rounding:
-        return value, "loopy BP has many fixed points at these weights, which disagree on log Z"
-    return value, None
+        reason = "loopy BP has many fixed points at these weights, which disagree on log Z"
+        raise NoEstimateError(reason, value.log_z)
+    return value

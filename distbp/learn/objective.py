@@ -21,7 +21,7 @@ from distbp.runtime.run import Run
 from distbp.runtime.shard import Shard
 
 BATCH_VARIABLES = 1 << 15  # a solve then takes tens of milliseconds, and its call under one
-_BELIEF_TOLERANCE = 1e-7  # a line search cannot work through the noise of float32 messages
+BELIEF_TOLERANCE = 1e-7  # a line search cannot work through the noise of float32 messages
 _BYTES = 200  # for an entry of a table: 25 float64, generous for its copies, beliefs and messages
 
 
@@ -144,7 +144,7 @@ class Objective:
         if not shards:
             return
         inner = {name: getattr(options, name) for name in InferenceOptions.__annotations__}
-        inner |= {"tolerance": _BELIEF_TOLERANCE, "shards": None, "address": None}
+        inner |= {"tolerance": BELIEF_TOLERANCE, "shards": None, "address": None}
         inner["workers"] = 1 if options.shards else max(1, threads // shards)
         owned: list[list[Batch]] = [[] for _ in range(shards)]
         loads = np.zeros(shards)
