@@ -29,6 +29,8 @@ class Algebra(Format):
     band: int = 0  # the widest, if all factors are attractive, narrow and of one power
     squared: bool = False  # that power is 2
     hubs: bool = False  # whether, in probabilities, products of many messages go by logarithms
+    # Whether to compile calls of users' messages. Checkpoints know an algebra by its repr.
+    callbacks: bool = dataclasses.field(default=False, repr=False)
 
 
 @inline

@@ -5,12 +5,13 @@ is stored once per axis, rotated so that the receiving variable is last. Its row
 the lanes past a row's end hold the next row, and the unary's padding turns them into zeros.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
 from distbp.jit import inline, int64, kernel, overload, prefetch, uint32, uint64
-from distbp.kernels import distances, simd
+from distbp.kernels import callbacks, distances, simd
 from distbp.kernels.algebra import Algebra, from_log, plus, times, width_of, zero
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.layout import Layout
@@ -21,9 +22,10 @@ from distbp.kernels.simd import Vector
 # For a *wide* table, of three variables or more, SIZE is its entries and ORIGIN a row past the
 # slots' own, from which the other variables' origins and sizes are listed, two to a row.
 ORIGIN, SIZE, KIND, TABLE = range(4)
-# A kind holds the arity in its low bits; a dense table has no others.
-ARITY = 0xFF
-POTTS, LINEAR, QUADRATIC, PARITY = 0x102, 0x202, 0x302, 0x403
+# A kind holds the arity in its low bits; a dense table has no others. That of a user's message is
+# CALLBACK + arity + (the slot's axis << AXIS), and its TABLE is a record of `callbacks`.
+ARITY, AXIS = 0x3FFF, 17
+POTTS, LINEAR, QUADRATIC, PARITY, CALLBACK = 0x4002, 0x8002, 0xC002, 0x10003, 0x14000
 
 
 @inline
@@ -126,8 +128,39 @@ def _rare_message(
     distances.message(algebra, state, origin, size, table, squared, states, out)
 
 
+_built_in_message = inline(_rare_message)
+
+
+def _any_message(
+    algebra: Algebra, layout: Layout, state: Any, slot: int, states: int, out: int
+) -> None:
+    """Like `_rare_message`, in a model with users' messages. Those run in float64 logarithms."""
+    kind = _kind(algebra, state, slot)
+    if kind < CALLBACK:
+        _built_in_message(algebra, layout, state, slot, states, out)
+        return
+    arity, target, incoming = kind & ARITY, kind >> AXIS, state.workspace
+    member, width = uint64(slot), 0
+    for _ in range(arity):
+        width = max(width, int64(state.terms[member, SIZE]))
+        member = uint64(layout.partner[member])
+    for step in range(1, arity + 1):  # around the ring, which ends at the target
+        origin, size = int64(state.terms[member, ORIGIN]), int64(state.terms[member, SIZE])
+        row = (target + step if target + step < arity else target + step - arity) * width
+        for s in range(size):
+            incoming[uint64(row + s)] = state.previous[uint64(origin + s)] if step < arity else 0.0
+        for s in range(size, width):
+            incoming[uint64(row + s)] = -math.inf
+        member = uint64(layout.partner[member])
+    simd.store(state.scratch, out + width_of(algebra, states) - algebra.lanes, zero(algebra))
+    record = state.tables[state.terms[slot, TABLE] :]
+    callbacks.message(record, incoming, arity, width, target, state.scratch[out:], states)
+
+
 @overload(_rare_message)
-def _only_if_banded(algebra: Any, *rest: Any) -> Any:
+def _only_if_needed(algebra: Any, *rest: Any) -> Any:
+    if algebra.constants["callbacks"]:
+        return _any_message
     return _rare_message if algebra.constants["banded"] else lambda algebra, *rest: None
 
 
@@ -142,7 +175,7 @@ def _kind(algebra: Algebra, state: Any, slot: int) -> int:
 def factor_message(
     algebra: Algebra, layout: Layout, state: Any, slot: int, states: int, out: int
 ) -> None:
-    """Write to scratch[out:] what the factor at `slot` tells the slot's variable."""
+    """Write to scratch[out:] the message from the factor at `slot` to the slot's variable."""
     slot = uint64(slot)
     kind = _kind(algebra, state, slot)
     if kind <= ARITY:
@@ -169,7 +202,7 @@ def log_row(algebra: Algebra, state: Any, slot: int, other: int, states: int, s:
 
 @inline
 def prefetch_inputs(algebra: Algebra, layout: Layout, state: Any, slot: int, ahead: int) -> None:
-    """Ask for what the message `ahead` slots further on will read."""
+    """Prefetch what the message `ahead` slots further on will read."""
     last = len(layout.partner) - simd.MAX_LANES - 1
     later = uint64(min(max(slot + ahead, 0), last))
     prefetch(state.tables, state.terms[later, TABLE])
@@ -217,7 +250,7 @@ def link_terms(
     entries: int,
     terms: np.ndarray,
 ) -> None:
-    """Turn ORIGIN and SIZE into the partner's, and ask for `entries` of table space per slot."""
+    """Turn ORIGIN and SIZE into the partner's, and put the table space per slot into TABLE."""
     for factor in range(len(first_slots)):
         slot = first_slots[factor]
         _prefetch_rings(first_slots, factor, partner, terms)

@@ -13,7 +13,7 @@ import numpy as np
 from distbp.jit import inline, int64, kernel, prefetch, uint32, uint64
 from distbp.kernels.simd import MAX_LANES
 
-_CHUNK_ENTRIES = 4096  # a chunk's messages should stay in the first-level cache
+_CHUNK_ENTRIES = 4096  # at most 32 kB, so that a chunk's messages stay in the first-level cache
 COARSE = 4  # the lookup from slots to blocks has an entry per 2 ** COARSE slots
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from distbp.jit import int64, kernel, uint64
 from distbp.kernels import simd
 
-SHORT = 64
+SHORT = 64  # variables in a scope, up to which comparing all pairs takes the place of a sort
 
 
 @kernel

@@ -1,13 +1,14 @@
 """Search over whole assignments: annealed local moves, and backtracking past hard constraints."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distbp.jit import inline, int64, kernel, uint64
+from distbp.kernels import callbacks
 
-TABLE, POTTS, LINEAR, QUADRATIC = range(4)
+TABLE, POTTS, LINEAR, QUADRATIC, CALLBACK = range(5)
 FOUND, EXHAUSTED, GAVE_UP = range(3)
 
 
@@ -24,10 +25,56 @@ class Flat(NamedTuple):
     parameters: np.ndarray
     factor_start: np.ndarray  # (variables + 1,)
     factors: np.ndarray  # the factors of each variable
+    # For users' messages: a sum of them, one of them, and its inputs, each in a third. If there are
+    # none, None, and their code is not compiled.
+    workspace: np.ndarray | None = None
+
+
+@inline
+def _call(model: Flat, factor: int, target: int, states: np.ndarray, alive: Any, space: Any) -> int:
+    """Write a user's max-product message to a variable into `space`, and return where it starts.
+
+    The other variables may take their `alive` states or, if that is None, only their `states`.
+    """
+    scope = model.variable[model.member_start[factor] : model.member_start[factor + 1]]
+    out, incoming, width, axis = space[len(space) // 3 :], space[len(space) // 3 * 2 :], 0, 0
+    for variable in scope:
+        width = max(width, model.offsets[variable + 1] - model.offsets[variable])
+    for k, variable in enumerate(scope):
+        start, axis = model.offsets[variable], k if variable == target else axis
+        for s in range(width):
+            possible = start + s < model.offsets[variable + 1]
+            if possible and variable != target:
+                possible = s == states[variable] if alive is None else alive[start + s]
+            incoming[k * width + s] = 0.0 if possible else -math.inf
+    count, record = model.offsets[target + 1] - model.offsets[target], model.table[factor]
+    callbacks.message(model.parameters[record:], incoming, len(scope), width, axis, out, count)
+    return len(space) // 3
+
+
+@inline
+def _sum_messages(model: Flat, variable: int, states: np.ndarray, space: Any) -> None:
+    """Start `space` with the log values of the users' potentials, for each state of a variable."""
+    if space is not None:
+        count = model.offsets[variable + 1] - model.offsets[variable]
+        space[:count] = 0.0
+        for factor in model.factors[
+            model.factor_start[variable] : model.factor_start[variable + 1]
+        ]:
+            if model.kind[factor] == CALLBACK:
+                out = _call(model, int64(factor), int64(variable), states, None, space)
+                for s in range(count):
+                    space[s] += space[out + s]
+
+
+@inline
+def _summed(space: Any, state: int) -> float:
+    return -0.0 if space is None else space[state]  # adding -0.0 compiles to nothing
 
 
 @inline
 def _value(model: Flat, factor: int, states: np.ndarray) -> float:
+    """Return a factor's log value, or 0 for one that `_sum_messages` covers."""
     first, at, kind = model.member_start[factor], model.table[factor], model.kind[factor]
     if kind == TABLE:
         for member in range(first, model.member_start[factor + 1]):
@@ -36,6 +83,8 @@ def _value(model: Flat, factor: int, states: np.ndarray) -> float:
     apart = abs(states[model.variable[first]] - states[model.variable[first + 1]])
     if kind == POTTS:
         return -model.parameters[at] if apart else 0.0
+    if kind == CALLBACK:
+        return 0.0
     return -model.parameters[at] * min(
         apart * apart if kind == QUADRATIC else apart, model.parameters[at + 1]
     )
@@ -62,9 +111,11 @@ def resample(
         start, old = model.offsets[variable], states[variable]
         count = model.offsets[variable + 1] - start
         best, top, second = old, -math.inf, -math.inf
+        _sum_messages(model, variable, states, model.workspace)
         for step in range(count):  # the old state first, so that it wins ties
             state = old + step if old + step < count else old + step - count
             states[variable], score = state, model.unary[uint64(start + state)]
+            score += _summed(model.workspace, state)
             for entry in range(model.factor_start[variable], model.factor_start[variable + 1]):
                 score += _value(model, model.factors[uint64(entry)], states)
             score += heat * noise[uint64((shift + start + state) & (len(noise) - 1))]
@@ -120,6 +171,25 @@ def _advance(model: Flat, search: Search, variable: int, state: int) -> int:
 
 
 @inline
+def _support(model: Flat, search: Search, factor: int, states: np.ndarray, space: Any) -> bool:
+    """If the factor has a user's message, mark the states that it supports and return True."""
+    if space is None:
+        return False
+    if model.kind[factor] != CALLBACK:
+        return False
+    scope = model.variable[model.member_start[factor] : model.member_start[factor + 1]]
+    for variable in scope:
+        start, stop = model.offsets[variable], model.offsets[variable + 1]
+        search.supported[start:stop] = True
+        if search.left[variable] > 1 or variable == scope[0]:  # one call finds any dead end
+            out = _call(model, int64(factor), int64(variable), states, search.alive, space)
+            search.counts[2] += len(scope) * (stop - start)
+            for s in range(stop - start):
+                search.supported[start + s] = space[out + s] > -math.inf
+    return True
+
+
+@inline
 def _propagate(model: Flat, search: Search, states: np.ndarray) -> int:
     """Remove states that some factor cannot support. Returns a variable left with none, or -1."""
     failed = -1
@@ -132,6 +202,7 @@ def _propagate(model: Flat, search: Search, states: np.ndarray) -> int:
             states[variable] = _advance(model, search, variable, -1)
             for state in range(model.offsets[variable], model.offsets[variable + 1]):
                 search.supported[state] = not more
+        more = more and not _support(model, search, factor, states, model.workspace)
         while more:  # over all combinations of living states
             search.counts[2] += len(scope)
             if _value(model, factor, states) > -math.inf:

@@ -1,4 +1,4 @@
-"""Passes over a shard's blocks, for either form of message.
+"""Passes over a shard's blocks, for binary or vector messages.
 
 pending[block] is the largest change among the block's inputs since its last update. For a block
 of ghosts, it is the largest change among the messages that their owner is waiting for.

@@ -31,9 +31,11 @@ from distbp.kernels.factors import ARITY, KIND, factor_message, prefetch_inputs
 from distbp.kernels.layout import Layout
 from distbp.kernels.simd import Vector
 
-# An entry that falls when its state is already this far below the best has settled.
+# An entry that falls when its state is already this far below the best has settled: e^-100 is
+# 4e-44, so it moves no belief in float64.
 _NEGLIGIBLE = -100.0
-HUB = 16  # a variable with more factors than this
+# A hub has more factors than this. Their product fits float64 for spreads up to (700 - 37) / 17.
+HUB = 16
 
 
 class VectorState(NamedTuple):

@@ -39,6 +39,7 @@ class Profile:
 
     binary: bool
     banded: bool
+    callbacks: bool  # whether any message is a function of the user's
     bands: set[tuple[int, float]]  # by group: the power and the band, infinite unless attractive
     spread: float  # R
     mean_spread: float
@@ -76,10 +77,12 @@ def profile(structure: Structure) -> Profile:
     if spread < _RANGE[64] and not _fits(32, strength, spread):
         terms = [(structure.slots_of(factors), factors.ranges[1]) for factors in groups]
         strength = float(structure.sum_by_variable(terms).max())
-    sums = [math.prod(f.parameters.shape[1:]) // min(f.parameters.shape[1:] or [1]) for f in groups]
+    sized = [f for f in groups if not f.has_message]
+    sums = [math.prod(f.parameters.shape[1:]) // min(f.parameters.shape[1:] or [1]) for f in sized]
     return Profile(
         binary=bool((states == 2).all()) and all(factors.arity == 2 for factors in groups),
         banded=any(factors.banded for factors in groups),
+        callbacks=any(factors.has_message for factors in groups),
         bands=set(map(_band, groups)),
         spread=spread,
         mean_spread=sum(f.ranges[1].mean() * len(f.first_slots) for f in groups) / max(count, 1),
@@ -94,9 +97,12 @@ def profile(structure: Structure) -> Profile:
 
 
 def _band(factors: Factors) -> tuple[int, float]:
-    if not issubclass(factors.kind, Truncated) or factors.parameters[factors.rows, 0].min() < 0:
+    kind = factors.kind
+    if factors.has_message or not issubclass(kind, Truncated):
         return 0, math.inf
-    return factors.kind.power, factors.bands.max()
+    if factors.parameters[factors.rows, 0].min() < 0:
+        return 0, math.inf
+    return kind.power, factors.bands.max()
 
 
 def _fits(bits: int, strength: float, spread: float) -> bool:
@@ -156,4 +162,5 @@ def choose(profiles: Sequence[Profile], maximising: bool, tolerance: float) -> A
     if binary:
         return Arithmetic(Algebra(bits, max(_LANES), logarithmic, maximising), True, floor)
     algebra = _vector_algebra(profiles, bits, logarithmic, maximising)
-    return Arithmetic(dataclasses.replace(algebra, hubs=hubs), False, floor)
+    callbacks = any(shard.callbacks for shard in profiles)
+    return Arithmetic(dataclasses.replace(algebra, hubs=hubs, callbacks=callbacks), False, floor)

@@ -26,14 +26,19 @@ def array(size: int, algebra: Algebra) -> np.ndarray:
 def workspace(structure: Structure, algebra: Algebra) -> np.ndarray:
     products = [f.parameters[0].size for f in structure.factors if f.arity > 2]
     widest = widths(structure.layout.chunk_states, algebra).max(initial=0)
+    products += [f.arity * widest for f in structure.factors if f.has_message]
     return array(2 * (max([*products, 2 * widest]) + MAX_LANES), algebra)
 
 
 def build(
-    structure: Structure, algebra: Algebra, message_start: np.ndarray
+    structure: Structure, algebra: Algebra, message_start: np.ndarray, spare: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(terms, tables). Unshared tables follow their slots' order, so sweeps stream them."""
-    layout, own, groups = structure.layout, structure.slots, structure.factors
+    """Return (terms, tables). Unshared tables follow their slots' order, so sweeps stream them.
+
+    The tables start with `spare` entries for `link_records`.
+    """
+    layout, own = structure.layout, structure.slots
+    groups = [group for group in structure.factors if not group.has_message]
     contents, slots = [_content(group, algebra) for group in groups], int(layout.chunk_slot[-1])
     wide = [f for f, (kind, *_) in zip(groups, contents, strict=True) if 2 < kind <= factors.ARITY]
     check_size(rows := slots + sum(len(f.first_slots) * f.arity * (f.arity // 2) for f in wide))
@@ -42,12 +47,17 @@ def build(
     for group, (kind, parameters, *_) in zip(groups, contents, strict=True):
         space = 0 if group.shared else parameters.shape[1]
         factors.link_terms(group.first_slots, layout.partner, group.arity, kind, space, terms)
+    for group in structure.factors:
+        if group.has_message:
+            kind = factors.CALLBACK + group.arity
+            factors.link_terms(group.first_slots, layout.partner, group.arity, kind, 0, terms)
     if wide:
         kinds = terms[:slots, factors.KIND]
         lists = slots + starts(np.where((kinds > 2) & (kinds <= factors.ARITY), kinds // 2, 0))
         for group in wide:
             factors.list_members(group.first_slots, layout.partner, group.arity, lists, terms)
     places = starts(terms[:own, factors.TABLE])
+    places += spare
     sizes = [rotations.size * f.shared for f, (*_, rotations) in zip(groups, contents, strict=True)]
     shared = places[-1] + starts(np.array(sizes, np.int64))
     tables = array(shared[-1] + MAX_LANES, algebra)
@@ -59,6 +69,20 @@ def build(
         formats = (algebra, Format(64, algebra.lanes))
         factors.place_tables(*formats, group.first_slots, layout.partner, *content, dense, *where)
     return terms, tables
+
+
+def link_records(
+    slots: np.ndarray, records: np.ndarray, start: int, terms: np.ndarray, tables: np.ndarray
+) -> np.ndarray:
+    """Place the records of a group with a user's message, whose slots are (arity, factors).
+
+    Returns them as a view of `tables`.
+    """
+    placed = tables[start : start + records.size].reshape(records.shape)
+    placed[:] = records
+    terms[slots, factors.TABLE] = start + records.shape[1] * np.arange(len(records))
+    terms[slots, factors.KIND] += np.arange(len(slots), dtype=np.uint32)[:, None] << factors.AXIS
+    return placed
 
 
 def _content(

@@ -28,7 +28,7 @@ class Expanded(FactorGraph):
                 self.add_variables(len(origin), 2)
                 self.groups.append(sums)
                 origins.append(origin)
-            elif group.kind not in _KNOWN:
+            elif not _is_known(group):
                 self.groups[number], *others = group.as_tables(graph.offsets)
                 self.groups += others
         self._origins = np.concatenate(origins)
@@ -68,7 +68,7 @@ class Expanded(FactorGraph):
     ) -> np.ndarray | None:
         if self._is_split(group):
             return parity.joined(group, next(further), first)
-        if len(first) == len(group):
+        if first is None or len(first) == len(group):
             return first
         joint = np.zeros((len(group), *group.shape(self.offsets)))
         for number, rows in enumerate(group.shape_rows(self.states)):
@@ -77,8 +77,12 @@ class Expanded(FactorGraph):
         return joint
 
 
+def _is_known(group: FactorGroup) -> bool:
+    return group.kind in _KNOWN or (group.has_message and group.arity > 1)
+
+
 def needs_expansion(graph: FactorGraph) -> bool:
-    return any(group.kind not in _KNOWN for group in graph.groups)
+    return not all(map(_is_known, graph.groups))
 
 
 def expand(graph: FactorGraph) -> FactorGraph:

@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import ContradictionError, InputError
 from distbp.kernels import rows
+from distbp.kernels.factors import ARITY
+from distbp.model import compiled
 from distbp.model.alignment import Axes, axes_of, has_index, row_order, state_order
 from distbp.model.arrays import integers, is_pandas, rectangular, writeable
 from distbp.model.groups import FactorGroup
@@ -224,6 +226,11 @@ class FactorGraph:
                 initial=1
             )
             parameters = potential.within(parameters, int(states))
+        if kind.message is not None and len(narrow):
+            if narrow.shape[1] > ARITY:
+                raise InputError(f"a {kind.__name__} factor joins at most {ARITY:,} variables")
+            counts = self._offsets[narrow[0] + 1] - self._offsets[narrow[0]]
+            compiled.check_message(kind, parameters[0], counts)
         return FactorGroup(narrow, kind, parameters)
 
     def ids(self, variables: ArrayLike) -> np.ndarray:

@@ -11,6 +11,7 @@ from distbp.kernels import joints
 from distbp.model.potentials import LogTable, Potential
 
 _SMALL = 1 << 14  # entries: below this, a copy costs less than handling a group
+_MOST_TABULATED = 2**26  # entries, of potentials that can do without a table: 0.5 GB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +38,27 @@ class FactorGroup:
         """Parameters of one factor."""
         return math.prod(self.parameters.shape[1:])
 
+    @property
+    def has_message(self) -> bool:
+        """Whether loopy BP calls a function of the user's in place of reading a table."""
+        return self.kind.message is not None
+
+    def table_size(self, offsets: np.ndarray) -> float:
+        """Return the entries of one factor's table, or 2^200 if that is less."""
+        return float(min(math.prod(self.shape(offsets)), 2**200))
+
+    def is_too_large(self, offsets: np.ndarray, rows: int) -> bool:
+        """Whether the factors have a message, and `rows` of their tables should not be built."""
+        return self.has_message and rows * self.table_size(offsets) > _MOST_TABULATED
+
     def log_values(self, states: np.ndarray) -> np.ndarray:
         """(factors,): each log potential under an assignment to all variables."""
         return self.kind.log_values(self.parameters, *states[self.scopes.T])
 
     def has_zeros(self) -> np.ndarray:
-        """(factors,): whether each one rules out some states."""
-        rows = self.parameters.reshape(len(self.parameters), -1)
-        return np.broadcast_to(np.isinf(rows).any(axis=1), len(self))
+        """(factors,): whether each one may rule out some states."""
+        rows = self.parameters.reshape(len(self.parameters), self.entries)
+        return np.broadcast_to(np.isinf(rows).any(axis=1) | self.has_message, len(self))
 
     def shape(self, offsets: np.ndarray) -> tuple[int, ...]:
         """The largest state count along each axis."""
@@ -74,6 +88,11 @@ class FactorGroup:
 
         States whose entry in the per-state column `marginals` is zero get exact zeros.
         """
+        if self.has_message and len(parts := self.shape_rows(np.diff(offsets))) > 1:
+            joint = np.zeros((len(self), *self.shape(offsets)))  # its padding may have no value
+            for rows in parts:
+                put_padded(joint, rows, self.take(rows).beliefs(offsets, sent[rows], marginals))
+            return joint
         tables = np.ascontiguousarray(self.log_tables(offsets))
         found = np.empty((len(self), tables[0].size))
         given = (self.scopes, np.array(tables.shape[1:]), sent, offsets, marginals)
@@ -108,7 +127,7 @@ def merge(groups: Sequence[FactorGroup]) -> tuple[list[FactorGroup], dict[int, t
     for number, group in enumerate(groups):
         if group.arity < 2 or not len(group):
             continue
-        key: Hashable = (group.kind, group.parameters.shape[1:])
+        key: Hashable = (group.kind, group.arity, group.parameters.shape[1:])
         if len(group) * group.entries > _SMALL or group.entries > 256:
             key = (key, group.parameters.ctypes.data if group.shared else number)
         alike[key].append(number)

@@ -1,7 +1,7 @@
-"""Potentials. Each holds its own checked copy of its parameters, as natural logarithms."""
+"""Potentials: the protocol, and those that are built in. Each holds a copy of its parameters."""
 
-import abc
 import math
+from collections.abc import Callable
 from typing import ClassVar, Self
 
 import numpy as np
@@ -9,69 +9,145 @@ from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
 from distbp.kernels.algebra import LOG_FLOOR
+from distbp.model import compiled
 from distbp.model.alignment import Axes, axes_of
 from distbp.model.arrays import real
 
-MAX_ENTRIES = 2**29  # of one group, expanded into tables
+MAX_ENTRIES = 2**29  # of one group, expanded into tables: 4 GB
+_BATCH = 2**18  # entries whose states are listed at a time: 2 MB for each variable
 
 
-class Potential(abc.ABC):
-    """A function of a factor's states, shared by a group of factors or given per factor.
+class Potential:
+    """A function of a factor's states. Subclass it and write `log_value`; see docs/potentials.md.
 
-    The class methods take `parameters` with a leading axis: one row, or a row per factor.
+    Parameters
+    ----------
+    *parameters : float or array_like
+        Each is one number for all factors, or an array with a number for each factor.
+
+    Attributes
+    ----------
+    parameters : ndarray, shape (count,) or (*factors, count)
+        A subclass may also set it directly.
+    arity : int or None
+        The number of variables that the class demands, if any.
+    message : static method or None
+        `message(parameters, incoming, target, plus, out)` writes the log message to the variable
+        at position `target` into `out`, (states,), which starts as -inf. `incoming`,
+        (arity, most states), has the log messages from the variables, padded with -inf, and zeros
+        for the target. `plus(a, b)` is log(exp(a) + exp(b)) in sum-product, and max(a, b) in
+        max-product. Numba compiles it, and loopy BP calls it in place of building a table.
+
+    Raises
+    ------
+    InputError
+        If the parameters are not numbers, or their shapes differ.
     """
 
-    arity: ClassVar[int | None] = None  # None: any
-    parameters: np.ndarray
+    arity: ClassVar[int | None] = None
+    message: ClassVar[Callable[..., None] | None] = None
+    parameters: np.ndarray = np.empty(0)
+    _axes: ClassVar[int] = 1  # of one factor's parameters
 
-    @abc.abstractmethod
-    def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
-        """The parameters with that leading axis, for factors arranged in the shape `factors`."""
+    def __init__(self, *parameters: ArrayLike) -> None:
+        what = f"the parameters of {type(self).__name__}"
+        arrays = [real(given, what, copy=False) for given in parameters]
+        try:
+            self.parameters = np.stack(np.broadcast_arrays(*arrays), -1) if arrays else np.empty(0)
+        except ValueError:
+            raise InputError(f"{what} differ in shape: {[a.shape for a in arrays]}") from None
+
+    def __init_subclass__(cls) -> None:
+        """A new `log_value` also replaces the values of a built-in parent."""
+        if "log_value" in vars(cls) and "log_values" not in vars(cls):
+            cls.log_values = vars(Potential)["log_values"]  # type: ignore[method-assign]
+
+    @staticmethod
+    def log_value(parameters: np.ndarray, states: np.ndarray) -> float:
+        """Return the log potential of one factor, or -inf to rule its states out.
+
+        Parameters
+        ----------
+        parameters : ndarray of float, shape (count,)
+        states : ndarray of int, shape (arity,)
+        """
+        raise NotImplementedError("a potential must define it")
 
     @classmethod
-    @abc.abstractmethod
     def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
-        """The log potentials at `states`: an array per axis, with the factors along axis 0."""
+        """Return many log potentials at once. A subclass may write this in place of `log_value`.
+
+        Parameters
+        ----------
+        parameters : ndarray, shape (1 or factors, count)
+        *states : ndarray of int, shape (1 or factors, ...)
+            One array for each variable of the scope.
+
+        Returns
+        -------
+        ndarray, shape (1 or factors, ...)
+        """
+        values = compiled.log_values(cls, parameters, np.stack(states, -1))
+        return _logarithms(values, f"the log values of {cls.__name__}")
+
+    def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
+        """Return the parameters, (1 or factors, count), for factors given in the shape `factors`.
+
+        Raises InputError if they are neither shared nor given for every factor.
+        """
+        return self._rows(factors, self._axes)
 
     @classmethod
     def tables(cls, parameters: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Return the log potentials of all states, (rows, *shape), checked like a `LogTable`'s."""
-        if (entries := len(parameters) * math.prod(shape)) > MAX_ENTRIES:
-            raise InputError(
-                f"as tables, these {cls.__name__} factors have {entries:,} entries; limit 2^29"
-            )
-        with np.errstate(divide="ignore"):
-            values = cls.log_values(parameters, *np.indices(shape)[:, None])
-        try:
-            values = np.broadcast_to(values, (len(parameters), *shape))
-        except ValueError:
-            raise InputError(
-                f"{cls.__name__}.log_values must give the shape {(len(parameters), *shape)} here, "
-                f"not {np.shape(values)}"
-            ) from None
-        return _logarithms(values, f"the log values of {cls.__name__}")
+        """Return the log potentials, (rows, *shape), for each of these rows of parameters.
+
+        Raises InputError if they have more than 2^29 entries, or if one is NaN or +inf.
+        """
+        if max(len(parameters), 1) * (size := math.prod(shape)) > MAX_ENTRIES:
+            raise InputError(f"as tables, these {cls.__name__} factors have more than 2^29 entries")
+        tables = np.empty((len(parameters), size))
+        for start in range(0, size, _BATCH):
+            batch = tables[:, start : start + _BATCH]
+            states = np.unravel_index(np.arange(start, start + batch.shape[1])[None], shape)
+            with np.errstate(divide="ignore"):
+                values = cls.log_values(parameters, *states)
+            try:
+                np.copyto(batch, real(values, "log values", copy=False))
+            except ValueError:
+                raise InputError(
+                    f"{cls.__name__}.log_values must give real numbers of the shape {batch.shape} "
+                    f"here, not {np.shape(values)}"
+                ) from None
+        return _logarithms(
+            tables.reshape(-1, *shape), f"the log values of {cls.__name__}", 1, False
+        )
 
     @classmethod
     def from_row(cls, row: np.ndarray) -> Self:
-        """The potential with one row of parameters."""
+        """Return the potential that has these parameters, without checking or copying them."""
         potential = cls.__new__(cls)
         potential.parameters = np.asarray(row)
         return potential
 
     def __repr__(self) -> str:
         kind = "LogTable" if isinstance(self, LogTable) else type(self).__name__
-        return f"{kind}({np.array2string(self.parameters, threshold=20, separator=', ')})"
+        return (
+            f"{kind}({np.array2string(np.asarray(self.parameters), threshold=20, separator=', ')})"
+        )
 
     def _rows(self, factors: tuple[int, ...], own_axes: int) -> np.ndarray:
-        shape = self.parameters.shape
+        parameters = np.asarray(self.parameters)
+        shape = parameters.shape
         lead = len(shape) - own_axes
-        if lead < 0 or shape[:lead] not in ((), (1,), factors, (math.prod(factors),)):
-            each = f"{own_axes} axes of states" if isinstance(self, LogTable) else "the parameters"
+        if not lead:
+            return parameters[None]
+        if lead < 0 or shape[:lead] not in ((1,), factors, (math.prod(factors),)):
+            each = f"{own_axes} axes of states" if isinstance(self, LogTable) else "each parameter"
             raise InputError(
                 f"{type(self).__name__} of shape {shape} does not fit factors of shape {factors}: "
                 f"give {each}, either once or for every factor"
             )
-        return self.parameters.reshape(math.prod(shape[:lead]), *shape[lead:])
+        return parameters.reshape(math.prod(shape[:lead]), *shape[lead:])
 
 
 def _refuse(values: np.ndarray, valid: np.ndarray, rule: str) -> InputError:
@@ -79,15 +155,12 @@ def _refuse(values: np.ndarray, valid: np.ndarray, rule: str) -> InputError:
     return InputError(f"{rule}; found {values[place]}" + (f" at {place}" if place else ""))
 
 
-def _logarithms(values: ArrayLike, what: str, sign: int = 1) -> np.ndarray:
-    """A copy in which sign * value is a log potential: -inf is a zero, and +inf is refused."""
-    array = real(values, what)
-    low, high = sorted(
-        (
-            sign * np.minimum.reduce(array, None, initial=0),
-            sign * np.maximum.reduce(array, None, initial=0),
-        )
-    )
+def _logarithms(values: ArrayLike, what: str, sign: int = 1, copy: bool = True) -> np.ndarray:
+    """Return an array in which sign * value is a log potential. -inf is a zero; +inf is refused."""
+    array = real(values, what, copy)
+    low, high = np.minimum.reduce(array, None, initial=0), np.maximum.reduce(array, None, initial=0)
+    if sign < 0:
+        low, high = -high, -low
     if not high <= -LOG_FLOOR:
         rule = f"{what} must not be NaN, {sign * np.inf:+} or past {-sign * LOG_FLOOR:+g}"
         raise _refuse(array, sign * array <= -LOG_FLOOR, rule)
@@ -97,7 +170,18 @@ def _logarithms(values: ArrayLike, what: str, sign: int = 1) -> np.ndarray:
 
 
 class LogTable(Potential):
-    """Log potentials: shape (*states) if shared, (*factors, *states) if given per factor."""
+    """A table of log potentials.
+
+    Parameters
+    ----------
+    values : array_like, shape (*states) if shared, or (*factors, *states)
+        -inf is an exact zero. A pandas index is matched with the names and labels.
+
+    Raises
+    ------
+    InputError
+        If a value is missing, NaN or +inf.
+    """
 
     axes: Axes = ()  # the keys along each axis, if the values came with an index
 
@@ -107,42 +191,68 @@ class LogTable(Potential):
     def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
         rows = self._rows(factors, arity)
         # Everything else reads a table's parameters as its values, whatever a subclass computes.
-        own = type(self).log_values.__func__ is not LogTable.log_values.__func__  # type: ignore[attr-defined]
-        return self.tables(rows, rows.shape[1:]) if own else rows
+        return rows if type(self) in (LogTable, Table) else self.tables(rows, rows.shape[1:])
 
     @classmethod
     def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
-        rows = np.arange(len(parameters)).reshape(-1, *[1] * (states[0].ndim - 1))
-        return parameters[(rows, *states)]
+        return parameters[(_by_factor(np.arange(len(parameters)), states), *states)]
+
+
+def _by_factor(column: np.ndarray, states: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Return a number for each factor in a shape that broadcasts against the states."""
+    return column.reshape(-1, *[1] * (states[0].ndim - 1))
 
 
 class Table(LogTable):
-    """Non-negative potentials, shaped like a `LogTable`."""
+    """A table of potentials.
+
+    Parameters
+    ----------
+    values : array_like, shape (*states) if shared, or (*factors, *states)
+        Zeros are exact. A pandas index is matched with the names and labels.
+
+    Raises
+    ------
+    InputError
+        If a value is missing, negative or not finite.
+    """
 
     def __init__(self, values: ArrayLike) -> None:
         array = real(values, "potentials", copy=False)
-        if not (array.min(initial=0) >= 0 and array.max(initial=0) < np.inf):
+        low = np.minimum.reduce(array, None, initial=1)
+        if not (low >= 0 and np.maximum.reduce(array, None, initial=0) < np.inf):
             rule = "potentials must be finite and not negative (LogTable takes logarithms)"
             raise _refuse(array, (array >= 0) & (array < np.inf), rule)
-        with np.errstate(divide="ignore"):
-            self.parameters, self.axes = np.asarray(np.log(array)), axes_of(values)
+        self.parameters, self.axes = np.asarray(logarithm(array, low)), axes_of(values)
+
+
+def logarithm(values: np.ndarray, lowest: float) -> np.ndarray:
+    """Return log(values), with no warning about zeros. Silencing it costs as much as a small log."""
+    return np.log(values) if lowest > 0 else np.errstate(divide="ignore")(np.log)(values)
 
 
 class Potts(Potential):
-    """The log potential -weight * [a != b]. An infinite weight demands equality."""
+    """The log potential -weight * [a != b] of two variables.
 
-    arity = 2
+    Parameters
+    ----------
+    weight : float or array_like, shape (*factors)
+        A negative weight repels, and an infinite one demands equality.
+
+    Raises
+    ------
+    InputError
+        If a weight is NaN or -inf.
+    """
+
+    arity, _axes = 2, 0
 
     def __init__(self, weight: ArrayLike) -> None:
         self.parameters = _logarithms(weight, "Potts weights", sign=-1)
 
-    def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
-        return self._rows(factors, 0)
-
     @classmethod
     def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
-        a, b = states
-        return np.where(a != b, -parameters.reshape(-1, *[1] * (a.ndim - 1)), 0.0)
+        return np.where(states[0] != states[1], -_by_factor(parameters, states), 0.0)
 
 
 class Truncated(Potential):
@@ -152,64 +262,69 @@ class Truncated(Potential):
     power: ClassVar[int]
 
     def __init__(self, weight: ArrayLike, cap: ArrayLike = np.inf) -> None:
-        weights, caps = real(weight, "weights"), real(cap, "caps")
-        if not (valid := np.abs(weights) <= 1e200).all():
+        weights, caps = real(weight, "weights", copy=False), real(cap, "caps", copy=False)
+        if not (valid := np.abs(weights) <= 1e200).all():  # times 2^40, still above LOG_FLOOR
             raise _refuse(weights, valid, "weights must be finite (Potts takes an infinite one)")
         if not (caps >= 0).all():
             raise _refuse(caps, caps >= 0, "caps must not be negative")
-        try:
-            self.parameters = np.stack(np.broadcast_arrays(weights, caps), axis=-1)
-        except ValueError:
-            raise InputError(
-                f"weights {weights.shape} and caps {caps.shape} differ in shape"
-            ) from None
-
-    def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
-        return self._rows(factors, 1)
+        super().__init__(weights, caps)
 
     @classmethod
     def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
-        a, b = states
-        weight, cap = parameters.T.reshape(2, -1, *[1] * (a.ndim - 1))
-        return -weight * np.minimum(np.abs(a - b) ** cls.power, cap)
+        weight, cap = (_by_factor(column, states) for column in parameters.T)
+        return -weight * np.minimum(np.abs(states[0] - states[1]) ** cls.power, cap)
 
     @classmethod
     def within(cls, parameters: np.ndarray, states: int) -> np.ndarray:
-        """The same potentials for up to `states` states, with no cap past the largest distance."""
-        if cls not in (TruncatedLinear, TruncatedQuadratic):
-            return parameters
-        reach = (states - 1) ** cls.power
-        return (
-            np.minimum(parameters, [np.inf, reach])
-            if parameters[:, 1].max(initial=0) > reach
-            else parameters
-        )
+        """Return the same potentials for up to `states` states, with no cap out of their reach."""
+        reach, own = (states - 1) ** cls.power, cls in (TruncatedLinear, TruncatedQuadratic)
+        if own and parameters[:, 1].max(initial=0) > reach:
+            return np.minimum(parameters, [np.inf, reach])
+        return parameters
 
 
 class TruncatedLinear(Truncated):
-    """The log potential -weight * min(|a - b|, cap)."""
+    """The log potential -weight * min(|a - b|, cap) of two variables.
+
+    Parameters
+    ----------
+    weight, cap : float or array_like, shape (*factors)
+
+    Raises
+    ------
+    InputError
+        If a weight is not finite, or a cap is negative.
+    """
 
     power = 1
 
 
 class TruncatedQuadratic(Truncated):
-    """The log potential -weight * min((a - b)^2, cap)."""
+    """The log potential -weight * min((a - b)^2, cap), with the parameters of `TruncatedLinear`."""
 
     power = 2
 
 
 class Parity(Potential):
-    """Allows the states of binary variables whose sum is even, or odd where `odd` is true."""
+    """Allows the states of any number of binary variables whose sum is even, or odd.
+
+    Parameters
+    ----------
+    odd : bool or array_like, shape (*factors)
+
+    Raises
+    ------
+    InputError
+        If an entry of `odd` is not 0 or 1.
+    """
+
+    _axes = 0
 
     def __init__(self, odd: ArrayLike = False) -> None:
         self.parameters = real(odd, "odd")
         if not (valid := np.isin(self.parameters, (0, 1))).all():
             raise _refuse(self.parameters, valid, "a parity must be 0 or 1")
 
-    def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
-        return self._rows(factors, 0)
-
     @classmethod
     def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:
-        odd = parameters.reshape(-1, *[1] * (states[0].ndim - 1))
-        return np.where(sum(states) % 2 == odd, 0.0, -np.inf)
+        return np.where(sum(states) % 2 == _by_factor(parameters, states), 0.0, -np.inf)

@@ -42,6 +42,11 @@ class Factors:
     def shared(self) -> bool:
         return len(self.rows) == 1
 
+    @property
+    def has_message(self) -> bool:
+        """Whether the messages come from a function of the user's."""
+        return self.kind.message is not None
+
     @functools.cached_property
     def banded(self) -> bool:
         """Whether the messages need `kernels.distances` or `kernels.parity`."""
@@ -68,7 +73,12 @@ class Factors:
 
     @functools.cached_property
     def ranges(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each of `rows`: the largest log potential, and its lead on the smallest."""
+        """For each of `rows`: the largest log potential, and its lead on the smallest.
+
+        Nothing is known about a user's potential: it is not scaled, and may have zeros.
+        """
+        if self.has_message:
+            return np.zeros(len(self.rows)), np.full(len(self.rows), np.inf)
         if self.kind is not LogTable:
             # The far end of a potential of the distance, whose other end is 0.
             ends = np.zeros(1, int), np.full(1, MAX_STATES)

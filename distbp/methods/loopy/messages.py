@@ -1,4 +1,4 @@
-"""The two forms of a shard's messages: a ratio each if binary, otherwise a vector each."""
+"""A shard's messages: a ratio each if the model is binary, otherwise a vector each."""
 
 import abc
 from typing import Any
@@ -9,7 +9,7 @@ from distbp.kernels import binary, factors, joints, vector
 from distbp.kernels.simd import MAX_LANES
 from distbp.methods import terms
 from distbp.methods.arithmetic import Arithmetic
-from distbp.model import flat
+from distbp.model import compiled, flat
 from distbp.model.potentials import LogTable
 from distbp.sharding.structure import Factors, Structure
 
@@ -24,6 +24,7 @@ class Messages(abc.ABC):
     def __init__(self, structure: Structure, arithmetic: Arithmetic) -> None:
         self.structure, self.layout = structure, structure.layout
         self.arithmetic, self.algebra = arithmetic, arithmetic.algebra
+        self._records: list[tuple[type, np.ndarray]] = []  # of the groups with a user's message
 
     @abc.abstractmethod
     def set_unary(self, unary: np.ndarray) -> tuple[float, int]:
@@ -49,6 +50,11 @@ class Messages(abc.ABC):
         unaries. Where a table has zeros, only one assignment of its variables is certain to count.
         """
 
+    def require_success(self) -> None:
+        """Raise InputError if a message function of the user's has gone wrong."""
+        for kind, records in self._records:
+            compiled.require_success(kind, records)
+
     def logarithms(self, values: np.ndarray) -> np.ndarray:
         values = values.astype(np.float64)
         return values if self.algebra.logarithmic else np.log(values)
@@ -65,7 +71,7 @@ class Messages(abc.ABC):
         return terms.array(size, self.algebra)
 
     def reset_ghosts(self) -> None:
-        """Let the ghosts send uniform messages until their owners are heard."""
+        """Let the ghosts send uniform messages until their owners' messages arrive."""
         first = self.message_start[self.structure.chunks]
         self.state.messages[first:] = 0 if self.algebra.logarithmic else 1
 
@@ -145,6 +151,14 @@ class VectorMessages(Messages):
         self._offsets = flat.starts(structure.states)
         self.log_scale = structure.log_scale()
         messages = self._array(self.message_start[-1])
+        called = [group for group in structure.factors if group.has_message]
+        maximising = self.algebra.maximising
+        records = [compiled.records(f.kind, f.parameters[f.rows], maximising) for f in called]
+        starts = flat.starts([given.size for given in records])
+        arrays = terms.build(structure, self.algebra, self.message_start, starts[-1])
+        for group, given, start in zip(called, records, starts, strict=False):
+            placed = terms.link_records(structure.slots_of(group), given, start, *arrays)
+            self._records.append((group.kind, placed))
         self.state = vector.VectorState(
             messages,
             messages,
@@ -152,7 +166,7 @@ class VectorMessages(Messages):
             self._array(unary_start[-1]),
             self.message_start,
             unary_start,
-            *terms.build(structure, self.algebra, self.message_start),
+            *arrays,
             scratch=self._array((rows * (2 * layout.chunk_degree + 2)).max(initial=0)),
             workspace=terms.workspace(structure, self.algebra),
             floor=arithmetic.floor,
@@ -171,6 +185,8 @@ class VectorMessages(Messages):
         return out
 
     def log_z_bounds(self) -> tuple[float, float]:
+        if self._records:  # the entries of a user's potential are not known
+            return -np.inf, np.inf
         structure = self.structure
         states = structure.states[self.layout.order[: structure.variables]]
         starts = flat.starts(terms.widths(states, self.algebra))
