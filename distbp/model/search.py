@@ -1,12 +1,13 @@
 """Improving a decoded assignment: first make it possible, then make it better."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from distbp.kernels import search as kernels
 from distbp.kernels.search import Flat, Search
-from distbp.model import components, flat
+from distbp.model import compiled, components, flat
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import LogTable, Potts, TruncatedLinear, TruncatedQuadratic
@@ -52,6 +53,7 @@ def improve(
     leads = np.zeros(len(found))
     _descend(model, np.arange(len(found)) if descend or not possible else small, found, leads)
     if not len(small):
+        _require_success(groups, model)
         return found
     leads = (np.bincount(labels, leads) / np.bincount(labels))[labels]
     sweeps = min(int(_ANNEALING / cost), _SWEEPS[-1], 20 * len(small) + _SWEEPS[0])
@@ -64,6 +66,7 @@ def improve(
             kernels.resample(model, small, annealed, temperature, leads, noise, shift)
         _descend(model, small, annealed, leads.copy())
         best = fuse(graph, groups, unary, best, annealed)
+    _require_success(groups, model)
     return best
 
 
@@ -118,17 +121,34 @@ def _small_components(
     """
     labels, count = components.label(graph.num_variables, [group.scopes for group in groups])
     if count == 1:
-        members = sum(group.scopes.size for group in groups)
+        members = sum(group.scopes.size * _work(group) for group in groups)
         cost = (members / graph.num_variables + 1) * float(graph.offsets[-1])
         return labels, np.arange(graph.num_variables * (cost <= MOST_ANNEALED)), cost
     sizes, owners = np.bincount(labels), labels.repeat(graph.states)
-    degrees = sum(np.bincount(labels[g.scopes.ravel()], minlength=count) for g in groups) / sizes
-    costs = (degrees + 1) * np.bincount(owners)
+    degrees = sum(_work(g) * np.bincount(labels[g.scopes.ravel()], None, count) for g in groups)
+    costs = (degrees / sizes + 1) * np.bincount(owners)
     choice = np.bincount(owners, unary > -np.inf) > sizes
     ranked = np.flatnonzero(choice & (components.cycle_counts(labels, count, groups) > 0))
     ranked = ranked[np.argsort(costs[ranked], kind="stable")]
     ranked = ranked[np.cumsum(costs[ranked]) <= MOST_ANNEALED]
     return labels, np.flatnonzero(np.isin(labels, ranked)), float(costs[ranked].sum())
+
+
+def _work(group: FactorGroup) -> int:
+    """Return the evaluations of a table that take as long as one of these factors.
+
+    A user's message may take a step for each pair of variables, as one that counts them does.
+    """
+    return group.arity**2 + group.entries if group.has_message else 1
+
+
+def _require_success(groups: Sequence[FactorGroup], model: Flat) -> None:
+    """Raise InputError if a message function of the user's has gone wrong."""
+    for group, first in zip(groups, flat.starts(list(map(len, groups))), strict=False):
+        if group.has_message and len(group):
+            used = model.parameters[model.table[first] :]
+            shape = (len(group.parameters), compiled.HEADER + group.entries)
+            compiled.require_success(group.kind, used[: shape[0] * shape[1]].reshape(shape))
 
 
 def _descend(model: Flat, variables: np.ndarray, states: np.ndarray, leads: np.ndarray) -> None:
@@ -155,7 +175,9 @@ def _satisfy(
     rings = components.rings(count, [group.scopes for group in groups])
     nearby = breadth_first(*rings).order.astype(np.int64)
     states, blame = np.zeros(count, np.int64), np.zeros(count, np.int64)
-    budget = 100_000 + 20 * sum(g.scopes.size * max(g.entries, total / count) for g in groups)
+    budget = 100_000 + 20 * sum(
+        g.scopes.size * max(g.entries, _work(g), total / count) for g in groups
+    )
     limit = steps / 4 + least * budget  # the budgets of all restarts add up to four times the last
     budget = min(budget, limit)
     while 0 < budget <= limit:
@@ -174,6 +196,7 @@ def _satisfy(
         )
         order = nearby[np.argsort(-blame[nearby], kind="stable")]
         outcome, culprit = kernels.backtrack(model, search, order, preferred, int(budget), states)
+        _require_success(groups, model)
         if outcome == kernels.EXHAUSTED:
             raise graph.contradiction(culprit)
         if outcome == kernels.FOUND:
@@ -186,8 +209,18 @@ def _flatten(
     graph: FactorGraph, groups: Sequence[FactorGroup], unary: np.ndarray
 ) -> tuple[Flat, np.ndarray]:
     """The model for the kernels, and which factors have zeros."""
+    widest = max(
+        (g.arity * max(g.shape(graph.offsets)) for g in groups if g.has_message), default=0
+    )
+    groups = [
+        dataclasses.replace(g, parameters=compiled.records(g.kind, g.parameters, maximising=True))
+        if g.has_message
+        else g
+        for g in groups
+    ]
     scopes, given = flat.scopes(groups, graph.states), flat.parameters(groups)
-    kinds = np.repeat([_KINDS[group.kind] for group in groups], [len(group) for group in groups])
+    codes = [kernels.CALLBACK if g.has_message else _KINDS[g.kind] for g in groups]
+    kinds = np.repeat(codes, [len(group) for group in groups])
     owners = np.arange(len(kinds), dtype=np.uint32).repeat(np.diff(scopes.member_start))
     model = Flat(
         graph.offsets,
@@ -198,5 +231,7 @@ def _flatten(
         parameters=given.values,
         factor_start=flat.starts(np.bincount(scopes.variable, minlength=graph.num_variables)),
         factors=sort_by(scopes.variable, owners)[0],
+        workspace=np.empty(3 * max(widest, graph.states.max())) if widest else None,
     )
-    return model, np.logical_or.reduceat(np.isinf(given.values), given.row_start[:-1])[given.row]
+    hard = np.logical_or.reduceat(np.isinf(given.values), given.row_start[:-1])[given.row]
+    return model, hard | (kinds == kernels.CALLBACK)
