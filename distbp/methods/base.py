@@ -119,7 +119,7 @@ class ShardedMethod(Method, Generic[S]):
 
     def obstacle(self) -> str | None:
         fits = self.arity > 2 or self.source.is_pairwise()
-        return None if fits else "needs factors of at most two variables"
+        return None if fits else "needs factors of at most two variables, whose tables fit"
 
     def cost(self) -> Cost:
         return Cost(_UPDATE_SECONDS * self.source.slots, self.source.memory())

@@ -76,7 +76,9 @@ class GraphSource(Source):
 
     def is_pairwise(self) -> bool:
         return all(
-            group.arity <= 2 or len(group) == sum(len(part.rows[number]) for part in self._parts)
+            not group.is_too_large(self.graph.offsets, len(group.parameters))
+            if group.arity <= 2
+            else len(group) == sum(len(part.rows[number]) for part in self._parts)
             for number, group in enumerate(self.graph.groups)
         )
 
@@ -95,6 +97,13 @@ class GraphSource(Source):
         with run.phase("partition"):
             groups, self._places = merge(self.graph.groups)
             self._groups = [group for group in groups if group.arity <= arity]
+            if arity <= 2:  # methods for pairs read tables, and never call a user's message
+                offsets = self.graph.offsets
+                self._groups = [
+                    p
+                    for g in self._groups
+                    for p in (g.as_tables(offsets) if g.has_message else [g])
+                ]
             self._left_out = [group for group in groups if group.arity > arity]
             self._forest = None
             self._partition = placement.divide(self.graph, self._groups, self.options, dense_cuts)
@@ -146,7 +155,7 @@ class GraphSource(Source):
                 values[part.entries] = part.marginals.beliefs.values
                 exact = part.marginals.factor_beliefs or ()
                 for whole, rows, joint in zip(joints or (), part.rows, exact, strict=True):
-                    if len(rows):
+                    if len(rows) and whole is not None:
                         put_padded(whole, rows, joint)
         return Marginals.of(self.graph, values, log_z, report(), joints)
 
@@ -196,19 +205,23 @@ class GraphSource(Source):
 
     def _factor_beliefs(
         self, messages: list[dict[int, np.ndarray]], beliefs: Beliefs
-    ) -> list[np.ndarray]:
-        merged, offsets = [], self.graph.offsets
+    ) -> list[np.ndarray | None]:
+        merged, offsets = {}, self.graph.offsets
         for number, group in enumerate(self._groups):
+            if group.is_too_large(offsets, len(group)):
+                continue
             sent = np.full((len(group), group.arity, max(group.shape(offsets))), -np.inf)
             for rows, shard in zip(self._partition.route(group), messages, strict=True):
                 if len(rows):
                     put_padded(sent, rows, shard[number])
-            merged.append(group.beliefs(offsets, sent, beliefs.values))
+            merged[number] = group.beliefs(offsets, sent, beliefs.values)
 
-        def of_group(number: int, group: FactorGroup) -> np.ndarray:
+        def of_group(number: int, group: FactorGroup) -> np.ndarray | None:
             if number not in self._places:
                 return beliefs.at(group.scopes[:, 0])
             joined, span = self._places[number]
+            if joined not in merged:
+                return None
             sizes = () if len(group) == len(merged[joined]) else group.shape(offsets)
             index: list[slice] = [span, *map(slice, sizes)]
             return merged[joined][tuple(index)]

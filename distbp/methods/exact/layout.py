@@ -12,7 +12,7 @@ from distbp.methods.exact import ordering, trees
 from distbp.model import flat
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
-from distbp.model.potentials import LogTable
+from distbp.model.potentials import MAX_ENTRIES, LogTable
 
 
 class Layout:
@@ -62,6 +62,10 @@ class Layout:
 
         In a `hurry`, give up as soon as a part of the graph is hopeless.
         """
+        for group in self.groups:
+            if group.has_message and group.table_size(self.offsets) > MAX_ENTRIES:
+                self.needed = 16 * group.table_size(self.offsets)  # as in `_bytes`
+                return
         member_start, variables = flat.members(self.groups)
         members = self.vertex[variables] if len(self.fixed) else variables.astype(np.int64)
         last = np.zeros(len(self.free), bool)

@@ -212,6 +212,7 @@ class LoopyShard(DiscreteShard):
     def decoding(self) -> np.ndarray:
         decoder = self._decoder
         del self._decoder
+        self._ready.require_success()
         return decoder.finish()
 
     @property
@@ -236,6 +237,7 @@ class LoopyShard(DiscreteShard):
             self._algebra, self.layout, state, self._pending, self._unsent, blocks, *how
         )
         if failed >= 0:
+            self._ready.require_success()
             raise self.contradiction(failed)
         return outcome[0], outcome[1], outcome[2]
 
