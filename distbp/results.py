@@ -13,19 +13,26 @@ from distbp.model.expansion import Expanded
 from distbp.model.graph import FactorGraph
 from distbp.runtime.report import Report
 
-_SHOWN_STATES = 12
+_SHOWN_STATES = 12  # of one variable, when a result is printed
 
 
 class Beliefs(Tabular):
     """The variables' distributions, indexed by an id, a name, a node, a slice or an array.
 
-    beliefs[x] has the shape (*x.shape, states), padded with zeros to the largest count in x.
+    beliefs[x] has the shape (*x.shape, states), padded with zeros to the largest count in x. It
+    raises InputError for a variable that the graph did not have when it was solved.
+
+    Attributes
+    ----------
+    values : ndarray, shape (states of all variables,)
+    offsets : ndarray, shape (variables + 1,)
+        Variable v has values[offsets[v] : offsets[v + 1]].
     """
 
     def __init__(self, graph: FactorGraph, values: np.ndarray) -> None:
         self._graph, self._width = graph, graph.uniform_states
         self.offsets = graph.offsets
-        self.values = values[: self.offsets[-1]]  # v has values[offsets[v] : offsets[v + 1]]
+        self.values = values[: self.offsets[-1]]
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -36,10 +43,13 @@ class Beliefs(Tabular):
     def __getitem__(self, variables: Any) -> np.ndarray:
         if isinstance(variables, slice):
             return self.at(np.arange(*variables.indices(len(self))))
-        return self.at(_ids(self._graph, variables, len(self)))
+        ids = self._graph.ids(variables)
+        if self._graph.num_variables > len(self) and (last := ids.max(initial=-1)) >= len(self):
+            raise InputError(f"variable {self._graph.title(last)} was added after this solve")
+        return self.at(ids)
 
     def at(self, ids: Any) -> np.ndarray:
-        """The distributions of the variables at these positions."""
+        """Return the distributions at the positions `ids`, shape (*ids.shape, states)."""
         if self._width:
             return self.values.reshape(-1, self._width).take(ids, axis=0)
         starts = self.offsets[ids][..., None]
@@ -51,7 +61,7 @@ class Beliefs(Tabular):
         return np.asarray(self[:], dtype)
 
     def rows(self, count: int) -> Rows:
-        """The first variables, each with its most probable states."""
+        """Return a heading and the first `count` variables with their likeliest states, as text."""
         rows = [("variable", "probabilities")]
         for variable in range(min(len(self), count)):
             belief, titles = self.at(variable), self._graph.state_titles(variable)
@@ -65,12 +75,19 @@ class Beliefs(Tabular):
         return f"Beliefs({len(self):,} variables)"
 
 
-def _ids(graph: FactorGraph, variables: Any, count: int) -> np.ndarray:
-    """Ids among the first `count`, which the graph had when it was solved."""
-    ids = graph.ids(variables)
-    if graph.num_variables > count and ids.max(initial=-1) >= count:
-        raise InputError(f"variable {graph.title(int(ids.max()))} was added after this solve")
-    return ids
+def _has_keys(graph: FactorGraph, index: Any) -> bool:
+    """Whether an index is made of names or nodes, and not of positions, slices or flags."""
+    if graph.nodes and graph.nodes.is_key(index):
+        return True
+    if isinstance(index, (int, np.integer)):
+        return graph.numbers_are_nodes
+    parts = index if isinstance(index, tuple) else [index]
+    if any(part is None or part is ... or isinstance(part, slice) for part in parts):
+        return False
+    if graph.nodes is None:
+        return parts is not index and rectangular(index, "variables").dtype.kind in "UO"
+    first = index[0] if isinstance(index, list) and index else index
+    return not (type(first) is bool or getattr(getattr(first, "dtype", None), "kind", "") == "b")
 
 
 class States(np.ndarray):
@@ -84,6 +101,7 @@ class States(np.ndarray):
 
     @classmethod
     def of(cls, graph: FactorGraph | None, states: np.ndarray, ids: range | None = None) -> Any:
+        """Return the `states` of the variables `ids`; a plain array if `graph` has no names."""
         if graph is None or not graph.has_names:
             return states
         named = states.view(cls)
@@ -92,31 +110,15 @@ class States(np.ndarray):
 
     def __getitem__(self, index: Any) -> Any:
         found = self.view(np.ndarray)[self._positions(index)]
-        if isinstance(index, slice):
-            return self.of(self._graph, found, self._ids[index])
-        return found
+        return self.of(self._graph, found, self._ids[index]) if isinstance(index, slice) else found
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.view(np.ndarray)[self._positions(index)] = value
 
     def _positions(self, index: Any) -> Any:
-        """`index`, with names and nodes replaced by their places in this array."""
-        graph = self._graph
-        if graph is None or index is None or index is ... or isinstance(index, slice):
+        """Return `index`, with names and nodes replaced by their places in this array."""
+        if (graph := self._graph) is None or not _has_keys(graph, index):
             return index
-        if graph.nodes is None and isinstance(index, int | np.integer | tuple):
-            return index
-        if not (graph.nodes and graph.nodes.is_key(index)):
-            parts = index if isinstance(index, tuple) else ()
-            if any(part is None or part is ... or isinstance(part, slice) for part in parts):
-                return index
-            flags = isinstance(index, list) and len(index) and isinstance(index[0], bool | np.bool_)
-            if flags or getattr(getattr(index, "dtype", None), "kind", None) == "b":
-                return index
-            if graph.nodes is None and rectangular(index, "variables").dtype.kind not in "UO":
-                return index
-            if not graph.numbers_are_nodes and isinstance(index, int | np.integer):
-                return index
         ids = graph.ids(index)
         places, off = np.divmod(ids - self._ids.start, self._ids.step)
         if (absent := (off != 0) | (places < 0) | (places >= len(self))).any():
@@ -161,13 +163,31 @@ class States(np.ndarray):
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Marginals(Tabular):
+    """What `marginals` returns.
+
+    Attributes
+    ----------
+    graph : FactorGraph
+    beliefs : Beliefs
+        The distribution of each variable.
+    log_z : float or None
+        The log of the sum, over all assignments, of the model times the evidence. Loopy BP gives
+        the Bethe estimate.
+    report : Report
+        The method, and whether it is exact and has converged.
+    factor_beliefs : list or None
+        On request, an array (factors, *states) for each of `graph.groups`, or None for a group
+        whose tables would be too large.
+    log_z_reason : str or None
+        Why `log_z` is None.
+    """
+
     graph: FactorGraph
     beliefs: Beliefs
-    log_z: float | None  # with evidence, of the model times the evidence
+    log_z: float | None
     report: Report
-    # On request: for each of graph.groups, an array (factors, *states).
     factor_beliefs: list[Any] | None = None
-    log_z_reason: str | None = None  # why log_z is None
+    log_z_reason: str | None = None
 
     @classmethod
     def of(
@@ -178,15 +198,14 @@ class Marginals(Tabular):
         report: Report,
         joints: list[Any] | None = None,
     ) -> "Marginals":
-        """From the per-state column of the graph that was solved. Text explains a missing log Z."""
+        """Return the result for a per-state column of `values`. Text explains a missing log Z."""
         if joints is not None and isinstance(solved, Expanded):
             joints = solved.original_beliefs(joints)
-        beliefs = Beliefs(solved.original, values)
-        if isinstance(log_z, str):
-            return cls(solved.original, beliefs, None, report, joints, log_z)
-        return cls(solved.original, beliefs, log_z, report, joints)
+        value, reason = (None, log_z) if isinstance(log_z, str) else (log_z, None)
+        return cls(solved.original, Beliefs(solved.original, values), value, report, joints, reason)
 
     def summary(self) -> dict[str, Any]:
+        """Return the report and log Z as a dict that JSON can hold."""
         reason = {"log_z_reason": self.log_z_reason} if self.log_z is None else {}
         return self.report.summary(log_z=self.log_z) | reason
 
@@ -200,16 +219,32 @@ class Marginals(Tabular):
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Assignment(Tabular):
+    """What `map_assignment` returns.
+
+    Attributes
+    ----------
+    graph : FactorGraph
+    states : ndarray of int, shape (variables,)
+        If the variables have names or nodes, those index it too.
+    log_value : float
+        The log of the model times the evidence, at `states`.
+    bound : float or None
+        An upper bound on the best log value, where the method proves one.
+    report : Report
+        The method, and whether it is exact and has converged.
+    """
+
     graph: FactorGraph
     states: np.ndarray
-    log_value: float  # of the model times the evidence, at `states`
-    bound: float | None  # on the best log value, where the method proves one
+    log_value: float
+    bound: float | None
     report: Report
 
     @classmethod
     def of(
         cls, solved: FactorGraph, states: np.ndarray, value: float, bound: Any, report: Report
     ) -> "Assignment":
+        """Return the result for the `states` of the graph that was `solved`."""
         graph = solved.original
         return cls(graph, States.of(graph, states[: graph.num_variables]), value, bound, report)
 
@@ -219,6 +254,7 @@ class Assignment(Tabular):
         return None if self.bound is None else self.bound - self.log_value
 
     def summary(self) -> dict[str, Any]:
+        """Return the report, the log value, the bound and the gap as a dict that JSON can hold."""
         return self.report.summary(log_value=self.log_value, bound=self.bound, gap=self.gap)
 
     def rows(self, count: int) -> Rows:

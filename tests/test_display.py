@@ -19,9 +19,12 @@ def test_names_stay_text_in_a_terminal_and_a_notebook():
     [
         lambda: distbp.marginals(distbp.generate.grid((9, 9))),
         lambda: distbp.map_assignment(distbp.generate.grid((9, 9))),
-        lambda: gaussian.solve(np.eye(50), np.ones(50)),
-        lambda: slam.optimize(slam.city(50)[0]),
-        lambda: learn.em({k: [] for k in range(30)}, np.eye(30, dtype=int)),
+        pytest.param(lambda: gaussian.solve(np.eye(50), np.ones(50)), marks=pytest.mark.slow),
+        pytest.param(lambda: slam.optimize(slam.city(50)[0]), marks=pytest.mark.slow),
+        pytest.param(
+            lambda: learn.em({k: [] for k in range(30)}, np.eye(30, dtype=int)),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_results_show_a_line_and_ten_rows(make):
@@ -30,6 +33,7 @@ def test_results_show_a_line_and_ten_rows(make):
     assert len(str(result).splitlines()) == 13 == result._repr_html_().count("<tr>") + 1
 
 
+@pytest.mark.slow
 def test_other_objects_have_short_descriptions():
     decoded = ldpc.Code([[1, 1, 1]]).decode(np.ones((100, 3)))
     assert repr(decoded) == "Decoded(100 of 100 frames of 3 bits pass their checks)"

@@ -105,7 +105,7 @@ def test_renaming_and_reordering(naming, seed):
     check_every_method(again.snapshot(), nodes, None, joint)
 
 
-@pytest.mark.parametrize("method", ["exact", "loopy"])
+@pytest.mark.parametrize("method", ["exact", pytest.param("loopy", marks=pytest.mark.slow)])
 def test_factor_beliefs_and_parity_checks_go_by_node(method):
     nodes = [3, 1, 2]
     graph = distbp.from_networkx(nx.empty_graph(nodes))
@@ -302,6 +302,7 @@ EMITS = np.array([[0.5, 0.4, 0.1], [0.1, 0.3, 0.6]])
 SYMBOLS = np.array([np.nan, 0, 2, np.nan, 1])
 
 
+@pytest.mark.slow
 def test_an_hmm_sums_over_missing_symbols():
     likelihoods = np.array([[1, 1] if np.isnan(s) else EMITS[:, int(s)] for s in SYMBOLS])
     joint = np.einsum("a,ab,bc,cd,de,a,b,c,d,e->abcde", START, *[MOVES] * 4, *likelihoods)
@@ -336,6 +337,7 @@ def test_an_hmm_from_tables_with_an_index():
     assert_allclose(chain.smooth(log_likelihoods=logs), chain.smooth([0, 1, 2]))
 
 
+@pytest.mark.slow
 def test_kalman_with_missing_observations():
     space = gaussian.StateSpace(1.0, 0.5, [[1], [2]], np.eye(2), 0.0, 3.0)
     y = np.array([[1, np.nan], [np.nan, np.nan], [0.5, 2.5]])
@@ -349,6 +351,7 @@ def test_kalman_with_missing_observations():
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3)))[::2])
+@pytest.mark.slow
 def test_a_gaussian_graph_reordered_and_pickled(order):
     graph = gaussian.GaussianGraph()
     x = graph.add_variables(3)[list(order)]
@@ -359,6 +362,7 @@ def test_a_gaussian_graph_reordered_and_pickled(order):
     assert_allclose(np.ravel(result.means)[x], [5, 6, 8])
 
 
+@pytest.mark.slow
 def test_a_pickled_code_decodes_erasures():
     code = ldpc.Code.quasi_cyclic([[0, 3, 5, 0, -1], [2, -1, 1, 4, 0]], 16)
     messages = np.random.default_rng(0).integers(2, size=(2, code.k))
@@ -378,6 +382,7 @@ def cases(seed=0):
     return np.where(random.random(rows.shape) < 0.2, np.nan, rows)
 
 
+@pytest.mark.slow
 def test_em_with_missing_cells_and_other_names():
     rows, names = cases(), list("abc")
     structure = {"a": [], "b": ["a"], "c": ["b"]}

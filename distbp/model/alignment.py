@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,18 @@ def row_order(keys: Sequence[Any], wanted: Sequence[Any]) -> np.ndarray:
     if len(rows) < len(keys) or not all(key in rows for key in wanted):
         raise InputError(f"the index must have each of the variables once; {_BY_POSITION}")
     return np.array([rows[key] for key in wanted], int)
+
+
+def in_order_of(names: Any, values: Any) -> Any:
+    """Return a mapping or Series with an entry for each name as a list; anything else as it is."""
+    if names is None or values is None or type(values) is list:
+        return values
+    mapped = isinstance(values, Mapping)
+    keys = list(values) if mapped else (axes_of(values) or [None])[0]
+    if not keys or has_index(names, keys) or not all(isinstance(key, str) for key in keys):
+        return values
+    items = list(values.values()) if mapped else values.to_numpy().tolist()
+    return [items[row] for row in row_order(keys, np.ravel(np.array(names, object)).tolist())]
 
 
 def has_index(values: Any, keys: list[Any]) -> bool:

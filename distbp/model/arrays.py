@@ -4,8 +4,10 @@ Lists, masked arrays, tensors, and the columns and tables of pandas, Polars and 
 through `with_mask`, so they mean the same. Their libraries are recognised without being imported.
 """
 
+import functools
 import itertools
 import numbers
+import operator
 from typing import Any
 
 import numpy as np
@@ -54,7 +56,9 @@ def _convert(values: Any) -> Masked:
         values = values.detach().cpu()
     elif isinstance(values, pa.Scalar):
         return _convert(values.as_py())
-    elif not from_pandas and _is_arrow(values):
+    elif not from_pandas and (
+        isinstance(values, pa.Array) or hasattr(values, "__arrow_c_stream__")
+    ):
         return _convert(unpacked(values))
     if isinstance(values, np.ma.MaskedArray):
         array, mask = np.asarray(values.data), np.ma.getmaskarray(values)
@@ -66,9 +70,7 @@ def _convert(values: Any) -> Masked:
     items = (array if mask is None else np.where(mask, None, array)).ravel().tolist()  # type: ignore[call-overload]
     if array.ndim == 0 and items[0] is values:  # not an array of any kind
         return (np.zeros((), int), np.ones((), bool)) if is_null(values) else (array, None)
-    inner, mask = _convert(items)
-    shape = array.shape + inner.shape[1:]
-    return inner.reshape(shape), None if mask is None else mask.reshape(shape)
+    return _reshaped(array.shape, *_from_lists(items))
 
 
 def is_pandas(values: Any) -> bool:
@@ -80,40 +82,32 @@ def unpacked(values: Any) -> Any:
     """Return a column of objects or of lists as a list, which may be ragged; else `values`."""
     if getattr(getattr(values, "dtype", None), "kind", None) == "O" and values.ndim == 1:
         return list(values)
-    if not hasattr(values, "isna") and _is_arrow(values):
-        return to_masked(pa.chunked_array(values) if _streams(values) else values)
-    return values
+    if hasattr(values, "__arrow_c_stream__") and not hasattr(values, "isna"):  # such as Polars
+        return to_masked(pa.chunked_array(values))
+    return to_masked(values) if isinstance(values, pa.Array) else values
 
 
-def _is_arrow(values: Any) -> bool:
-    """Whether `values` is a column or table that Arrow can read, such as those of Polars."""
-    return isinstance(values, pa.Array) or _streams(values)
+def _from_lists(items: Any) -> Masked:
+    """Convert nested lists. Flattening them first costs less than NumPy's own descent."""
+    shape = [len(items)]
+    while (kinds := set(map(type, items))) and kinds <= _LISTS:
+        (length,) = set(map(len, items))  # a ValueError if they are ragged
+        if len(shape := [*shape, length]) > _MAX_AXES:
+            raise ValueError
+        items = items[0] if len(items) == 1 else functools.reduce(operator.iconcat, items, [])
+    if kinds == {float}:
+        return np.fromiter(items, float, len(items)).reshape(shape), None
+    if kinds <= _NUMBERS or kinds == {str}:
+        return np.array(items, object if str in kinds else None).reshape(shape), None
+    if kinds == {np.ndarray} and all(item.dtype.kind in "biuf" for item in items):
+        return _reshaped(shape, np.array(items), None)
+    return _reshaped(shape, *_from_items(items, kinds))
 
 
-def _streams(values: Any) -> bool:
-    return hasattr(values, "__arrow_c_stream__")
-
-
-def _from_lists(values: Any) -> Masked:
-    """Nested lists. NumPy converts them in one call unless it would lose something."""
-    items = values
-    for _ in range(_MAX_AXES):
-        kinds = set(map(type, items))
-        if kinds <= _NUMBERS:
-            return np.asarray(values), None
-        if kinds <= _LISTS:
-            items = items[0] if len(items) == 1 else list(itertools.chain.from_iterable(items))
-        elif (
-            kinds == {str}
-            and (array := np.array(values, object)).size == len(items)
-            and isinstance(array.flat[0], str)
-        ):
-            return array, None
-        elif kinds == {np.ndarray} and all(item.dtype.kind in "biuf" for item in items):
-            return np.asarray(values), None
-        else:
-            return _from_items(values)
-    raise ValueError
+def _reshaped(leading: Any, array: np.ndarray, mask: np.ndarray | None) -> Masked:
+    """Give the first axis of an array and of its mask the shape `leading`."""
+    shape = (*leading, *array.shape[1:])
+    return array.reshape(shape), None if mask is None else mask.reshape(shape)
 
 
 def is_null(item: Any) -> bool:
@@ -121,9 +115,8 @@ def is_null(item: Any) -> bool:
     return type(item).__name__ in _NULLS
 
 
-def _from_items(items: Any) -> Masked:
-    """A list with gaps, text or rows of any kind."""
-    kinds = set(map(type, items))
+def _from_items(items: Any, kinds: set[type]) -> Masked:
+    """Convert a list with gaps, text or rows of any kind, whose types are `kinds`."""
     nulls = {kind for kind in kinds if kind.__name__ in _NULLS}
     texts = {kind for kind in kinds if issubclass(kind, str)}
     gaps = np.fromiter(map(nulls.__contains__, map(type, items)), bool, len(items))
@@ -145,6 +138,8 @@ def _from_items(items: Any) -> Masked:
 
 def rectangular(values: Any, what: str) -> np.ndarray:
     """Return `values` as a plain array, refusing missing entries."""
+    if type(values) in _NUMBERS or (type(values) is np.ndarray and values.dtype.kind != "O"):
+        return np.asarray(values)
     array, mask = with_mask(values, what)
     if mask is not None:
         where = f" at {np.argwhere(mask)[0].tolist()}" if mask.ndim else ""
@@ -156,12 +151,9 @@ def integers(values: Any, what: str) -> np.ndarray:
     """Return `values` as int64, refusing whatever would have to be rounded."""
     array = rectangular(values, what)
     if array.size and array.dtype.kind not in "iu":
-        raise InputError(f"{what} must be integers, not {_type_name(array)}")
+        name = type(array.flat[0]).__name__ if array.dtype == object else array.dtype.name
+        raise InputError(f"{what} must be integers, not {name}")
     return array.astype(np.int64, order="C", copy=False)
-
-
-def _type_name(array: np.ndarray) -> str:
-    return type(array.flat[0]).__name__ if array.dtype == object else array.dtype.name
 
 
 def states_or_missing(values: Any, what: str, missing: int = -1) -> np.ndarray:
@@ -208,7 +200,7 @@ def number(value: Any, what: str) -> float:
 
 
 def finite(values: Any, what: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """A float64 copy, broadcast to `shape` along leading axes only."""
+    """Return a finite float64 copy, broadcast to `shape` along leading axes only."""
     array = real(values, what)
     if not np.isfinite(array).all():
         raise InputError(f"{what} must be finite; found {array[~np.isfinite(array)][0]}")
@@ -231,8 +223,25 @@ def writeable(value: Any) -> Any:
     return value
 
 
+def extremes(array: np.ndarray) -> tuple[Any, Any]:
+    """Return the lowest and the highest entry: NaN if there is one, and zeros if there are none.
+
+    On a small array this takes a fifth of the time of `min` and `max`.
+    """
+    return (array.item(array.argmin()), array.item(array.argmax())) if array.size else (0, 0)
+
+
+def reserve(buffer: np.ndarray, size: int) -> np.ndarray:
+    """Return `buffer`, or a copy padded with zeros; doubling keeps many small additions linear."""
+    if size <= len(buffer):
+        return buffer
+    grown = np.zeros(max(size, 2 * len(buffer)), buffer.dtype)
+    grown[: len(buffer)] = buffer
+    return grown
+
+
 def sparse_matrix(given: Any, what: str, most: int = 2**31 - 1) -> Any:
-    """A dense or sparse matrix as a valid CSR array, which may share its arrays with `given`."""
+    """Return a dense or sparse matrix as a valid CSR array, which may share memory with it."""
     from scipy import sparse
 
     matrix = given if sparse.issparse(given) else real(given, what, copy=False)

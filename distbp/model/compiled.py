@@ -12,6 +12,7 @@ import numpy as np
 
 from distbp.errors import InputError
 from distbp.kernels.callbacks import COUNT, FAILED, HEADER, SIGNATURE
+from distbp.kernels.factors import ARITY
 
 Function = Callable[..., Any]
 _INTERPRETED = 100_000  # calls that Python makes, at a few microseconds each, while Numba compiles
@@ -73,13 +74,15 @@ def _flat(parameters: np.ndarray) -> np.ndarray:
 def _callback(function: Function, maximising: bool) -> Any:
     message, plus = _compiled(function), _PLUS[maximising]
 
-    def call(start, inputs, output, arity, width, target, states):  # type: ignore[no-untyped-def]
+    def call(
+        start: Any, inputs: Any, output: Any, arity: int, width: int, target: int, states: int
+    ) -> None:
         record = numba.carray(start, HEADER + int(start[COUNT]))
         incoming, out = numba.carray(inputs, (arity, width)), numba.carray(output, states)
         out[:] = -np.inf
         try:
             message(record[HEADER:], incoming, target, plus, out)
-        except Exception:
+        except Exception:  # none can cross a C call
             out[0] = np.nan
         for value in out:
             if not value < np.inf:
@@ -110,6 +113,8 @@ def check_message(kind: Any, parameters: np.ndarray, counts: np.ndarray) -> None
 
     The incoming messages rule out all but a few combinations, so a factor may have any size.
     """
+    if len(counts) > ARITY:
+        raise InputError(f"a {kind.__name__} factor joins at most {ARITY:,} variables")
     if (key := (kind, len(counts), counts.max())) in _checked:
         return
     random, arity = np.random.default_rng(0), len(counts)

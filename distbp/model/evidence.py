@@ -24,7 +24,6 @@ class Observations:
 
     def __init__(self, graph: FactorGraph, evidence: Evidence) -> None:
         self._solved, graph = graph, graph.original
-        self._graph = graph
         self.likelihoods: list[tuple[np.ndarray, ...]] = []  # ids, logarithms (1 or ids, states)
         self.variables = self.states = np.empty(0, np.int64)
         if evidence is None:
@@ -41,7 +40,7 @@ class Observations:
         self.variables, self.states = self._checked(found, *findings.observed(found, ids, order))
 
     def log_unary(self) -> np.ndarray:
-        """The per-state column of all one-variable factors and the evidence. Do not change it."""
+        """Return the per-state column of the unary factors and the evidence. Do not change it."""
         graph, offsets = self._solved, self._solved.offsets
         terms = [(g.scopes.ravel(), g.parameters) for g in graph.groups if g.arity == 1]
         if not (terms or self.likelihoods or len(self.variables)):
@@ -53,7 +52,7 @@ class Observations:
 
     def applied_to(self, unary: np.ndarray) -> np.ndarray:
         """Add the evidence to a per-state column, in place."""
-        offsets = self._graph.offsets
+        offsets = self._solved.offsets
         for ids, tables in self.likelihoods:
             rows.add_rows(unary, offsets, ids, tables.ravel())
         if len(self.variables):
@@ -64,7 +63,7 @@ class Observations:
         return unary
 
     def log_value(self, states: np.ndarray) -> float:
-        """The log of the model times the evidence, at an assignment."""
+        """Return the log of the model times the evidence, at an assignment."""
         if (states[self.variables] != self.states).any():
             return -np.inf
         weights = (LogTable.log_values(logs, states[ids]).sum() for ids, logs in self.likelihoods)
@@ -73,25 +72,23 @@ class Observations:
     def _checked(
         self, found: findings.Findings, ids: np.ndarray, given: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The observed variables, and their states as numbers."""
-        graph, numbered = self._graph, given
+        """Return the observed variables, and their states as numbers."""
+        graph, numbered = self._solved.original, given
         if given.dtype.kind in "UO" or (found.by_key and graph.has_labels):
-            # Who gives a named variable by its id also gives its state by position.
+            # A named variable that is given by its id has its state given by position.
             by_id = found.given_as_numbers() if found.by_key and not graph.numbers_are_nodes else ()
             numbered = [  # type: ignore[assignment]
                 findings.state_index(
-                    state,
-                    graph.labels_at(v),
-                    graph.title(v),
-                    found.by_key and not (v in by_id and graph.name(v)),
+                    s, graph, v, found.by_key and not (v in by_id and graph.name(v))
                 )
-                for v, state in zip(ids.tolist(), given.tolist(), strict=True)
+                for v, s in zip(ids.tolist(), given.tolist(), strict=True)
             ]
         states = states_or_missing(numbered, "observed states")
         if found.unobserved:
             ids, states = ids[states != -1], states[states != -1]
-        counts = graph.offsets[ids + 1] - graph.offsets[ids]
-        if (wrong := (states < 0) | (states >= counts)).any():
+        offsets = graph.offsets
+        counts = offsets[1:][ids] - offsets[ids]
+        if np.count_nonzero(wrong := (states < 0) | (states >= counts)):
             row = wrong.argmax()
             raise InputError(
                 f"evidence puts variable {graph.title(ids[row])} in state "

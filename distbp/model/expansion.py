@@ -21,6 +21,7 @@ class Expanded(FactorGraph):
 
     def __init__(self, graph: FactorGraph, whole: int = 3) -> None:
         vars(self).update(vars(graph.snapshot()))
+        self.nodes = None  # only the original's variables are looked up
         self._original, self._whole, origins = graph, whole, [np.arange(graph.num_variables)]
         for number, group in enumerate(graph.groups):
             if self._is_split(group):
@@ -39,7 +40,7 @@ class Expanded(FactorGraph):
 
     @property
     def rebuilt_entries(self) -> int:
-        """How many entries of factor beliefs would be pieced together from split checks."""
+        """How many entries of factor beliefs would be assembled from split checks."""
         return sum(
             len(group) << group.arity
             for group in self._original.groups
@@ -55,7 +56,7 @@ class Expanded(FactorGraph):
         return super().contradiction(self._origins[variable])
 
     def original_beliefs(self, joints: list[np.ndarray]) -> list[np.ndarray | None]:
-        """The factor beliefs of the original's groups, from those of this graph's."""
+        """Return the factor beliefs of the original's groups, from those of this graph's."""
         groups = self._original.groups
         further = iter(joints[len(groups) :])
         return [self._joined(*pair, further) for pair in zip(groups, joints, strict=False)]
@@ -82,6 +83,7 @@ def _is_known(group: FactorGroup) -> bool:
 
 
 def needs_expansion(graph: FactorGraph) -> bool:
+    """Whether the kernels cannot take some potential of the graph as it is."""
     return not all(map(_is_known, graph.groups))
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from distbp.errors import InputError
 from distbp.model.alignment import axes_of, has_index, label_index
 from distbp.model.arrays import is_pandas, real, states_or_missing, with_mask
 from distbp.model.potentials import LogTable, Table
+from distbp.model.variables import Variables
 
 _PLAIN = frozenset({int, str, bool, np.int64, np.str_})
 
@@ -43,7 +44,7 @@ class Findings:
     were_names: Collection[int] = ()  # ids among `variables` that the user gave as names
 
     def given_as_numbers(self) -> set[int]:
-        """The variables of states that the user gave as numbers, if they came `by_key`."""
+        """Return the variables of states that the user gave as numbers, if they came `by_key`."""
         numbers = {key for key in self.variables if isinstance(key, (int, np.integer))}
         return numbers.difference(self.were_names)  # type: ignore[return-value]
 
@@ -87,17 +88,14 @@ def _from_items(keys: list[Any], values: list[Any]) -> Findings:
         if isinstance(value, LogTable):
             found.likelihoods.append((key, value))
             continue
-        array, mask = with_mask(
-            [*value.values()] if isinstance(value, Mapping) else value, "evidence"
-        )
-        if mask is not None and mask.all():
-            found.variables.append(key)
-            found.states.append(None)
-        elif array.ndim:
+        given = [*value.values()] if isinstance(value, Mapping) else value
+        array, mask = with_mask(given, "evidence")
+        missing = mask is not None and mask.all()
+        if array.ndim and not missing:
             found.likelihoods.append((key, _Likelihoods(value)))
         else:
             found.variables.append(key)
-            found.states.append(array.item())
+            found.states.append(None if missing else array.item())
     return found
 
 
@@ -111,12 +109,12 @@ class _Likelihoods(Table):
         self.axes = (list(values),) if mapped else axes_of(values)
 
 
-def each_row(table: LogTable, order: Any) -> list[LogTable]:
+def each_row(table: LogTable, order: Any) -> list[Any]:
     """Return these rows of a table with an index as tables that keep the keys of the states."""
     rows = [_Likelihoods.from_row(row) for row in np.atleast_2d(table.parameters)[order]]
     for row in rows:
         row.axes = table.axes[-1:]
-    return [*rows]
+    return rows
 
 
 def _from_pair(variables: Any, values: Any) -> Findings:
@@ -128,38 +126,29 @@ def _from_pair(variables: Any, values: Any) -> Findings:
 
 
 def _from_series(series: Any) -> Findings:
-    if series.dtype.kind == "O":
-        found = _from_items(series.index.tolist(), series.tolist())
-    else:
-        found = Findings(series.index.tolist(), series, by_key=True)
-    found.unobserved = True
-    return found
+    keys, objects = series.index.tolist(), series.dtype.kind == "O"
+    found = _from_items(keys, series.tolist()) if objects else Findings(keys, series, by_key=True)
+    return dataclasses.replace(found, unobserved=True)
 
 
 def _from_table(table: Any) -> Findings | None:
-    """One row or column of states, or a row of likelihoods for each variable; else None."""
-    rows, columns = axes_of(table)
-    height, width = table.shape
+    """Read one row or column of states, or a row of likelihoods for each variable; else None."""
+    (rows, columns), (height, width) = axes_of(table), table.shape
     if not is_pandas(table):
-        if height == 1 and columns:
-            cells = [with_mask(table[name], "evidence") for name in columns]
-            states = [None if mask is not None else cell.tolist()[0] for cell, mask in cells]
-            return dataclasses.replace(_from_items(columns, states), unobserved=True)
-        return None
-    named_rows = bool(rows) and isinstance(table.index[0], str)
-    if (
-        height == 1
-        and (columns or width > 1)
-        and not (named_rows and (width == 1 or _has_fractions(table)))
-    ):
-        return _from_series(table.astype(object).iloc[0])
+        if height != 1 or not columns:
+            return None
+        cells = [with_mask(table[name], "evidence") for name in columns]
+        states = [None if mask is not None else cell.tolist()[0] for cell, mask in cells]
+        return dataclasses.replace(_from_items(columns, states), unobserved=True)
+    if height == 1 and (columns or width > 1):
+        named = rows and isinstance(rows[0], str)
+        if not (named and (width == 1 or _has_fractions(table))):
+            return _from_series(table.astype(object).iloc[0])
     if width == 1:
         return _from_series(table.iloc[:, 0]) if rows else None
-    seen = table[~table.isna().all(axis=1).to_numpy()]
-    likelihoods = _Likelihoods(seen.reset_index(drop=True))
-    return Findings(
-        likelihoods=[(seen.index.tolist(), likelihoods)] if len(seen) else [], by_key=True
-    )
+    seen = table.dropna(how="all")
+    likelihoods = (seen.index.tolist(), _Likelihoods(seen.reset_index(drop=True)))
+    return Findings(likelihoods=[likelihoods] if len(seen) else [], by_key=True)
 
 
 def _has_fractions(table: Any) -> bool:
@@ -179,39 +168,33 @@ def observed(found: Findings, ids: np.ndarray, rows: Any = None) -> tuple[np.nda
     if found.by_key and states.ndim == 1 < ids.ndim:  # each key was a tuple of variables
         ids = ids.T
     try:
-        flat = np.broadcast_to(states, ids.shape).ravel()
+        flat = states if states.shape == ids.shape else np.broadcast_to(states, ids.shape)
     except ValueError:
         raise InputError(
             f"evidence gives states of shape {states.shape} for variables of shape {ids.shape}"
         ) from None
-    if mask is None:
-        return ids.ravel(), flat
-    seen = ~np.broadcast_to(mask, ids.shape).ravel()
-    return ids.ravel()[seen], flat[seen]
+    seen: Any = ... if mask is None else ~np.broadcast_to(mask, ids.shape)
+    return ids[seen].ravel(), flat[seen].ravel()
 
 
-def state_index(state: Any, labels: Sequence[str] | None, title: str, by_key: bool) -> Any:
+def state_index(state: Any, variables: Variables, variable: int, by_key: bool) -> Any:
     """Return the number of a state that is given by label or by number."""
+    labels = variables.labels(variable) or ()
     if not isinstance(state, (str, int, float, np.generic)):
         state = str(state)  # such as an interval of pandas.cut
-    if not (isinstance(state, str) or (by_key and labels)):
-        return state
-    found = label_index(state, labels or ())
+    found = label_index(state, labels) if isinstance(state, str) or (by_key and labels) else None
     if found is None and isinstance(state, str):
-        known = f"its states are {', '.join(labels)}" if labels else "its states are numbered"
-        raise InputError(f"variable {title} has no state {state!r}: {known}")
-    if (
-        labels
-        and found not in (None, state)
-        and type(state) is not bool
-        and state in range(len(labels))
-    ):
+        title, known = variables.title(variable), ", ".join(labels) or "numbered"
+        raise InputError(f"variable {title} has no state {state!r}: its states are {known}")
+    if found is None:
+        return state
+    if found != state and type(state) is not bool and state in range(len(labels)):
         raise InputError(
-            f"for variable {title}, {state} could be the label {labels[found]!r} or the position "
-            f"of the label {labels[int(state)]!r}; write the label as a string, or give "
-            "positions as (variables, states)"
+            f"for variable {variables.title(variable)}, {state} could be the label "
+            f"{labels[found]!r} or the position of the label {labels[int(state)]!r}; write the "
+            "label as a string, or give positions as (variables, states)"
         )
-    return state if found is None else found
+    return found
 
 
 def refuse_ambiguous(keys: Any, named: Callable[[str], int | None], names: Iterable[Any]) -> None:

@@ -17,7 +17,23 @@ _MAX_NUMBERS = 2**32  # in all tables together
 def grid(
     shape: Sequence[int], states: int = 2, coupling: float = 0.4, field: float = 0.5, seed: int = 0
 ) -> FactorGraph:
-    """A Potts model of weight `coupling`, with normal log unaries of deviation `field`."""
+    """Return a Potts model on a grid, with random unaries.
+
+    Parameters
+    ----------
+    shape : tuple of int
+    states : int
+    coupling : float
+        The weight of the Potts potential.
+    field : float
+        The standard deviation of the normal log unaries.
+    seed : int
+
+    Raises
+    ------
+    InputError
+        If an argument is not valid, or the model would hold more than 2^32 numbers.
+    """
     shape, states = integers(shape, "the shape").ravel().tolist(), _whole(states, "states")
     _check_size(math.prod(shape) * (states + 2 * len(shape)))
     graph = FactorGraph()
@@ -36,9 +52,25 @@ def random_graph(
     field: float = 0.5,
     seed: int = 0,
 ) -> FactorGraph:
-    """Factors on random scopes, each with its own normal log table of deviation `coupling`.
+    """Return a model of factors on random scopes, each with its own random table.
 
-    A variable is in `degree` factors on average; its state count is uniform over `states`.
+    Parameters
+    ----------
+    variables : int
+    degree : float
+        The mean number of factors that a variable is in.
+    states : pair of int
+        The lowest and the highest state count. Each variable draws its own.
+    arity : int
+        The variables of each factor.
+    coupling, field : float
+        The standard deviations of the normal log tables and log unaries.
+    seed : int
+
+    Raises
+    ------
+    InputError
+        If an argument is not valid, or the model would hold more than 2^32 numbers.
     """
     variables, arity = _whole(variables, "variables"), _whole(arity, "the arity")
     degree = number(degree, "the degree")

@@ -15,11 +15,27 @@ _SPANS = {0: slice(None), 1: slice(None, -1), -1: slice(1, None)}  # of the cell
 def grid_edges(
     variables: ArrayLike, neighbours: int | None = None, mask: ArrayLike | None = None
 ) -> np.ndarray:
-    """(edges, 2): the neighbours along axis 0, then along axis 1 and so on, each in C order.
+    """Return the pairs of neighbours in a grid.
 
-    `neighbours` is 4 or 8 in two dimensions, and 6, 18 or 26 in three; diagonal edges come last.
-    With a `mask`, only the cells where it is true are joined. A cell that is itself masked, in
-    `variables` or in `mask`, is left out too.
+    Parameters
+    ----------
+    variables : array_like of int
+        The ids, in the shape of the grid.
+    neighbours : int, optional
+        4 or 8 in two dimensions, and 6, 18 or 26 in three. The default is the fewest.
+    mask : array_like of bool, optional
+        Only the cells where it is true are joined. A cell that is itself masked, here or in
+        `variables`, is left out too.
+
+    Returns
+    -------
+    ndarray, shape (edges, 2)
+        The pairs along axis 0, then along axis 1 and so on, each in C order. Diagonals come last.
+
+    Raises
+    ------
+    InputError
+        If the mask has another shape, or no cell has that number of neighbours.
     """
     given, absent = with_mask(variables, "a grid's variables")
     ids = integers(given, "a grid's variables")
@@ -49,7 +65,7 @@ def grid_edges(
 
 
 def _steps(dimensions: int, neighbours: int | None) -> list[list[int]]:
-    """One of each pair of opposite steps, those along fewer axes first."""
+    """Return one of each pair of opposite steps, those along fewer axes first."""
     if not isinstance(neighbours, numbers.Real | None):
         raise InputError(f"neighbours must be a number, not {neighbours!r}")
     steps: list[list[int]] = []
@@ -62,7 +78,7 @@ def _steps(dimensions: int, neighbours: int | None) -> list[list[int]]:
         counts.append(2 * len(steps))
         if neighbours in (None, counts[-1]):
             return steps
-        if counts[-1] > 1000:
+        if counts[-1] > 1000:  # past six dimensions, the steps are too many to list
             break
     if neighbours is None:
         return steps

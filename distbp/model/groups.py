@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from distbp.kernels import joints
 from distbp.model.potentials import LogTable, Potential
 
 _SMALL = 1 << 14  # entries: below this, a copy costs less than handling a group
+_COPIED = 256  # entries: a larger table that groups share is not copied for each of their factors
 _MOST_TABULATED = 2**26  # entries, of potentials that can do without a table: 0.5 GB
 
 
@@ -52,16 +53,16 @@ class FactorGroup:
         return self.has_message and rows * self.table_size(offsets) > _MOST_TABULATED
 
     def log_values(self, states: np.ndarray) -> np.ndarray:
-        """(factors,): each log potential under an assignment to all variables."""
+        """Return (factors,): each log potential under an assignment to all variables."""
         return self.kind.log_values(self.parameters, *states[self.scopes.T])
 
     def has_zeros(self) -> np.ndarray:
-        """(factors,): whether each one may rule out some states."""
+        """Return (factors,): whether each one may rule out some states."""
         rows = self.parameters.reshape(len(self.parameters), self.entries)
         return np.broadcast_to(np.isinf(rows).any(axis=1) | self.has_message, len(self))
 
     def shape(self, offsets: np.ndarray) -> tuple[int, ...]:
-        """The largest state count along each axis."""
+        """Return the largest state count along each axis."""
         if self.kind is LogTable:
             return self.parameters.shape[1:]
         counts = (offsets[1:].take(ids) - offsets.take(ids) for ids in self.scopes.T)
@@ -72,7 +73,7 @@ class FactorGroup:
         return FactorGroup(self.scopes[rows], self.kind, parameters)
 
     def shape_rows(self, states: np.ndarray) -> list[np.ndarray]:
-        """The rows of parts in which all factors have the same state counts."""
+        """Return the rows of parts in which all factors have the same state counts."""
         counts = states[self.scopes[: 1 if self.kind is LogTable else None]]
         if (counts == counts[:1]).all():
             return [np.arange(len(self))]
@@ -84,9 +85,9 @@ class FactorGroup:
         return [self] if len(parts) == 1 else list(map(self.take, parts))
 
     def beliefs(self, offsets: np.ndarray, sent: np.ndarray, marginals: np.ndarray) -> np.ndarray:
-        """(factors, *shape): psi(x) times the messages `sent`, (factors, arity, states), scaled.
+        """Return (factors, *shape): psi(x) times the messages `sent`, scaled to sum to one.
 
-        States whose entry in the per-state column `marginals` is zero get exact zeros.
+        `sent` is (factors, arity, states). Zeros in the per-state column `marginals` stay exact.
         """
         if self.has_message and len(parts := self.shape_rows(np.diff(offsets))) > 1:
             joint = np.zeros((len(self), *self.shape(offsets)))  # its padding may have no value
@@ -101,12 +102,12 @@ class FactorGroup:
         return found.reshape(-1, *tables.shape[1:])
 
     def as_tables(self, offsets: np.ndarray) -> list["FactorGroup"]:
-        """The same factors as groups of tables, one for each of `shape_rows`."""
+        """Return the same factors as groups of tables, one for each of `shape_rows`."""
         parts = self.by_shape(np.diff(offsets))
         return [FactorGroup(part.scopes, LogTable, part.log_tables(offsets)) for part in parts]
 
     def log_tables(self, offsets: np.ndarray) -> np.ndarray:
-        """(1 or factors, *shape)"""
+        """Return the log potentials, (1 or factors, *shape)."""
         if self.kind is LogTable:
             return self.parameters
         return self.kind.tables(self.parameters, self.shape(offsets))
@@ -123,12 +124,12 @@ def merge(groups: Sequence[FactorGroup]) -> tuple[list[FactorGroup], dict[int, t
 
     Also returns, by the number of each group that was used, its merged group and its rows there.
     """
-    alike: dict[Hashable, list[int]] = collections.defaultdict(list)
+    alike: dict[tuple, list[int]] = collections.defaultdict(list)
     for number, group in enumerate(groups):
         if group.arity < 2 or not len(group):
             continue
-        key: Hashable = (group.kind, group.arity, group.parameters.shape[1:])
-        if len(group) * group.entries > _SMALL or group.entries > 256:
+        key: tuple = (group.kind, group.arity, group.parameters.shape[1:])
+        if len(group) * group.entries > _SMALL or group.entries > _COPIED:
             key = (key, group.parameters.ctypes.data if group.shared else number)
         alike[key].append(number)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,17 @@ from distbp.model.potentials import LogTable, Potential
 
 
 def to_networkx(graph: FactorGraph) -> Any:
-    """A bipartite graph that `from_networkx` turns back into the same model.
+    """Return a bipartite networkx graph that `from_networkx` turns back into the same model.
 
-    Variables (bipartite=0) go by node, name or id and carry `states`, `unary` and any `labels`.
-    Factors (bipartite=1) are ("factor", number) and carry `scope` and `potential`.
+    Parameters
+    ----------
+    graph : FactorGraph
+
+    Returns
+    -------
+    networkx.Graph
+        Variables (bipartite=0) go by node, name or id and carry `states`, `unary` and any `labels`.
+        Factors (bipartite=1) are ("factor", number) and carry `scope` and `potential`.
     """
     import networkx
 
@@ -46,6 +53,23 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
     one, otherwise as `network.edges` lists its ends. Nodes 0 to n - 1 keep their numbers as ids.
     Any others get ids in the order of `network.nodes`, and str(node) as their name. Evidence,
     results and later changes go by the node, so a number then never means a position.
+
+    Parameters
+    ----------
+    network : networkx.Graph
+    states : int
+        For nodes that carry neither `states` nor `labels`.
+    potential : Potential, optional
+        For edges that carry none.
+
+    Returns
+    -------
+    FactorGraph
+
+    Raises
+    ------
+    InputError
+        If a factor has no potential, or an attribute is not valid.
     """
     if not (hasattr(network, "nodes") and hasattr(network, "edges")):
         raise InputError(f"expected a networkx graph, not {type(network).__name__}")
@@ -56,23 +80,20 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
     graph = FactorGraph()
     graph.log_constant = float(real(network.graph.get("log_constant", 0.0), "log_constant"))
     ids = {node: number for number, node in enumerate(nodes)}
-    keyed = any(isinstance(node, numbers.Real) and node != ids[node] for node in nodes)
-    names = dict(zip(nodes, node_names(nodes), strict=True))
+    keyed = any(node != at and isinstance(node, numbers.Real) for node, at in ids.items())
+    attributes = dict(network.nodes(data=True))
 
-    def form(node: Hashable) -> tuple[bool, Any]:
-        labels = network.nodes[node].get("labels")
-        numbered = not keyed and isinstance(node, numbers.Real)
-        return numbered, list(labels) if isinstance(labels, Iterable) else labels
+    def kind(node: Hashable) -> tuple[bool, Any]:
+        labels = attributes[node].get("labels")
+        numbered = not keyed and node == ids[node]
+        return numbered, list(labels) if hasattr(labels, "__iter__") else labels
 
-    for (numbered, labels), alike in itertools.groupby(nodes, form):
-        run, default = list(alike), len(labels) if isinstance(labels, list) else states
-        counts = [network.nodes[node].get("states", default) for node in run]
-        graph.add_variables(
-            len(run),
-            counts,
-            names=None if numbered else [names[node] for node in run],
-            labels=labels,
-        )
+    names = [] if nodes == list(range(len(nodes))) else node_names(nodes)
+    for (numbered, labels), alike in itertools.groupby(nodes, kind):
+        default = len(labels) if isinstance(labels, list) else states
+        counts = [attributes[node].get("states", default) for node in alike]
+        named = None if numbered else names[graph.num_variables : graph.num_variables + len(counts)]
+        graph.add_variables(len(counts), counts, names=named, labels=labels)
     for node, unary in network.nodes(data="unary"):
         if unary is not None and node in ids:
             graph.add_unary(ids[node], unary)
@@ -97,7 +118,10 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
 
 
 def moral_graph(graph: FactorGraph) -> Any:
-    """The variables, by node, name or id, with an edge between any two that share a factor."""
+    """Return a networkx graph with an edge between any two variables of `graph` in one factor.
+
+    The variables go by node, name or id.
+    """
     import networkx
 
     nodes = list(map(graph.node, range(graph.num_variables)))

@@ -11,7 +11,7 @@ from distbp.errors import InputError
 from distbp.kernels.algebra import LOG_FLOOR
 from distbp.model import compiled
 from distbp.model.alignment import Axes, axes_of
-from distbp.model.arrays import real
+from distbp.model.arrays import extremes, real
 
 MAX_ENTRIES = 2**29  # of one group, expanded into tables: 4 GB
 _BATCH = 2**18  # entries whose states are listed at a time: 2 MB for each variable
@@ -158,7 +158,7 @@ def _refuse(values: np.ndarray, valid: np.ndarray, rule: str) -> InputError:
 def _logarithms(values: ArrayLike, what: str, sign: int = 1, copy: bool = True) -> np.ndarray:
     """Return an array in which sign * value is a log potential. -inf is a zero; +inf is refused."""
     array = real(values, what, copy)
-    low, high = np.minimum.reduce(array, None, initial=0), np.maximum.reduce(array, None, initial=0)
+    low, high = extremes(array)
     if sign < 0:
         low, high = -high, -low
     if not high <= -LOG_FLOOR:
@@ -219,16 +219,12 @@ class Table(LogTable):
 
     def __init__(self, values: ArrayLike) -> None:
         array = real(values, "potentials", copy=False)
-        low = np.minimum.reduce(array, None, initial=1)
-        if not (low >= 0 and np.maximum.reduce(array, None, initial=0) < np.inf):
+        low, high = extremes(array)
+        if not 0 <= low <= high < np.inf:
             rule = "potentials must be finite and not negative (LogTable takes logarithms)"
             raise _refuse(array, (array >= 0) & (array < np.inf), rule)
-        self.parameters, self.axes = np.asarray(logarithm(array, low)), axes_of(values)
-
-
-def logarithm(values: np.ndarray, lowest: float) -> np.ndarray:
-    """Return log(values), with no warning about zeros. Silencing it costs as much as a small log."""
-    return np.log(values) if lowest > 0 else np.errstate(divide="ignore")(np.log)(values)
+        with np.errstate(divide="ignore"):
+            self.parameters, self.axes = np.asarray(np.log(array)), axes_of(values)
 
 
 class Potts(Potential):
