@@ -43,7 +43,7 @@ file_mounts:
 setup_commands:
   - chmod 600 ~/.ray/auth_token
   - python3 -m venv ~/distbp-env
-  - ~/distbp-env/bin/pip install ~/distbp-dist/distbp-*.whl 'ray[default]' google-api-python-client cryptography
+  - ~/distbp-env/bin/pip install ~/distbp-dist/distbp-*.whl 'ray[default]==2.61.0' google-api-python-client cryptography
   - >-
     grep -q distbp-env ~/.bashrc || echo
     'export PATH=~/distbp-env/bin:$PATH RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0' >>~/.bashrc

@@ -1,4 +1,4 @@
-"""Partitioning a graph that is only ever seen a piece of its edges at a time.
+"""Partitioning a graph that is read one batch of edges at a time.
 
 A few passes merge each vertex with its neighbour of lowest hash, whatever the order of ids and
 edges. The small graph that is left gets partitioned, and the band along its cut is then refined at
@@ -17,26 +17,27 @@ from partitioner.multilevel import improve, partition
 # Each call starts a pass: pairs of uint32 edges (edges, 2) and the work that each gives its ends.
 Edges = Callable[[], Iterable[tuple[np.ndarray, int]]]
 
+# These two bound the memory. An edge takes 8 bytes as a pair, 8 in the rows and 16 once merged:
+# under 1 GB for all that are held, which allows 100 neighbours for each coarse vertex.
 COARSE = 600_000  # vertices that are partitioned in memory
-_HELD = 30_000_000  # edges that are held at most
-_CROWD = 64  # vertices that merge at once
+_HELD = 30_000_000
+_CLUSTER = 64  # the most vertices that merge at once, so that a hub's cluster stays light
 
 
 def partition_stream(count: int, edges: Edges, parts: int, seed: int = 0) -> np.ndarray:
-    """(count,) uint16"""
+    """Return the part of each of `count` vertices, as uint16."""
     labels, size, crossing = np.arange(count, dtype=np.uint32), count, 0
     while size > COARSE:
         lowest = np.arange(size, dtype=np.uint32)
         crossing = sum(_hook(pairs, labels, seed + size, lowest) for pairs, _ in edges())
-        before, size = (
-            size,
-            _relabel(lowest, np.empty_like(lowest), np.zeros(size, np.uint8), labels),
-        )
+        before = size
+        size = _relabel(lowest, np.empty_like(lowest), np.zeros(size, np.uint8), labels)
         del lowest
-        if size > 0.9 * before:
+        if size > 0.9 * before:  # too little for another pass over all edges
             break
     weights = np.zeros(size, np.int64)
     _count(labels, weights)
+    # `crossing` was counted before the last merge, which is taken to leave a third of those edges.
     coarse = _gather(edges, labels, weights, stride=1 + crossing // (3 * _HELD))
     found = partition(coarse, parts, seed=seed).parts
     rows = np.arange(size).repeat(np.diff(coarse.starts))
@@ -56,14 +57,14 @@ def partition_stream(count: int, edges: Edges, parts: int, seed: int = 0) -> np.
 
 
 def _take(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """In slabs, since NumPy widens all indices at once."""
+    """Return values[labels], 2^22 at a time, since NumPy first widens all indices to 8 bytes."""
     return np.concatenate(
         [values[slab] for slab in np.array_split(labels, 1 + (len(labels) >> 22))]
     )
 
 
 def _gather(edges: Edges, labels: np.ndarray, weights: np.ndarray, stride: int) -> Graph:
-    """The graph of the labels, from every `stride`-th edge between them. Adds work to `weights`."""
+    """Return the labels' graph, from every `stride`-th edge between them; add work to `weights`."""
     kept = [np.empty((0, 2), np.uint32)]
     for pairs, work in edges():
         out = np.empty(pairs.shape, np.uint32)
@@ -80,7 +81,7 @@ def _gather(edges: Edges, labels: np.ndarray, weights: np.ndarray, stride: int) 
 
 @inline
 def _hash(vertex: int, salt: int) -> int:
-    """One to one, so that following the lowest neighbour never goes round."""
+    """Return a one-to-one hash, so that following the lowest neighbour never leads in a cycle."""
     mixed = uint32(uint32(vertex + salt) * 0x7FEB352D)
     mixed = uint32((mixed ^ (mixed >> 15)) * 0x6C8E9CF5)
     return mixed ^ (mixed >> 16)
@@ -88,6 +89,7 @@ def _hash(vertex: int, salt: int) -> int:
 
 @kernel
 def _hook(pairs: np.ndarray, labels: np.ndarray, salt: int, lowest: np.ndarray) -> int:
+    """Point each label at its neighbour of lowest hash, and count the edges between labels."""
     crossing = 0
     for row in range(len(pairs)):
         a, b = labels[pairs[row, 0]], labels[pairs[row, 1]]
@@ -102,7 +104,7 @@ def _hook(pairs: np.ndarray, labels: np.ndarray, salt: int, lowest: np.ndarray) 
 def _relabel(
     lowest: np.ndarray, current: np.ndarray, members: np.ndarray, labels: np.ndarray
 ) -> int:
-    """Those that lead to one vertex form a cluster, or several if they are many."""
+    """Merge labels that lead to one root into clusters, and return the number of those."""
     for vertex in range(len(lowest)):
         while lowest[lowest[vertex]] != lowest[vertex]:
             lowest[vertex] = lowest[lowest[vertex]]
@@ -111,7 +113,7 @@ def _relabel(
         root = lowest[vertex]
         if members[root] == 0:
             current[root], count = count, count + 1
-        members[root], lowest[vertex] = (members[root] + 1) % _CROWD, current[root]
+        members[root], lowest[vertex] = (members[root] + 1) % _CLUSTER, current[root]
     for vertex in range(len(labels)):
         labels[vertex] = lowest[labels[vertex]]
     return count

@@ -1,11 +1,15 @@
 import importlib.resources
 import json
+import re
 import subprocess
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
+from packaging.specifiers import SpecifierSet
+
+from distbp.runtime.ray.internals import TESTED
 
 FOLDER = Path(__file__).parents[2] / "cluster_configs"
 
@@ -18,6 +22,8 @@ def test_launcher_files_fit_the_schema_and_are_private(name):
     jsonschema.validate(config, json.loads(schema.read_text()))
     starts = config["head_start_ray_commands"] + config["worker_start_ray_commands"]
     assert [c.startswith("RAY_AUTH_MODE=token") for c in starts if "ray start" in c] == [True] * 2
+    # A node that joins later must get the head's version of Ray.
+    assert re.search(r"ray\[default\]==([\d.]+)", text)[1] in SpecifierSet(TESTED)
     assert "0.0.0.0" not in text
     assert name == "hosts" or config["provider"]["use_internal_ips"]
 
