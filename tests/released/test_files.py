@@ -68,11 +68,24 @@ def test_a_store_gives_the_result_folder_that_it_gave():
     old = pyarrow.dataset.dataset("result").to_table().sort_by("variable")
     assert len(old) == 144
     assert_same_table(new.dataset().to_table().sort_by("variable"), old, 2e-5)
-    before, now = (json.loads(Path(f, "_distbp.json").read_text()) for f in ("result", "today"))
-    assert before.keys() <= now.keys()
+    before = json.loads(Path("result/_distbp.json").read_text())
+    now = json.loads(pq.read_schema("today/_distbp.parquet").metadata[b"distbp"])
+    assert before.keys() - {"format"} <= now.keys()
     assert now["log_z"] == pytest.approx(before["log_z"], rel=1e-6)
     with pytest.raises(distbp.InputError, match="empty"):  # it is known as a finished result
         distbp.marginals(distbp.read("store"), out="result")
+
+
+@pytest.mark.slow
+def test_a_resumed_run_replaces_an_unconverged_result_folder():
+    summary, checkpoint = Path("result/_distbp.json"), Path("checkpoints/store").resolve()
+    # Such a summary names its checkpoints by their absolute path, which no stored file can have.
+    unconverged = {"converged": False, "checkpoint": str(checkpoint)}
+    summary.write_text(json.dumps(json.loads(summary.read_text()) | unconverged))
+    options = {"out": "result", "checkpoint": checkpoint, "deterministic": True}
+    result = distbp.marginals(distbp.read("store"), write.EVIDENCE, **options)
+    assert result.report.converged and result.dataset().count_rows() == 144
+    assert not summary.exists()
 
 
 @pytest.mark.parametrize(

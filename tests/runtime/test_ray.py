@@ -97,7 +97,7 @@ def test_an_interrupted_solve_leaves_no_process(number, send):
         distbp.marginals(graph, progress=lambda _: print(flush=True), **options)
     """
     with script(source) as process:
-        assert process.stdout.readline()
+        assert process.stdout.readline(), process.stderr.read()
         family = psutil.Process(process.pid).children(recursive=True)
         send(process.pid, number)
         assert "SIGTERM received" not in process.communicate(timeout=60)[1]
