@@ -207,9 +207,10 @@ class Solver:
                 return method.solve(run)
             except BaseException as error:
                 method.close(healthy=False)
-                # An estimate can be too low; then auto goes on to the next method.
-                if self.options.method != "auto" or not isinstance(
-                    error, MemoryLimitError | TimeLimitError
+                # An estimate can be too low. Then auto goes on, unless a rerun can resume.
+                late = isinstance(error, TimeLimitError) and self.options.checkpoint is None
+                if self.options.method != "auto" or not (
+                    late or isinstance(error, MemoryLimitError)
                 ):
                     raise
         raise AssertionError("candidates raises if there is none")

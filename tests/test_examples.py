@@ -1,6 +1,8 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 
 def main_of(name):
     return runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "examples" / name))["main"]

@@ -185,7 +185,7 @@ class ShardedMethod(Method, Generic[S]):
         """Improve the best assignment, save it with any checkpoint, and return its log value."""
         with self.run.phase("polish"):
             value = self.source.polish(self.pool, optimal, descend)
-        self.run.save()
+        self.run.save_again()
         return value
 
     def assignment(self, value: float, bound: float | None) -> Any:

@@ -29,24 +29,34 @@ def checked(given: Mapping[str, Any]) -> tuple[Options, list[type[Method]]]:
 
 
 def candidates(methods: list[Method], run: Run) -> Iterator[Method]:
-    """Yield the methods that apply and fit the limits, in order; if none fits, the last one."""
+    """Yield in order the methods that apply and fit the limits, or that no later one beats."""
     options, task, obstacle = run.options, methods[0].source.query.task, None
     able = [method for method in methods if task in method.tasks]
     if not able:
         raise InputError(f"the method {options.method} does not answer the task {task}; use auto")
-    for method in able:
+    for rank, method in enumerate(able):
         if obstacle := method.obstacle():
             continue
         with run.phase("order"):
-            cost = method.cost()
-        # Methods that take no memory limit need no more than the model itself does.
-        fits = cost.memory <= options.memory_limit or "memory_limit" not in method.takes
-        if method is able[-1] or (fits and cost.seconds <= (options.time_limit or cost.seconds)):
-            # A limit that ruled out an earlier method has been honoured.
-            takes = ["method", "memory_limit", *RunOptions.__annotations__, *method.takes]
+            fits = _fits(method, able[rank + 1 :], options)
+        if fits:
+            # An exact answer makes the options of approximations moot; a memory limit has served.
             if not isinstance(method, Exact):
-                options.require(f"the method {method.name}, which this model needs,", takes)
+                takes = ["method", "memory_limit", *RunOptions.__annotations__, *method.takes]
+                options.require(f"the method {method.name}, which auto chose,", takes)
             yield method
         with run.phase("order"):
             method.solve_parts()
     raise InputError(f"the method {options.method} {obstacle}; use auto")
+
+
+def _fits(method: Method, later: list[Method], options: Options) -> bool:
+    # A method that takes no memory limit needs little more than the model itself does.
+    limited = "memory_limit" in method.takes
+    if not (limited or options.time_limit):
+        return True
+    seconds, memory = method.cost()
+    if limited and later and memory > options.memory_limit:
+        return False
+    in_time = options.time_limit is None or seconds <= options.time_limit
+    return in_time or all(seconds <= other.cost().seconds for other in later)

@@ -13,7 +13,7 @@ from distbp.options import Options, Progress
 from distbp.runtime import cpus, locations
 from distbp.runtime.checkpoints import Checkpoints, Saveable
 from distbp.runtime.pool import MOST_LOSSES, WorkerPool
-from distbp.runtime.report import Report
+from distbp.runtime.report import STOPPED_IMPROVING, Report
 from distbp.runtime.shard import Shard
 from distbp.runtime.threads import ThreadPool
 
@@ -149,9 +149,9 @@ class Run:
         else:
             self.reason = "time limit" if self.time_left() <= 0 else ""
         if self._checkpoints:
-            # A run that has saved before must not resume from that older state once it has ended.
-            final = self.reason and (self.reason != "converged" or self._checkpoints.in_use)
-            if final or (not self.reason and time.monotonic() >= self._checkpoints.due):
+            if self.reason in ("converged", STOPPED_IMPROVING):
+                self.save_again()
+            elif self.reason or time.monotonic() >= self._checkpoints.due:
                 self.save()
         return self.reason
 
@@ -204,6 +204,11 @@ class Run:
         if self._checkpoints and self.saving:
             with self.phase("checkpoint"):
                 self._checkpoints.save(self._state.save)
+
+    def save_again(self) -> None:
+        """Write a checkpoint if there is an older one, from which a rerun would otherwise start."""
+        if self._checkpoints and self._checkpoints.in_use:
+            self.save()
 
     # The report
 

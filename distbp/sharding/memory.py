@@ -109,7 +109,8 @@ class GraphSource(Source):
             self._partition = placement.divide(self.graph, self._groups, self.options, dense_cuts)
         with run.phase("build"):
             subgraphs = self._subgraphs()
-        return run.start_pool(shard_class, subgraphs, self._partition.shards, self.memory())
+        memory = self.memory() if self.options.shards else 0  # threads reserve none
+        return run.start_pool(shard_class, subgraphs, self._partition.shards, memory)
 
     def renewed(self) -> Callable[[int], Subgraph] | None:
         """Return the subgraphs with the present potentials, if the groups merge as they did."""

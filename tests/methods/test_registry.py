@@ -67,5 +67,6 @@ def test_auto_takes_the_most_accurate_method_that_fits_the_limits():
     ):
         assert distbp.marginals(graph, **options).report.method == method
     assert distbp.map_assignment(graph, memory_limit=1e5).report.method == "trws"
+    assert distbp.map_assignment(graph, time_limit=1e-9).report.method == "trws"
     with pytest.raises(distbp.InputError, match=r"trws.*damping"):
         distbp.map_assignment(graph, memory_limit=1e5, damping=0.5)

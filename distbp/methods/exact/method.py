@@ -97,10 +97,12 @@ class Exact(Method):
                 dataclasses.replace(group.take(own), scopes=local[group.scopes[own]])
             )
         entries = flat.runs(graph.offsets[ids], part.states)
+        seconds = (options.time_limit or math.inf) / _ATTEMPTS
+        limit = min(options.memory_limit, 8 * seconds / _ENTRY_SECONDS)
         try:
             layout = Layout(part, unary[entries])
-            layout.triangulate(options.memory_limit, seed=options.seed, hurry=True)
-            if layout.tree is None or layout.needed > options.memory_limit:
+            layout.triangulate(limit, seed=options.seed, hurry=True)
+            if layout.tree is None or layout.needed > limit:
                 return None
             # The whole graph's factor beliefs are no smaller, so these need no limit of their own.
             run = Run(
