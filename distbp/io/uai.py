@@ -121,8 +121,9 @@ def read_evidence(path: PathLike, graph: Any) -> tuple[np.ndarray, np.ndarray]:
 
     Returns
     -------
-    variables, states : ndarray of int, shape (n,)
-        The pair that queries take as `evidence`.
+    variables, states : ndarray, shape (n,)
+        The pair that queries take as `evidence`. The file counts positions; if the model's
+        variables go by numbered nodes, `variables` holds those nodes.
 
     Raises
     ------
@@ -142,7 +143,7 @@ def read_evidence(path: PathLike, graph: Any) -> tuple[np.ndarray, np.ndarray]:
         )
     pairs = np.arange(first + 1, len(numbers), 2)
     variables, states = numbers[pairs], numbers[pairs + 1]
-    count = graph.num_variables
+    graph, count = getattr(graph, "node_graph", None) or graph, graph.num_variables
     rule = f"the model's variables are numbered 0 to {count - 1}"
     tokens.require((variables >= 0) & (variables < count), pairs, rule)
     counts = graph.states[variables] if isinstance(graph, FactorGraph) else MAX_STATES

@@ -1,17 +1,16 @@
 """Evidence about a store. Names become ids here, by a scan of one batch at a time."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from distbp.errors import InputError
 from distbp.io.uai import read_evidence
 from distbp.model import findings
 from distbp.model.alignment import has_index, row_order
 from distbp.model.arrays import integers, rectangular
+from distbp.model.evidence import Observations
 from distbp.model.graph import FactorGraph
 from distbp.model.observing import Catalogue, parse_observation
 from distbp.model.potentials import LogTable
@@ -21,10 +20,14 @@ from distbp.store.manifest import Store
 
 def read_observations(model: FactorGraph | Store, path: str | None, texts: Iterable[str]) -> Any:
     """Return as one piece of evidence a file in UAI's format and observations NAME=STATE."""
-    pairs = list(zip(*read_evidence(path, model), strict=True)) if path else []
+    if isinstance(model, Store):
+        model = model.node_graph or model
     titles = Catalogue.of(model) if isinstance(model, FactorGraph) else _catalogue(model)
-    pairs += [parse_observation(titles, text) for text in texts]
-    return tuple(np.array(pairs).T) if pairs else None
+    typed = [parse_observation(titles, text) for text in texts]
+    if isinstance(model, FactorGraph) and model.numbers_are_nodes:
+        typed = [(model.node(variable), state) for variable, state in typed]  # type: ignore[misc]
+    listed = zip(*(c.tolist() for c in read_evidence(path, model)), strict=True) if path else ()
+    return tuple(map(list, zip(*listed, *typed, strict=True))) or None
 
 
 def _catalogue(store: Store) -> Catalogue:
@@ -39,18 +42,18 @@ def _catalogue(store: Store) -> Catalogue:
 
 
 def _scan(store: Store, column: str) -> Iterator[tuple[int, Any]]:
-    """Each variable's id and its entry in a column of titles; nothing if the store has none."""
-    listed = itertools.chain(*store.fields["shards"]) if column in store.fields["titles"] else ()
-    batch: pa.RecordBatch
-    for batch in itertools.filterfalse(variables.hidden, variables.stored(store.folder, [*listed])):
+    """Yield each variable's id and its entry in a column of titles, if the store has that."""
+    for batch in store.variable_batches() if column in store.fields["titles"] else ():
         ids = tables.numbers(batch, "variable", np.uint32).tolist()
         yield from zip(ids, variables.column(batch, column), strict=True)
 
 
 def portable(store: Store, evidence: Any) -> tuple[np.ndarray, Any] | None:
-    """(ids, their states or likelihoods), for each shard to pick its own from."""
+    """Return ids and their states or likelihoods, for each shard to pick its own from."""
     if evidence is None:
         return None
+    if store.node_graph:
+        return _by_node(store.node_graph, evidence)
     found = findings.split(evidence, store.num_variables)
     if found.by_key:
         return _entries(store, found)
@@ -68,6 +71,15 @@ def portable(store: Store, evidence: Any) -> tuple[np.ndarray, Any] | None:
         order = row_order(_ids(store, found.index).tolist(), ids.ravel().tolist())
         order = order.reshape(ids.shape)
     return findings.observed(found, ids, order)
+
+
+def _by_node(graph: FactorGraph, evidence: Any) -> tuple[np.ndarray, Any]:
+    seen = Observations(graph, evidence)
+    if not seen.likelihoods:
+        return seen.variables, seen.states
+    ids = np.unique(np.concatenate([seen.variables, *(ids for ids, _ in seen.likelihoods)]))
+    logs, offsets = seen.applied_to(np.zeros(graph.offsets[-1])), graph.offsets
+    return ids, [findings.Entry(LogTable(logs[offsets[v] : offsets[v + 1]]), False) for v in ids]
 
 
 def _entries(store: Store, found: findings.Findings) -> tuple[np.ndarray, Any]:

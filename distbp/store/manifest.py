@@ -1,12 +1,17 @@
 """A shard store: `store.json`, and Arrow files with a record batch for each shard they touch."""
 
+import functools
 import hashlib
+import itertools
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from distbp.errors import InputError
+from distbp.model.graph import FactorGraph
 from distbp.runtime.locations import Location
+from distbp.store import variables
 
 MANIFEST, FORMAT = "store.json", "distbp-store"
 
@@ -70,6 +75,18 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({self.num_variables:,} variables in {self.shards} shards)"
+
+    def variable_batches(self) -> Iterator[Any]:
+        """Yield the rows of the model's variables as Arrow record batches, shard by shard."""
+        stored = variables.stored(self.folder, [*itertools.chain(*self.fields["shards"])])
+        return itertools.filterfalse(variables.hidden, stored)
+
+    @functools.cached_property
+    def node_graph(self) -> FactorGraph | None:
+        """A graph of the variables alone if they go by networkx nodes, and otherwise None."""
+        if variables.NODE not in self.fields["titles"]:
+            return None
+        return variables.whole_graph(list(self.variable_batches()))
 
     def summary(self) -> dict[str, Any]:
         """Return the variables, factors, shards, cut and balance as a dict for JSON."""

@@ -175,6 +175,8 @@ class ModelWriter:
                 columns["name"] = pa.array([*map(part.name, own)], pa.string())
             if part.has_labels:
                 columns["labels"] = pa.array([*map(part.labels, own)], pa.list_(pa.string()))
+            if part.nodes is not None:
+                columns[variables.NODE] = variables.node_column(part, own)
             self._write("variables", columns)
         self.variables += count
 
@@ -272,7 +274,7 @@ class Model:
         batches = list(self.variable_batches())
         variables.survey(self.folder / "variables", lambda: batches, self.variables)
         try:
-            graph = variables.graph_of([batch for _, batch in batches])[1]
+            graph = variables.whole_graph([batch for _, batch in batches])
         except InputError:
             for file, batch in batches:  # to name the file
                 with errors_in(file):

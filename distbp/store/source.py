@@ -149,7 +149,7 @@ class StoreSource(Source):
 
     def _collect(self, pool: Pool) -> tuple[FactorGraph, list[Any]]:
         parts = pool.broadcast(StoredShard.result, self.query.task == "map", None)
-        return variables.graph_of([batch for part in parts for batch in part[0]])[1], parts
+        return variables.whole_graph([batch for part in parts for batch in part[0]]), parts
 
     def _factor_beliefs(self, pool: Pool, graph: FactorGraph) -> list[np.ndarray]:
         """Return the beliefs by group, and give `graph` the factors in the same order."""

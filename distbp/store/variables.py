@@ -2,7 +2,9 @@
 
 import collections
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +18,12 @@ from distbp.model.potentials import LogTable
 from distbp.runtime.locations import Location
 from distbp.store import tables
 
-COLUMNS, TITLES = ("variable", "states", "log_unary"), ("name", "labels")
+NODE = "node_json"  # the networkx node that a variable goes by
+COLUMNS, TITLES = ("variable", "states", "log_unary"), ("name", "labels", NODE)
 
 
 def column(batch: pa.RecordBatch, name: str) -> list:
-    """Return the names or the labels, with None where there are none."""
+    """Return a column of `TITLES`, with None where there are none."""
     return batch.column(name).to_pylist() if name in batch.schema.names else [None] * len(batch)
 
 
@@ -34,7 +37,7 @@ def graph_of(batches: list[pa.RecordBatch]) -> tuple[np.ndarray, FactorGraph]:
     joined, counts = np.concatenate(ids), np.concatenate(states)
     order, graph = np.argsort(joined, kind="stable"), FactorGraph()
     if any(set(TITLES) & set(batch.schema.names) for batch in batches):
-        names, labels = ([item for b in batches for item in column(b, c)] for c in TITLES)
+        names, labels = ([item for b in batches for item in column(b, c)] for c in TITLES[:2])
         kinds = itertools.groupby(order.tolist(), lambda r: (names[r] is None, labels[r] is None))
         for run in (list(alike) for _, alike in kinds):
             own = ([c[r] for r in run] if c[run[0]] is not None else None for c in (names, labels))
@@ -44,6 +47,39 @@ def graph_of(batches: list[pa.RecordBatch]) -> tuple[np.ndarray, FactorGraph]:
     values = np.concatenate(unary)
     rows.take_rows(values, flat.starts(counts), order.astype(np.uint32), graph.log_unary)
     return joined[order], graph
+
+
+def whole_graph(batches: list[pa.RecordBatch]) -> FactorGraph:
+    """Return the graph of all of a model's variables, which go by their nodes if they have any."""
+    graph = graph_of(batches)[1]
+    if any(NODE in batch.schema.names for batch in batches):
+        nodes = dict(pair for batch in batches for pair in _nodes(batch))
+        taken = set(nodes.values())
+        if len(taken) < len(nodes):
+            raise InputError(f"two variables have the same {NODE}")
+        # One without a node goes by its name, else by its id unless a node has that number.
+        others = (graph.name(v) or ((v,) if v in taken else v) for v in range(graph.num_variables))
+        graph.use_nodes([nodes.get(v, other) for v, other in enumerate(others)])
+    return graph
+
+
+def node_column(graph: FactorGraph, ids: range) -> pa.Array:
+    """Return these variables' nodes as JSON. A node that JSON cannot hold becomes its text."""
+    encoder = json.JSONEncoder(default=lambda x: x.item() if isinstance(x, np.generic) else str(x))
+    return pa.array([encoder.encode(graph.node(v)) for v in ids], pa.string())
+
+
+def _nodes(batch: pa.RecordBatch) -> list[tuple[int, Any]]:
+    def hashable(node: Any) -> Any:
+        return tuple(map(hashable, node)) if isinstance(node, list) else node
+
+    texts = zip(tables.numbers(batch, "variable", np.uint32), column(batch, NODE), strict=True)
+    try:
+        found = [(int(v), hashable(json.loads(text))) for v, text in texts if text is not None]
+        hash(tuple(found))
+    except (ValueError, TypeError, RecursionError):
+        raise InputError(f"the column {NODE} must hold numbers, strings or lists as JSON") from None
+    return found
 
 
 def _log_unary(batch: pa.RecordBatch, states: np.ndarray) -> np.ndarray:
@@ -65,6 +101,7 @@ def check(batch: pa.RecordBatch) -> None:
     """Raise `InputError` for what is wrong in these rows alone."""
     if set(TITLES) & set(batch.schema.names):
         graph_of([batch])
+        _nodes(batch)
     else:
         _log_unary(batch, _states(batch))
 
