@@ -1,13 +1,15 @@
 """How a command that solves one model shows progress, times its phases and ends."""
 
 import contextlib
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from distbp.cli import terminal
 from distbp.io.files import check_output
-from distbp.io.report import History, write_report
+from distbp.io.report import Points, write_report
+from distbp.options import Progress
 from distbp.runtime.locations import Location
 from distbp.runtime.report import Report
 
@@ -20,13 +22,20 @@ class Monitor:
             check_output(page, [".html"])
         self._title = str(Location.of(model)) if "://" in model else model  # without credentials
         self._page, self._as_json, self._seconds = page, as_json, dict[str, float]()
+        self._residuals: Points = []
 
     @contextlib.contextmanager
-    def progress(self) -> Iterator[History]:
+    def progress(self) -> Iterator[Callable[[Progress], None]]:
         """Yield the `progress` callback for the solve."""
+        start = time.monotonic()
+
+        def record(now: Progress) -> None:
+            if 0 < now.residual < math.inf:
+                self._residuals.append((time.monotonic() - start, math.log10(now.residual)))
+            show(now)
+
         with terminal.progress() as show:
-            self._history = History(show)
-            yield self._history
+            yield record
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -39,5 +48,5 @@ class Monitor:
         """Write the page, if one was asked for, and end as `terminal.finish` does."""
         summary = summary | {"seconds": summary["seconds"] | self._seconds}
         if self._page:
-            write_report(self._page, self._title, summary, report, self._history)
+            write_report(self._page, self._title, summary, report, self._residuals)
         terminal.finish(summary, self._as_json, missing)

@@ -60,7 +60,7 @@ def write_columns(columns: dict[str, pa.Array], path: PathLike, summary: dict[st
     """Write a .csv file, or a .parquet file that holds the summary too."""
     with writing(path) as file:
         if ending(path) == ".csv":
-            _write_csv(file, columns)
+            write_csv(file, columns)
         else:
             write_parquet(file, columns, summary)
 
@@ -74,7 +74,8 @@ def write_parquet(file: Any, columns: dict[str, pa.Array], summary: dict[str, An
     pq.write_table(table, file, use_dictionary=False, write_statistics=False)
 
 
-def _write_csv(file: IO[bytes], columns: dict[str, pa.Array]) -> None:
+def write_csv(file: IO[bytes], columns: dict[str, pa.Array]) -> None:
+    """Write a header and the rows."""
     import pyarrow.compute as pc
     import pyarrow.csv
 

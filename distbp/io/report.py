@@ -2,33 +2,19 @@
 
 import html
 import math
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from distbp.io.files import PathLike, writing
-from distbp.options import Progress
 from distbp.runtime.report import Report
 
 _STYLE = """body { font: 15px system-ui; max-width: 48em; margin: 2em auto; color: #222 }
 td, th { padding: .15em 1em .15em 0; text-align: left } text { font-size: 12px; fill: #555 }"""
-
-
-class History:
-    """A progress callback that remembers the residuals, and passes them on."""
-
-    def __init__(self, watch: Callable[[Progress], None]) -> None:
-        self._watch, self._start = watch, time.monotonic()
-        self.points: list[tuple[float, float]] = []
-
-    def __call__(self, progress: Progress) -> None:
-        if 0 < progress.residual < math.inf:
-            self.points.append((time.monotonic() - self._start, math.log10(progress.residual)))
-        self._watch(progress)
+Points = list[tuple[float, float]]  # seconds since the start, and log10 of the residual then
 
 
 def write_report(
-    path: PathLike, title: str, summary: dict[str, Any], report: Report, history: History
+    path: PathLike, title: str, summary: dict[str, Any], report: Report, residuals: Points
 ) -> None:
     """Write the summary, a chart of the residual, the seconds by phase and each shard's work."""
     busy = [sum(u.seconds for u in report.usage if u.worker == w) for w in range(report.workers)]
@@ -43,7 +29,7 @@ def write_report(
     heads = ("shard", "worker", "work (s)", "its worker's waiting (s)", "sent (MB)")
     page = f"""<!doctype html><meta charset="utf-8"><title>distbp run</title><style>{_STYLE}</style>
 <h1>{html.escape(title)}</h1>{_table(shown.items())}
-<h2>Residual over time</h2>{_chart(history.points)}
+<h2>Residual over time</h2>{_chart(residuals)}
 <h2>Seconds by phase</h2>{_table(summary["seconds"].items())}
 <h2>Shards</h2>{_table([heads, *shards])}
 """
@@ -58,7 +44,7 @@ def _table(rows: Iterable[Sequence[Any]]) -> str:
     return "<table>" + "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in rows) + "</table>"
 
 
-def _chart(points: list[tuple[float, float]]) -> str:
+def _chart(points: Points) -> str:
     if not points:
         return "<p>This run had no iterations.</p>"
     end, powers = points[-1][0], [power for _, power in points]

@@ -281,6 +281,7 @@ class Model:
                     variables.check(batch)
             raise
         batches.clear()
+        nodes, graph.nodes = graph.nodes, None  # the scopes hold ids
         graph.log_constant, found = self.log_constant, collections.Counter[int]()
         for number, rows in self.factor_rows:
             with errors_in(rows.file):
@@ -288,6 +289,7 @@ class Model:
                     graph.add_factors(*factors_of(self.groups[number], batch, self.variables))
             found[number] += len(batch)
         self.require_rows(found)
+        graph.use_nodes(nodes)
         return graph
 
 

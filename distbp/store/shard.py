@@ -35,16 +35,12 @@ class StoredShard:
         self._ids, graph = variables.graph_of(self._read(-1))
         groups, self._ghosts, self._owners, states = self._factors()
         joining = [
-            LocalGroup(
-                n, g.scopes, g.kind, g.parameters, np.arange(len(g.parameters), dtype=np.uint32)
-            )
+            LocalGroup(n, g.scopes, g.kind, g.parameters, np.arange(len(g.parameters), dtype="u4"))
             for n, g in enumerate(groups)
             if g.arity > 1
         ]
-        self._inner = shard_class(
-            number,
-            Subgraph(np.append(graph.states, states).astype(np.uint32), self._owners, joining),
-        )
+        counts = np.append(graph.states, states).astype(np.uint32)
+        self._inner = shard_class(number, Subgraph(counts, self._owners, joining))
         pa.default_memory_pool().release_unused()
 
     def __getattr__(self, name: str) -> Any:
@@ -56,12 +52,12 @@ class StoredShard:
 
     @staticmethod
     def identify(folder: Location, batches: list[list[int]], local: int) -> tuple[int, str | None]:
-        """The id and the name of a shard's variable."""
+        """Return the id and the name of a shard's variable."""
         rows = list(variables.stored(folder, batches))
         ids, graph = variables.graph_of(rows)
         for batch in filter(variables.hidden, rows):
-            for row in np.flatnonzero(tables.numbers(batch, "variable", np.uint32) == ids[local]):
-                return batch.column("origin")[row].as_py(), None
+            if (here := tables.numbers(batch, "variable", np.uint32) == ids[local]).any():
+                return batch.column("origin")[int(here.argmax())].as_py(), None
         return int(ids[local]), graph.name(local)
 
     def propose(self, method: str) -> None:
@@ -93,12 +89,12 @@ class StoredShard:
             self._inner.keep(found[:own])
 
     def factor_beliefs(self, out: Location | None) -> list[tuple[int, FactorGroup, np.ndarray]]:
-        """Return for each group its number, its own factors on global ids, and their beliefs.
+        """Return the own factors on global ids by shape, with their group's number and beliefs.
 
         With `out`, write them there instead. Checks with the hidden bits of a parity are left out.
         """
         graph, sent, found = self._subgraph(), self._inner.log_messages(), []
-        values = np.ones(graph.offsets[-1])
+        values, states = np.ones(graph.offsets[-1]), graph.states
         own = self._inner.beliefs()
         values[: len(own)], ids = own, np.append(self._ids, self._ghosts).astype(np.uint32)
         numbers = (n for n in range(len(self._fields["groups"])) if self._read(n))
@@ -107,10 +103,12 @@ class StoredShard:
                 joints = Beliefs(graph, values).at(group.scopes[:, 0])
             else:
                 joints = group.beliefs(graph.offsets, sent[index], values)
-            group = dataclasses.replace(group, scopes=ids[local := group.scopes])
-            visible = group.scopes.max(axis=1) < self._fields["variables"]
-            rows = np.flatnonzero((local[:, 0] < len(self._ids)) & visible)
-            found.append((number, group.take(rows), joints[rows]))
+            visible = ids[group.scopes].max(axis=1) < self._fields["variables"]
+            kept = np.flatnonzero((group.scopes[:, 0] < len(self._ids)) & visible)
+            for rows in (kept[r] for r in group.take(kept).shape_rows(states) if len(r)):
+                part = group.take(rows)
+                unpadded = joints[(rows, *map(slice, states[part.scopes[0]]))]
+                found.append((number, dataclasses.replace(part, scopes=ids[part.scopes]), unpadded))
         if out is not None and found:
             with (out / f"part-{self._number:05}.parquet").writing() as file:
                 answers.write_parquet(file, answers.factor_columns(found), {})
@@ -124,14 +122,8 @@ class StoredShard:
         values = values[: len(values) - (len(self._ids) - len(ids)) * (1 if maximising else 2)]
         if out is None:
             return batches, ids, values
-        graph = variables.graph_of(batches)[1]
-        columns = answers.columns(
-            graph,
-            values,
-            ids,
-            "name" in self._fields["titles"],
-            "labels" in self._fields["titles"],
-        )
+        titled = (title in self._fields["titles"] for title in ("name", "labels"))
+        columns = answers.columns(variables.graph_of(batches)[1], values, ids, *titled)
         with (out / f"part-{self._number:05}.parquet").writing() as file:
             answers.write_parquet(file, columns, {})
         return None
@@ -146,15 +138,11 @@ class StoredShard:
         return states
 
     def _subgraph(self) -> FactorGraph:
-        """Return the own variables with their evidence, the ghosts, and the factors between them."""
-        observed, graph, (groups, *_, ghost_states) = (
-            self._observe(),
-            FactorGraph(),
-            self._factors(),
-        )
+        """Return the own variables with their evidence, the ghosts, and the joining factors."""
+        graph, (groups, *_, ghost_states) = FactorGraph(), self._factors()
         states = np.append(self._inner.structure.states, ghost_states)
         graph.add_variables(len(states), states)
-        unary = observed.log_unary()
+        unary = self._observe().log_unary()
         graph.log_unary[: len(unary)] = unary
         graph.groups = [group for group in groups if group.arity > 1]
         return graph
@@ -165,50 +153,37 @@ class StoredShard:
     def _factors(
         self, unary: bool = False
     ) -> tuple[list[FactorGroup], np.ndarray, np.ndarray, np.ndarray]:
-        """Groups on local ids; and the ghosts' variables, shards and state counts."""
+        """Return the groups on local ids, and the ghosts' variables, shards and state counts."""
         groups, count, most = [], len(self._ids), self._fields["most_states"]
         ghosts = [np.empty((3, 0), np.int64)]
         for number, group in enumerate(self._fields["groups"]):
             if (unary and group["arity"] > 1) or not (batches := self._read(number)):
                 continue
             batch, arity = pa.concat_batches(batches), group["arity"]
-            ids, owners = (
-                tables.numbers(batch, n, t, arity)
-                for n, t in (("scope", np.uint32), ("shards", np.uint16))
-            )
+            ids = tables.numbers(batch, "scope", np.uint32, arity)
+            owners = tables.numbers(batch, "shards", np.uint16, arity)
             outside = np.flatnonzero(owners != self._number)
-            mixed = "states" in batch.schema.names
-            states = (
-                tables.numbers(batch, "states", np.uint32, arity)[outside]
-                if mixed
-                else np.full(len(outside), most)
-            )
+            states = np.full(len(outside), most)
+            if "states" in batch.schema.names:
+                states = tables.numbers(batch, "states", np.uint32, arity)[outside]
             ghosts.append(np.stack((ids[outside], owners[outside], states)))
             local = self._local(ids)
             local[outside], count = count + np.arange(len(outside)), count + len(outside)
             kind: Any = folders.KINDS[group["kind"]]
             if "shared" in group:
-                parameters = folders.potential(group, np.array(group["shared"], float)).parameters
-                parameters = (
-                    kind.within(parameters, most) if issubclass(kind, Truncated) else parameters
-                )
+                values = folders.potential(group, np.array(group["shared"], float)).parameters
+                values = kind.within(values, most) if issubclass(kind, Truncated) else values
             else:
-                parameters = np.array(
-                    tables.numbers(batch, "parameters", np.float64, math.prod(group["shape"]))
-                )
-            shaped = parameters.reshape(-1, *group["shape"])
-            groups.append(
-                FactorGroup(
-                    local.reshape(-1, arity),
-                    LogTable if issubclass(kind, LogTable) else kind,
-                    shaped,
-                )
-            )
+                size = math.prod(group["shape"])
+                values = np.array(tables.numbers(batch, "parameters", np.float64, size))
+            kind = LogTable if issubclass(kind, LogTable) else kind
+            shaped = values.reshape(-1, *group["shape"])
+            groups.append(FactorGroup(local.reshape(-1, arity), kind, shaped))
         foreign, shards, counts = np.concatenate(ghosts, axis=1)
         return groups, foreign, shards.astype(np.int32), counts
 
     def _local(self, ids: np.ndarray) -> np.ndarray:
-        """Right for this shard's variables; anything for others."""
+        """Return the local ids of this shard's variables, and anything for others."""
         first, span = self._ids[0], int(self._ids[-1] - self._ids[0]) + 1
         if span > 128 * len(self._ids):
             return np.searchsorted(self._ids, ids).astype(np.uint32)

@@ -153,6 +153,7 @@ class StoreSource(Source):
 
     def _factor_beliefs(self, pool: Pool, graph: FactorGraph) -> list[np.ndarray]:
         """Return the beliefs by group, and give `graph` the factors in the same order."""
+        graph.log_constant = self.log_constant
         by_number, found = collections.defaultdict(list), []
         for shard in pool.broadcast(StoredShard.factor_beliefs, None):
             for number, *part in shard:

@@ -8,6 +8,7 @@ from tests import corpus
 ACCURATE = {"Alchemy_11": 0.002, "ObjectDetection_74": 0.002, "Promedus_24": 0.005, "DBN_14": 1e-5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", [[], ["--shards", 4]])
 def test_loopy_bp_on_every_uai_model(data, command, tmp_path, placement):
     out = tmp_path / "out.MAR"

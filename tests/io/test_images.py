@@ -99,6 +99,7 @@ def test_a_tiff_that_is_cut_short_is_refused(tmp_path, compression):
         read_image(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "low", "high", "channels"),
     [

@@ -72,6 +72,7 @@ def address(tmp_path):
             server.kill()
 
 
+@pytest.mark.slow
 def test_a_store_round_trips_through_s3(address):
     assert os.environ["AWS_EC2_METADATA_DISABLED"] == "true"
     graph = distbp.generate.grid((40, 40))

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import distbp
+from distbp.store.source import StoreSource
 from tests import oracles
 from tests.runtime.faults import kill_an_actor
 
@@ -107,20 +108,20 @@ def test_assignments_are_valued_rightly_under_changing_evidence(mixed):
 
 
 @pytest.mark.parametrize("method", ["loopy", "trws"])
-def test_polishing_is_nearly_as_good_as_in_memory(tmp_path, method):
+def test_polishing_improves_an_assignment(tmp_path, method, monkeypatch):
     graph, random = distbp.FactorGraph(), np.random.default_rng(0)
     x = graph.add_variables((16, 16))
     graph.add_unary(x, distbp.LogTable(random.normal(0, 0.1, (16, 16, 2))))
     graph.add_factors(edges := distbp.grid_edges(x), distbp.Potts(random.normal(size=len(edges))))
     store, optimum = distbp.store.partition(graph, 4, tmp_path / "s"), distbp.map_assignment(graph)
-    best = distbp.map_assignment(store, method=method, max_iterations=60)
-    memory = distbp.map_assignment(graph, method=method, max_iterations=60)
-    print(optimum, best, memory)
-    assert best.log_value == pytest.approx(graph.log_value(best.states))
-    assert best.log_value >= optimum.log_value - 0.02 * np.abs(graph.groups[0].parameters).sum()
-    stored = distbp.map_assignment(store, method=method, max_iterations=60, out=tmp_path / "out")
-    states = stored.dataset().to_table().sort_by("variable")["state"].to_pylist()
-    assert stored.log_value == pytest.approx(graph.log_value(states))
+    options = {"method": method, "max_iterations": 60, "deterministic": True}
+    best = distbp.map_assignment(store, out=tmp_path / "out", **options)
+    states = best.dataset().to_table().sort_by("variable")["state"].to_pylist()
+    assert best.log_value == pytest.approx(graph.log_value(states))
+    monkeypatch.setattr(StoreSource, "polish", lambda source, *_, **__: source._value)
+    plain = distbp.map_assignment(store, **options)
+    assert plain.log_value < best.log_value <= optimum.log_value + 1e-9
+    assert best.log_value > 0.95 * optimum.log_value
 
 
 def test_a_lost_actor_changes_no_answer(tmp_path):

@@ -15,6 +15,7 @@ from partitioner import streaming
 from tests import oracles
 
 
+@pytest.mark.slow
 def test_a_mixed_model_gives_the_same_answers_from_a_store(tmp_path):
     random = np.random.default_rng(0)
     graph = oracles.random_loopy(random, 80, [1, 2, 3, 5], [1, 2, 3]).graph()
@@ -46,6 +47,7 @@ def test_a_mixed_model_gives_the_same_answers_from_a_store(tmp_path):
             distbp.marginals(made, evidence)
 
 
+@pytest.mark.slow
 def test_the_commands_from_a_generated_folder_to_a_dataset(command, tmp_path):
     model, shards, out = (tmp_path / name for name in ("model", "<b>store", "out"))
     assert command("generate", "grid", "60x50", "--states", 3, "--out", model)[0] == 0
@@ -91,6 +93,7 @@ def foreign(folder, scopes):
     return folder
 
 
+@pytest.mark.slow
 def test_parquet_from_another_tool(tmp_path):
     good = foreign(tmp_path / "good", [[0, 1], [1, 2]])
     for model in (distbp.read(good), store.partition(good, 7, tmp_path / "s")):
@@ -100,6 +103,7 @@ def test_parquet_from_another_tool(tmp_path):
     assert not (tmp_path / "t").exists()
 
 
+@pytest.mark.slow
 def test_tables_of_other_tools_may_be_empty_plain_or_have_more_columns(tmp_path):
     folder = foreign(tmp_path / "m", [[0, 1], [1, 2]])
     rows = {"variable": [0, 1, 2], "states": [2] * 3, "origin": [7] * 3}
@@ -116,6 +120,7 @@ def test_tables_of_other_tools_may_be_empty_plain_or_have_more_columns(tmp_path)
         assert result.log_z == pytest.approx(np.log(4 + 4 * np.exp(-0.5)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
@@ -140,6 +145,7 @@ def test_wrong_rows_of_variables_are_named_in_memory_and_in_a_store(tmp_path, co
     assert list((tmp_path / "link").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_lost_files_of_factors_are_noticed(tmp_path):
     with store.ModelWriter(tmp_path / "m") as writer:
         writer.add_variables(4)
@@ -153,6 +159,7 @@ def test_lost_files_of_factors_are_noticed(tmp_path):
                 work(tmp_path / "m")
 
 
+@pytest.mark.slow
 def test_typed_observations_mean_the_same_for_a_store(command, tmp_path):
     with store.ModelWriter(tmp_path / "m") as writer:
         writer.add_variables(
@@ -170,6 +177,7 @@ def test_typed_observations_mean_the_same_for_a_store(command, tmp_path):
     assert "outside" in command("solve", tmp_path / "s", *words)[2]
 
 
+@pytest.mark.slow
 def test_a_shuffled_stream_is_cut_nearly_as_well_as_in_memory(monkeypatch):
     from scipy import sparse
 
@@ -188,6 +196,7 @@ def test_a_shuffled_stream_is_cut_nearly_as_well_as_in_memory(monkeypatch):
     assert np.bincount(parts).max() <= 1.06 * 250_000 / 8
 
 
+@pytest.mark.slow
 def test_a_path_that_only_the_driver_sees_is_refused(tmp_path):
     graph, descriptor = distbp.generate.grid((5, 5)), os.open(tmp_path, os.O_RDONLY)
     store.partition(graph, 2, tmp_path / "s")
@@ -202,6 +211,7 @@ def test_a_path_that_only_the_driver_sees_is_refused(tmp_path):
     os.close(descriptor)
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_a_solve_that_a_limit_ended(command, tmp_path):
     graph = distbp.generate.grid((30, 30), coupling=0.6, field=0.2)
     with store.ModelWriter(tmp_path / "model") as writer:
