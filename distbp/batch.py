@@ -6,19 +6,20 @@ import hashlib
 import importlib.metadata
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pyarrow as pa
 
 from distbp import api
 from distbp.errors import DistbpError, InputError, legible
 from distbp.io import answers, dialects, models
-from distbp.io.files import PathLike, ending, writing
-from distbp.options import Options, choose
+from distbp.io.files import PathLike, ending
+from distbp.options import Options, Progress, SolveOptions, choose
 from distbp.runtime import locations
 from distbp.runtime.locations import Location
+from distbp.runtime.report import STOPPED_IMPROVING
 from distbp.store import manifest
 
 _POSE_GRAPHS = (".g2o", ".graph", ".toro", ".txt")
@@ -39,10 +40,7 @@ def run(
     task: str = "marginals",
     robust: bool = False,
     dialect: str | None = None,
-    workers: int | None = None,
-    address: str | None = None,
-    progress: Callable[[int, int], None] | None = None,
-    **options: Any,
+    **options: Unpack[SolveOptions],
 ) -> pa.Table:
     """Solve each input, a path or a pair of pictures, on one thread, into the folder `out`.
 
@@ -51,28 +49,25 @@ def run(
 
     Parameters
     ----------
-    inputs
+    inputs : list of paths and pairs of paths
         Model files and folders, pose graph files, and (left, right) pictures.
-    out
+    out : str or path
         A folder on a file system that all nodes share.
-    task
-        For models: "marginals", "logz" or "map".
-    robust
+    task : {"marginals", "logz", "map"}
+        What to compute for models.
+    robust : bool
         For pose graphs: whether to reject false loop closures.
-    dialect
+    dialect : str, optional
         A dialect of UAI files or of pose graph files. By default, each file's content decides.
-    workers, address
-        The most tasks that run at once, and the Ray cluster.
-    progress
-        Called with the numbers of finished inputs and of all inputs.
     **options
-        Those of `distbp.Options`, except for shards, placement and checkpoints.
+        The fields of `Options`, except for shards, placement and checkpoints. `workers` is the most
+        tasks that run at once. `progress` is called after each input, with `done` and `total`.
 
     Returns
     -------
     pyarrow.Table
-        The summary, which is also `out`/summary.csv. A status is converged,
-        not converged or failed.
+        The summary, which is also `out`/summary.csv. A status is "converged", "stopped improving",
+        "not converged" or "failed".
 
     Raises
     ------
@@ -82,7 +77,9 @@ def run(
     from distbp.runtime.ray.tasks import Tasks
 
     choose("task", task, answers.ENDINGS)
-    Options.of(options | {"workers": workers}, "a batch", _OPTIONS)
+    address, progress = options.pop("address", None), options.pop("progress", None)
+    workers = Options.of(options, "a batch", _OPTIONS).workers
+    options.pop("workers", None)
     if "://" in os.fspath(out):
         raise InputError("a batch writes to a folder on a shared file system, not to an address")
     if isinstance(inputs, str | os.PathLike):
@@ -91,11 +88,8 @@ def run(
     jobs = list(dict.fromkeys(tuple(map(os.path.abspath, paths)) for paths in listed))
     given = {"task": task, "robust": robust, "dialect": dialect, **options}
     changed = {name: value for name, value in given.items() if value != _DEFAULTS[name]}
-    # A limit at its default value is still passed on, since pose graphs have other defaults.
-    settings = [
-        {name: value for name, value in (options | changed).items() if _honours(paths, name, value)}
-        for paths in jobs
-    ]
+    passed = {**options, **changed}.items()  # defaults too, since pose graphs have other ones
+    settings = [{n: value for n, value in passed if _honours(paths, n, value)} for paths in jobs]
     if jobs and (refused := sorted(set(changed).difference(*settings))):
         raise InputError(f"no input of this batch can honour {refused[0]}={given[refused[0]]!r}")
     folder, tasks = Location.of(os.fspath(out)), Tasks(address, workers)
@@ -105,16 +99,13 @@ def run(
     work = zip(jobs, stems, settings, strict=True)
     rows: list[dict[str, Any]] = [{"input": _title(paths), "skipped": False} for paths in jobs]
     for done, (number, outcome) in enumerate(tasks.outcomes(_solve, work), 1):
-        rows[number] |= (
-            {"status": "failed", "error": legible(str(outcome))}
-            if isinstance(outcome, DistbpError)
-            else outcome
-        )
+        failed = isinstance(outcome, DistbpError)
+        rows[number] |= {"status": "failed", "error": legible(str(outcome))} if failed else outcome
         if progress:
-            progress(done, len(jobs))
+            progress(Progress(done=done, total=len(jobs)))
     table = pa.Table.from_pylist(rows, _SCHEMA)
-    with writing(Path(folder.path, "summary.csv")) as file:
-        answers.write_csv(file, {name: table[name].combine_chunks() for name in _SCHEMA.names})
+    columns = {name: table[name].combine_chunks() for name in _SCHEMA.names}
+    answers.write_columns(columns, Path(folder.path, "summary.csv"), {})
     return table
 
 
@@ -148,13 +139,13 @@ def _title(paths: tuple[str, ...]) -> str:
 
 
 def _stems(jobs: list[tuple[str, ...]], folder: Path) -> Iterator[Path]:
-    """The first file's name, with a digest of the paths if another input has or had that name."""
+    """Yield each first file's name, with a digest if another input has or had that name."""
     names = [legible(Path(paths[0]).name) if paths else "" for paths in jobs]
     counts = collections.Counter(name.casefold() for name in names)
     for name, paths in zip(names, jobs, strict=True):
         marked = folder / f"{name}-{hashlib.sha256(repr(paths).encode()).hexdigest()[:8]}"
-        owner = _known(folder / name).get("input") if name else ""
-        free = owner is None and counts[name.casefold()] == 1 and not _known(marked)
+        owner = _read_record(folder / name).get("input") if name else ""
+        free = owner is None and counts[name.casefold()] == 1 and not _read_record(marked)
         yield folder / name if free or owner == _title(paths) else marked
 
 
@@ -162,8 +153,8 @@ def _record(stem: Path) -> Location:
     return Location.of(stem.parent / ".finished" / f"{stem.name}.json")
 
 
-def _known(stem: Path) -> dict[str, Any]:
-    """A damaged record is no record."""
+def _read_record(stem: Path) -> dict[str, Any]:
+    """Return what the last batch recorded of an output; nothing if that is damaged."""
     with contextlib.suppress(InputError):
         return _record(stem).read_json("distbp-batch")
     return {}
@@ -171,13 +162,12 @@ def _known(stem: Path) -> dict[str, Any]:
 
 def _files_in(folder: Path) -> list[Path]:
     walk = os.walk(folder, followlinks=True)  # as the reader does
-    return sorted(
-        filter(Path.is_file, (Path(top, name) for top, _, names in walk for name in names))
-    )
+    paths = (Path(top, name) for top, _, names in walk for name in names)
+    return sorted(filter(Path.is_file, paths))
 
 
 def _digest(paths: Iterable[PathLike]) -> str:
-    """Of the content of files, and of all the files in folders."""
+    """Return a digest of the content of files, and of all the files in folders."""
     digest = hashlib.sha256()
     for path in map(Path, paths):
         for member in _files_in(path) if path.is_dir() else [path]:
@@ -199,20 +189,19 @@ def _solve(paths: tuple[str, ...], stem: Path, settings: dict[str, Any]) -> dict
     job = [_digest(paths), importlib.metadata.version("distbp"), repr(sorted(settings.items()))]
     outputs = [Path(f"{stem}{end}") for end in ((".png", ".npy") if paths[1:] else (".parquet",))]
     with contextlib.suppress(InputError, KeyError, TypeError):
-        known = _known(stem)
+        known = _read_record(stem)
         if known["job"] == job and known["outputs"] == _digest(outputs):
             return known["row"] | {"output": str(outputs[0]), "skipped": True}
     fields = _compute(paths, outputs[0], **settings).summary()
     row = {name: fields.get(name) for name in ("method", *_FIGURES)}
-    row["status"] = "converged" if fields["converged"] else "not converged"
+    finished = fields["reason"] in ("converged", STOPPED_IMPROVING)
+    row["status"] = fields["reason"] if finished else "not converged"
     if settings.get("task") == "logz" and row["log_z"] is None:
         error = f"no estimate of log Z: {fields.get('log_z_reason')}"
         row |= {"status": "not converged", "error": error}
     row |= {"output": str(outputs[0]), "seconds": time.perf_counter() - start}
-    _record(stem).write_json(
-        "distbp-batch",
-        {"input": _title(paths), "job": job, "outputs": _digest(outputs), "row": row},
-    )
+    record = {"input": _title(paths), "job": job, "outputs": _digest(outputs), "row": row}
+    _record(stem).write_json("distbp-batch", record)
     return row
 
 

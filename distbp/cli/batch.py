@@ -7,6 +7,7 @@ import click
 from distbp import batch
 from distbp.cli import common, terminal
 from distbp.io.answers import ENDINGS
+from distbp.options import Progress
 
 
 @click.command("batch")
@@ -37,19 +38,16 @@ def command(
         raise click.UsageError("give at least one input")
     with terminal.status("starting") as show:
 
-        def progress(done: int, total: int) -> None:
-            show(f"{done:,} of {total:,} inputs")
+        def progress(now: Progress) -> None:
+            show(f"{now.done:,} of {now.total:,} inputs")
 
-        rows = batch.run(
-            [*inputs, *pair], out, progress=progress, **common.given(options)
-        ).to_pylist()
-    for row in rows:
-        if row["error"]:
-            terminal.say(
-                f"{row['status']}: {row['error']}"
-                + f" ({row['input']})" * (row["input"] not in row["error"])
-            )
+        table = batch.run([*inputs, *pair], out, progress=progress, **common.given(options))
+    for row in (rows := table.to_pylist()):
+        if error := row["error"]:
+            source = "" if row["input"] in error else f" ({row['input']})"
+            terminal.say(f"{row['status']}: {error}{source}")
     counts = collections.Counter(row["status"].replace(" ", "_") for row in rows)
-    fields = {name: counts[name] for name in ("converged", "not_converged", "failed")}
+    statuses = ("converged", "stopped_improving", "not_converged", "failed")
+    fields = {name: counts[name] for name in statuses}
     terminal.summary(fields | {"skipped": sum(row["skipped"] for row in rows)}, as_json)
     sys.exit(2 if counts["failed"] else 3 if counts["not_converged"] else 0)

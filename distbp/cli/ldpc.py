@@ -39,12 +39,9 @@ def command(
     points: list[simulation.Point] = []
     try:
         with terminal.status("simulating") as show:
-
-            def progress(point: simulation.Point) -> None:
+            for point in simulation.points(ldpc.read(file), levels, **options):
                 points.append(point)
                 show(f"{len(points)} of {len(levels)} levels")
-
-            ldpc.simulate(ldpc.read(file), levels, progress=progress, **options)
     finally:  # an interrupt or a failure keeps the finished levels
         if points:
             _print(points, as_json)

@@ -24,9 +24,18 @@ from distbp.runtime.cpus import cores, in_parallel
 from distbp.runtime.report import Report
 from distbp.runtime.run import Run
 
-_SAFE = 1e-60  # with no smaller transition, an underflow cannot matter
-_SMALLEST = 1e-80  # parameter with which probabilities are used at all
-_THREAD_WORK = 1_000_000  # transitions
+# With no smaller transition, the next step gives every state 1e-200 or more, next to which an
+# underflow of 1e-308 cannot matter.
+_SAFE = 1e-60
+_SMALLEST = 1e-80  # parameter with which probabilities are used at all: see `passes._TINY`
+_THREAD_WORK = 1_000_000  # transitions: 0.1 to 0.3 ms of a pass, about what starting a thread costs
+
+
+class Observed(TypedDict, total=False):
+    """The keyword arguments of a query. `HMM.log_likelihood` describes each."""
+
+    log_likelihoods: Any
+    lengths: ArrayLike | None
 
 
 class FitOptions(TypedDict, total=False):
@@ -41,12 +50,30 @@ class FitOptions(TypedDict, total=False):
 
 
 class HMM:
-    """`start` is (states,), `transition` (from, to) and `emission` (states, symbols).
+    """A hidden Markov model.
 
-    Each query takes `obs`, a sequence of symbols or a list of sequences; or `log_likelihoods`, an
-    array (steps, states) or a list of them. `lengths` splits one long array into a batch instead.
-    A list gives a list. Without `emission`, only log-likelihoods work. A step that is masked, null
-    or None was not observed. Series and DataFrames are ordered by the first index of states.
+    Parameters
+    ----------
+    start : array, shape (states,)
+    transition : array, shape (states, states)
+        A row for each present state, and a column for each next one.
+    emission : array, shape (states, symbols), optional
+        Without it, queries need `log_likelihoods`. Series and DataFrames are put in the order of
+        the first index of states.
+
+    Attributes
+    ----------
+    start, transition, emission : ndarray
+        The parameters, which `fit` replaces.
+    log_likelihoods : list of float
+        After `fit`: the log-likelihood before each of its steps.
+    report : Report or None
+        After `fit`: how it ended.
+
+    Raises
+    ------
+    InputError
+        If the shapes disagree, or a row is not a distribution.
     """
 
     def __init__(
@@ -65,55 +92,101 @@ class HMM:
             self.emission = self.emission[:, state_order(symbols, None, "emission")]
         self.report: Report | None = None
         count = len(self.start)
-        if self.transition.shape != (count, count) or (
-            self.emission is not None and len(self.emission) != count
-        ):
-            raise InputError(
-                f"transition must be ({count}, {count}) and emission ({count}, symbols)"
-            )
+        emitting = count if self.emission is None else len(self.emission)
+        if self.transition.shape != (count, count) or emitting != count:
+            shapes = f"transition must be ({count}, {count}) and emission ({count}, symbols)"
+            raise InputError(shapes)
 
     def __repr__(self) -> str:
         return f"HMM({len(self.start)} states)"
 
-    def log_likelihood(self, obs: Any = None, **given: Any) -> Any:
-        """A number, or for a batch an array. An impossible sequence has -inf."""
+    def log_likelihood(self, obs: Any = None, **given: Unpack[Observed]) -> Any:
+        """Return the log probability of the observations.
+
+        Parameters
+        ----------
+        obs : array of int, shape (steps,), or a list of them
+            The symbols. One that is None, NaN, masked or null was not observed.
+        **given
+            `log_likelihoods`, an array (steps, states) or a list of them, takes the place of `obs`.
+            `lengths` splits one long array into a batch.
+
+        Returns
+        -------
+        float, or for a batch an ndarray of shape (sequences,)
+            It is -inf for an impossible sequence.
+
+        Raises
+        ------
+        InputError
+            For a symbol that the model lacks, or a wrong shape.
+        """
         data = self._sequences(obs, **given)
         logs = self._forward(data, np.empty(0), strict=False)[0]
         return logs if data.batch else float(logs[0])
 
-    def filter(self, obs: Any = None, **given: Any) -> Any:
-        """(steps, states): each state's probability given the observations up to then."""
+    def filter(self, obs: Any = None, **given: Unpack[Observed]) -> Any:
+        """Return each state's probability at each step, given the observations up to then.
+
+        The parameters are those of `log_likelihood`.
+
+        Returns
+        -------
+        ndarray of shape (steps, states), or for a list of sequences a list of them
+
+        Raises
+        ------
+        InputError
+            As for `log_likelihood`, and if a sequence is impossible.
+        """
         data = self._sequences(obs, **given)
         out = self._output(data)
         algebra = self._forward(data, out)[1]
         return self._shaped(data, np.exp(out[:-MAX_LANES]) if algebra.logarithmic else out)
 
-    def smooth(self, obs: Any = None, **given: Any) -> Any:
-        """(steps, states): each state's probability given the whole sequence."""
+    def smooth(self, obs: Any = None, **given: Unpack[Observed]) -> Any:
+        """Return each state's probability at each step, given the whole sequence.
+
+        The parameters are those of `log_likelihood`.
+
+        Returns
+        -------
+        ndarray of shape (steps, states), or for a list of sequences a list of them
+
+        Raises
+        ------
+        InputError
+            As for `log_likelihood`, and if a sequence is impossible.
+        """
         data = self._sequences(obs, **given)
-        out, none = self._output(data), np.empty(0)
+        out = self._output(data)
         _, algebra, chain = self._forward(data, out)
-        self._share(
-            data,
-            chain,
-            lambda bounds, work, _: passes.backward(algebra, chain, bounds, work, out, none, none),
-        )
+        _in_threads(data, chain, functools.partial(_backward, algebra, chain, out, False))
         return self._shaped(data, out)
 
-    def viterbi(self, obs: Any = None, **given: Any) -> Any:
-        """(steps,): the most probable sequence of states."""
+    def viterbi(self, obs: Any = None, **given: Unpack[Observed]) -> Any:
+        """Return the most probable sequence of states.
+
+        The parameters are those of `log_likelihood`.
+
+        Returns
+        -------
+        ndarray of int, shape (steps,), or for a list of sequences a list of them
+
+        Raises
+        ------
+        InputError
+            As for `log_likelihood`, and if a sequence is impossible.
+        """
         data, algebra = self._sequences(obs, **given), self._algebra(True, True)
         chain, _ = self._chain(data, algebra)
-        origins = np.empty(
-            data.steps * len(chain.start), np.uint8 if chain.states <= 256 else np.uint32
-        )
-        path = np.empty(data.steps, np.int64)
-        ends = self._share(
-            data,
-            chain,
-            lambda bounds, work, _: passes.viterbi(algebra, chain, bounds, work, origins, path),
-        )
-        data.refuse_impossible(ends)
+        narrow = np.uint8 if chain.states <= 256 else np.uint32
+        origins, path = np.empty(data.steps * len(chain.start), narrow), np.empty(data.steps, int)
+
+        def run(bounds: np.ndarray, work: np.ndarray, _: int) -> int:
+            return passes.viterbi(algebra, chain, bounds, work, origins, path)
+
+        data.refuse_impossible(_in_threads(data, chain, run))
         return data.split(path)
 
     def fit(
@@ -162,7 +235,9 @@ class HMM:
         def expect(parameters: np.ndarray) -> tuple[float, np.ndarray, bool]:
             adopt(parameters)
             logs, algebra, chain = self._forward(data, out)
-            counts = self._share(data, chain, functools.partial(_count, algebra, chain, out))
+            counts = _in_threads(
+                data, chain, functools.partial(_backward, algebra, chain, out, True)
+            )
             moves, emitted = (
                 np.sum(parts, axis=0).reshape(-1, len(chain.start))[:, :count]
                 for parts in zip(*counts, strict=True)
@@ -209,7 +284,7 @@ class HMM:
         return Algebra(64, lanes, logarithmic, maximising, vectors=int(len(self.start) <= lanes))
 
     def _chain(self, data: Sequences, algebra: Algebra) -> tuple[passes.Chain, np.ndarray]:
-        """Also, for each sequence, the log of what scaling the likelihoods removed."""
+        """Return the padded tables, and by sequence the log of what scaling removed."""
         count, removed = len(self.start), np.zeros(len(data.bounds) - 1)
         width = -(-count // algebra.lanes) * algebra.lanes
 
@@ -217,9 +292,8 @@ class HMM:
             out = padded(len(rows) * width, float)[: len(rows) * width].reshape(-1, width)
             out[:, count:] = -np.inf if algebra.logarithmic else 0.0
             with np.errstate(divide="ignore"):
-                convert = (
-                    np.positive if in_logs == algebra.logarithmic else np.exp if in_logs else np.log
-                )
+                change = np.exp if in_logs else np.log
+                convert = np.positive if in_logs == algebra.logarithmic else change
                 convert(rows, out=out[:, :count])
             return out.ravel()
 
@@ -239,16 +313,12 @@ class HMM:
         self, data: Sequences, out: np.ndarray, strict: bool = True
     ) -> tuple[np.ndarray, Algebra, passes.Chain]:
         """In probabilities, unless a state that matters would underflow; then in logarithms."""
-        tables = [
-            self.start,
-            self.transition,
-        ]
+        tables = [self.start, self.transition]
         tables += [self.emission] if data.logs is None and self.emission is not None else []
         smallest = min(table.min(where=table > 0, initial=1) for table in tables)
         if data.logs is not None and min(self.transition.min(), self.start.min()) < _SAFE:
-            smallest = min(
-                smallest, math.exp(data.scaled[0].min(where=data.logs > -np.inf, initial=0))
-            )
+            lowest = data.scaled[0].min(where=data.logs > -np.inf, initial=0)
+            smallest = min(smallest, math.exp(lowest))
         logs = np.full(len(data.bounds) - 1, -np.inf)
         for logarithmic in (False, True) if smallest >= _SMALLEST else (True,):
             algebra = self._algebra(logarithmic)
@@ -262,54 +332,39 @@ class HMM:
                     passed = int(np.searchsorted(bounds, end, "right"))  # go on after that sequence
                     bounds, first = bounds[passed:], first + passed
 
-            ends = self._share(data, chain, run)
+            ends = _in_threads(data, chain, run)
             if passes.UNDERFLOW not in ends:
                 break
         data.refuse_impossible(ends)
         return logs + removed, algebra, chain
 
-    def _share(
-        self,
-        data: Sequences,
-        chain: passes.Chain,
-        run: Callable[[np.ndarray, np.ndarray, int], Any],
-    ) -> list[Any]:
-        """run(bounds, work, first sequence) on threads, each with a run of the sequences."""
-        bounds = data.bounds
-        threads = max(
-            1, min(cores(), len(bounds) - 1, data.steps * (chain.states + 4) ** 2 // _THREAD_WORK)
-        )
-        cuts = [
-            0,
-            *np.searchsorted(bounds, np.arange(1, threads) * data.steps / threads).tolist(),
-            len(bounds) - 1,
-        ]
 
-        def part(k: int) -> Any:
-            return run(
-                bounds[cuts[k] : cuts[k + 1] + 1], padded(2 * len(chain.start), float), cuts[k]
-            )
+def _in_threads(
+    data: Sequences, chain: passes.Chain, run: Callable[[np.ndarray, np.ndarray, int], Any]
+) -> list[Any]:
+    """Call run(bounds, work, first sequence) on threads, each with a stretch of the sequences."""
+    bounds, work = data.bounds, data.steps * (chain.states + 4) ** 2
+    threads = max(1, min(cores(), len(bounds) - 1, work // _THREAD_WORK))
+    inner = np.searchsorted(bounds, np.arange(1, threads) * data.steps / threads).tolist()
+    cuts = [0, *inner, len(bounds) - 1]
 
-        return in_parallel(part, range(threads))
+    def part(k: int) -> Any:
+        return run(bounds[cuts[k] : cuts[k + 1] + 1], padded(2 * len(chain.start), float), cuts[k])
+
+    return in_parallel(part, range(threads))
 
 
-def _count(
-    algebra: Algebra,
-    chain: passes.Chain,
-    out: np.ndarray,
-    bounds: np.ndarray,
-    work: np.ndarray,
-    _: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    moves, emitted = np.zeros_like(chain.onward), np.zeros_like(chain.emission)
-    passes.backward(algebra, chain, bounds, work, out, moves, emitted)
-    return moves, emitted
+def _backward(
+    algebra: Algebra, chain: passes.Chain, out: np.ndarray, counting: bool, *stretch: Any
+) -> list[np.ndarray]:
+    """Smooth `out`. If `counting`, return the expected transitions and emissions."""
+    counts = [np.zeros(len(table) * counting) for table in (chain.onward, chain.emission)]
+    passes.backward(algebra, chain, *stretch[:2], out, *counts)
+    return counts
 
 
 def _distributions(values: ArrayLike, name: str, axes: int) -> np.ndarray:
     rows = real(values, name)
     if rows.ndim != axes or not rows.size:
-        raise InputError(
-            f"{name} must have {axes} axes and not be empty; got the shape {rows.shape}"
-        )
+        raise InputError(f"{name} must have {axes} axes and not be empty; got {rows.shape}")
     return distributions(rows, name)

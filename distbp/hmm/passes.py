@@ -13,22 +13,13 @@ import numpy as np
 
 from distbp.jit import inline, int64, kernel, uint64
 from distbp.kernels import simd
-from distbp.kernels.algebra import (
-    Algebra,
-    divide,
-    one,
-    plus,
-    plus_lanes,
-    times,
-    width_of,
-    zero,
-)
+from distbp.kernels.algebra import Algebra, divide, one, plus, plus_lanes, times, width_of, zero
 from distbp.kernels.elementary import exp
 from distbp.kernels.factors import contract
 from distbp.kernels.simd import Vector
 
 DONE, UNDERFLOW = -1, -2  # otherwise a pass returns the first impossible step
-_TINY = 1e-140
+_TINY = 1e-140  # times two parameters of 1e-80, it is still above float64's least, 2e-308
 
 
 class Chain(NamedTuple):
@@ -53,9 +44,19 @@ def _row(algebra: Algebra, chain: Chain, step: int) -> int:
 def _store(
     algebra: Algebra, chain: Chain, out: np.ndarray, step: int, s: int, values: Vector
 ) -> None:
-    simd.store_where(
-        simd.first_lanes(algebra, chain.states - s), out, step * chain.states + s, values
-    )
+    used = simd.first_lanes(algebra, chain.states - s)
+    simd.store_where(used, out, step * chain.states + s, values)
+
+
+@inline
+def _load(algebra: Algebra, chain: Chain, out: np.ndarray, step: int, s: int) -> Vector:
+    used = simd.first_lanes(algebra, chain.states - s)
+    return simd.where(used, simd.load(algebra, out, step * chain.states + s), zero(algebra))
+
+
+@inline
+def _add(algebra: Algebra, counts: np.ndarray, at: int, values: Vector) -> None:
+    simd.store(counts, at, simd.load(algebra, counts, at) + values)
 
 
 @inline
@@ -91,23 +92,14 @@ def forward(
                 mass = a if s == 0 else plus(algebra, mass, a)
                 least = simd.minimum(simd.where(a > 0.0, a, 1.0), least)
             mass = plus_lanes(algebra, mass)
-            if (
-                not algebra.logarithmic
-                and chain.watchful
-                and simd.first_true(least < _TINY) < algebra.lanes
-            ):
+            watched = not algebra.logarithmic and chain.watchful
+            if watched and simd.first_true(least < _TINY) < algebra.lanes:
                 return UNDERFLOW
             if not simd.lane(mass, 0) > simd.lane(zero(algebra), 0):
                 return step
             for s in range(0, width if len(out) else 0, algebra.lanes):
-                _store(
-                    algebra,
-                    chain,
-                    out,
-                    step,
-                    s,
-                    divide(algebra, simd.load(algebra, work, new + s), mass),
-                )
+                filtered = divide(algebra, simd.load(algebra, work, new + s), mass)
+                _store(algebra, chain, out, step, s, filtered)
             if algebra.logarithmic:
                 total += simd.lane(mass, 0)
             else:
@@ -140,14 +132,9 @@ def backward(
         for step in range(last, bounds[sequence] - 1, -1):
             mass = zero(algebra)
             for s in range(0, width, algebra.lanes):
-                b = (
-                    one(algebra)
-                    if step == last
-                    else _product(algebra, chain, work, ahead, chain.backward, s)
-                )
-                a = simd.load(algebra, out, step * states + s)
-                used = simd.first_lanes(algebra, states - s)
-                a = simd.where(used, a, zero(algebra))
+                a, b = _load(algebra, chain, out, step, s), one(algebra)
+                if step < last:
+                    b = _product(algebra, chain, work, ahead, chain.backward, s)
                 b = simd.where(a > zero(algebra), b, zero(algebra))  # the impossible must not grow
                 simd.store(work, beta + s, b)
                 mass = times(algebra, a, b) if s == 0 else plus(algebra, mass, times(algebra, a, b))
@@ -159,24 +146,17 @@ def backward(
                     move = times(algebra, share, simd.load(algebra, chain.onward, i * width + s))
                     move = times(algebra, move, simd.load(algebra, work, ahead + s))
                     move = exp(algebra, move) if algebra.logarithmic else move
-                    simd.store(
-                        moves, i * width + s, simd.load(algebra, moves, i * width + s) + move
-                    )
+                    _add(algebra, moves, i * width + s, move)
             row = _row(algebra, chain, step)
             for s in range(0, width, algebra.lanes):
                 b = times(algebra, simd.load(algebra, work, beta + s), size)
-                a = simd.where(
-                    simd.first_lanes(algebra, states - s),
-                    simd.load(algebra, out, step * states + s),
-                    zero(algebra),
-                )
+                a = _load(algebra, chain, out, step, s)
                 posterior = exp(algebra, a + b) if algebra.logarithmic else a * b
-                simd.store(
-                    work, ahead + s, times(algebra, b, simd.load(algebra, chain.emission, row + s))
-                )
+                emission = simd.load(algebra, chain.emission, row + s)
+                simd.store(work, ahead + s, times(algebra, b, emission))
                 _store(algebra, chain, out, step, s, posterior)
                 if len(emitted):
-                    simd.store(emitted, row + s, simd.load(algebra, emitted, row + s) + posterior)
+                    _add(algebra, emitted, row + s, posterior)
     return DONE
 
 
@@ -202,10 +182,8 @@ def viterbi(
                 number = origin
                 for i in range(0 if step == first else states):
                     score = simd.load(algebra, chain.onward, i * width + s) + work[uint64(old + i)]
-                    origin, best = (
-                        simd.where(score > best, number, origin),
-                        simd.maximum(score, best),
-                    )
+                    origin = simd.where(score > best, number, origin)
+                    best = simd.maximum(score, best)
                     number = number + 1.0
                 best = best + simd.load(algebra, chain.emission, row + s)
                 top = simd.maximum(best, top)
@@ -213,9 +191,8 @@ def viterbi(
                 simd.store(origins, step * width + s, origin)
             if simd.first_true(top > -math.inf) == algebra.lanes:
                 return step
-            for s in range(
-                0, width if (step - first) & 255 == 0 else 0, algebra.lanes
-            ):  # keep the digits
+            # Subtracting the largest score every 256 steps costs little and keeps the digits.
+            for s in range(0, width if (step - first) & 255 == 0 else 0, algebra.lanes):
                 simd.store(work, new + s, simd.load(algebra, work, new + s) - simd.largest(top))
             old, new = new, old
         state = 0

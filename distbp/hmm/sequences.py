@@ -25,12 +25,10 @@ class Sequences:
         *,
         log_likelihoods: Any = None,
         lengths: ArrayLike | None = None,
-        **unknown: Any,
+        **other: Any,
     ) -> None:
-        if unknown:
-            raise InputError(
-                f"there is no argument {min(unknown)}; give log_likelihoods or lengths"
-            )
+        if other:
+            raise InputError(f"there is no argument {min(other)}; give log_likelihoods or lengths")
         if (obs is None) == (log_likelihoods is None):
             raise InputError("give either symbols or log_likelihoods")
         given, axes = (log_likelihoods, 2) if obs is None else (obs, 1)
@@ -93,11 +91,8 @@ class Sequences:
     def scaled(self) -> tuple[np.ndarray, np.ndarray]:
         """The log-likelihoods with each step's largest at 0, and by sequence what that removed."""
         assert self.logs is not None
-        tops = (
-            functools.reduce(np.maximum, self.logs.T)
-            if self.logs.shape[1] < 16
-            else self.logs.max(axis=1)
-        )
+        few = self.logs.shape[1] < 16  # NumPy reduces short rows more slowly than whole columns
+        tops = functools.reduce(np.maximum, self.logs.T) if few else self.logs.max(axis=1)
         tops = np.where(tops > -np.inf, tops, 0)
         owners = np.arange(len(self.bounds) - 1).repeat(np.diff(self.bounds))
         return self.logs - tops[:, None], np.bincount(owners, tops, len(self.bounds) - 1)
@@ -106,7 +101,7 @@ class Sequences:
         return np.split(values, self.bounds[1:-1]) if self._listed else values
 
     def refuse_impossible(self, ends: list[int]) -> None:
-        for step in [end for end in ends if end >= 0][:1]:
+        if (step := next((end for end in ends if end >= 0), None)) is not None:
             sequence = np.searchsorted(self.bounds, step, "right") - 1
             place = f"step {step - self.bounds[sequence]}" + f" of sequence {sequence}" * self.batch
             raise InputError(f"the observations have probability zero from {place} on")

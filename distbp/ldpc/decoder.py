@@ -13,7 +13,9 @@ from distbp.kernels.algebra import Algebra, from_log, to_log, zero
 from distbp.kernels.parity import exclusive_or
 from distbp.kernels.simd import Vector
 
-LIMIT, MIN_SUM_LIMIT = 40.0, 1e4  # of a message
+# Of a message. Sum-product multiplies two odds, and exp(2 * 40) is below float32's 3e38. At 1e4,
+# float32 still resolves the 0.001 that min-sum may have to add.
+LIMIT, MIN_SUM_LIMIT = 40.0, 1e4
 
 
 class Frames(NamedTuple):
@@ -70,10 +72,8 @@ def _update(
         for j in range(degree - 1, -1, -1):
             others = exclusive_or(algebra, simd.load(algebra, scratch, (3 * j + 2) * width), after)
             after = exclusive_or(algebra, after, simd.load(algebra, scratch, (3 * j + 1) * width))
-            new, at = (
-                _clip(algebra, to_log(algebra, others)) * gain,
-                bits[uint64(first + j)] * width,
-            )
+            new = _clip(algebra, to_log(algebra, others)) * gain
+            at = bits[uint64(first + j)] * width
             simd.store(lanes.messages, (first + j) * width, new)
             if layered:
                 simd.store(lanes.total, at, simd.load(algebra, scratch, 3 * j * width) + new)
@@ -121,19 +121,15 @@ def decode(
                     if not layered:
                         lanes.channel[at] = lanes.following[at] = frames.llr[taken, bit]
                 for check in range(frames.syndromes.shape[1]):
-                    lanes.signs[check * width + lane] = (
-                        -1.0 if frames.syndromes[taken, check] else 1.0
-                    )
+                    lanes.signs[check * width + lane] = 1.0 - 2.0 * frames.syndromes[taken, check]
                 taken, busy = taken + 1, busy + 1
         _update(algebra, starts, bits, lanes, scale, layered)
         good = _satisfied(algebra, starts, bits, lanes)
         for lane in range(width):
             frame, lanes.age[lane] = int64(lanes.frame[lane]), lanes.age[lane] + 1
-            if frame >= 0 and (simd.lane(good, lane) > 0 or lanes.age[lane] >= limit):
-                frames.success[frame], frames.iterations[frame] = (
-                    simd.lane(good, lane) > 0,
-                    lanes.age[lane],
-                )
+            success = simd.lane(good, lane) > 0
+            if frame >= 0 and (success or lanes.age[lane] >= limit):
+                frames.success[frame], frames.iterations[frame] = success, lanes.age[lane]
                 for bit in range(length):
                     frames.posterior[frame, bit] = lanes.total[uint64(bit * width + lane)]
                 lanes.frame[lane], busy = -1, busy - 1

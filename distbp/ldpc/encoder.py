@@ -13,7 +13,8 @@ from distbp.errors import InputError
 from distbp.jit import kernel, uint64
 from distbp.model.arrays import writeable
 
-# Spare checks times free bits: up to which the message stays in the first bits, and at most.
+# Spare checks times free bits: up to which the message stays in the first bits (8 MB of dense
+# bits), and at most (256 MB).
 _IN_ORDER, _MOST_DENSE = 2**26, 2**31
 
 

@@ -28,12 +28,9 @@ def read(path: PathLike) -> Code:
     tokens = Tokens(path, decimals=False)
     tokens.require_count(4, "the matrix")
     numbers = tokens.numbers(0, np.int64)
-    tokens.require(
-        (numbers[:2] > 0) & (numbers[:2] < len(numbers)), 0, "the size must fit the file"
-    )
-    return (_base if ending(path) == ".qc" else _alist)(
-        tokens, numbers, int(numbers[0]), int(numbers[1])
-    )
+    sizes = numbers[:2]
+    tokens.require((sizes > 0) & (sizes < len(numbers)), 0, "the size must fit the file")
+    return (_base if ending(path) == ".qc" else _alist)(tokens, numbers, *sizes.tolist())
 
 
 def _alist(tokens: Tokens, numbers: np.ndarray, bits: int, checks: int) -> Code:
@@ -48,22 +45,15 @@ def _alist(tokens: Tokens, numbers: np.ndarray, bits: int, checks: int) -> Code:
         raise _miscounted(tokens, numbers, degrees, bits)
     owners, others = np.arange(bits + checks).repeat(degrees), numbers[places] - 1
     by_bit = owners < bits
-    tokens.require(
-        (others >= 0) & (others < np.where(by_bit, checks, bits)),
-        places,
-        "an index is out of range",
-    )
+    in_range = (others >= 0) & (others < np.where(by_bit, checks, bits))
+    tokens.require(in_range, places, "an index is out of range")
     keys = np.where(by_bit, others * bits + owners, (owners - bits) * bits + others)
     _, kinds, counts = np.unique(keys, return_inverse=True, return_counts=True)
     paired = (counts == 2) & (np.bincount(kinds, by_bit) == 1)
-    tokens.require(
-        paired[kinds],
-        places,
-        "each entry must stand once in its column's list and once in its row's",
-    )
-    return Code(
-        sparse.csr_array((np.ones(by_bit.sum()), (others[by_bit], owners[by_bit])), (checks, bits))
-    )
+    rule = "each entry must stand once in its column's list and once in its row's"
+    tokens.require(paired[kinds], places, rule)
+    ones = (others[by_bit], owners[by_bit])
+    return Code(sparse.csr_array((np.ones(by_bit.sum()), ones), (checks, bits)))
 
 
 def _miscounted(tokens: Tokens, numbers: np.ndarray, degrees: np.ndarray, bits: int) -> InputError:
@@ -97,11 +87,8 @@ def _base(tokens: Tokens, numbers: np.ndarray, columns: int, rows: int) -> Code:
     most = tokens.expansion_limit
     if int(numbers[2]) * blocks > most:
         raise tokens.error(2, f"a file of this length may be lifted to {most:,} ones and bits")
+    shifts, punctured = numbers[3:end].reshape(rows, columns), np.flatnonzero(numbers[end:] == 0)
     try:
-        return Code.quasi_cyclic(
-            numbers[3:end].reshape(rows, columns),
-            int(numbers[2]),
-            np.flatnonzero(numbers[end:] == 0),
-        )
+        return Code.quasi_cyclic(shifts, int(numbers[2]), punctured)
     except InputError as error:
         raise tokens.error(0, str(error)) from None

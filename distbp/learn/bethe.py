@@ -101,7 +101,7 @@ class Propagation:
 
     def _solve(self, query: Query) -> Marginals:
         self._method.source.set_query(query)
-        return self._method.solve(Run(self._method.options))  # type: ignore[no-any-return]
+        return self._method.solve(Run(self._method.options))
 
     def _fixed_points(self, start: np.ndarray | None) -> Iterator[_FixedPoint]:
         """Yield where BP converges after observing `start`, and after each of its cyclic shifts."""

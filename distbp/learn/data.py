@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -24,13 +24,14 @@ from distbp.model.evidence import Observations
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import merge
 
-_COUNTED = 1 << 22  # entries
+_COUNTED = 1 << 22  # entries whose counts wait to be added up together: 32 MB
 
 
 @dataclasses.dataclass
 class _Examples:
     """A batch."""
 
+    one_method: ClassVar[bool] = True
     examples: Sequence[Example]
     weight: float
 
@@ -97,25 +98,23 @@ class Data:
     """log p(states) = constant + weights . counts + weighted log Z of `free` and `observed`."""
 
     def __init__(self, models: Sequence[Sampled]) -> None:
-        self.space, self.constant = Space(models), 0.0
+        self.space, self.constant = Space(term for model in models for term in model.terms), 0.0
         # A sample with no states has probability 1, which two estimates of log Z would miss.
         self.models = [
-            dataclasses.replace(model, terms=self.space.terms(model), states=model.states[rows])
-            for model in models
-            if (rows := model.states.max(axis=1) >= 0).any()
+            dataclasses.replace(m, terms=self.space.placed(m.terms), states=m.states[rows])
+            for m in models
+            if (rows := m.states.max(axis=1) >= 0).any()
         ]
         self.variances = np.zeros(self.space.size)  # of the features, under uniform states
         self.counts, self._waiting = np.zeros(self.space.size), 0
-        self._seen: dict[Any, list[tuple[Features, np.ndarray, int]]] = collections.defaultdict(
-            list
-        )
+        self._seen = collections.defaultdict[Any, list[tuple[Features, np.ndarray, int]]](list)
         self.free: list[tuple[int, Example]] = [
             (-len(model.states), (model, None)) for model in self.models
         ]
         self.observed: list[tuple[int, Example]] = []
         for model in self.models:
             samples, whole = model.states, model.states.min(axis=1) >= 0
-            self._observe(model.graph, model.terms, samples[whole].T, model.number, whole)
+            self._observe(model, whole)
             if not whole.all():
                 rows, counts = np.unique(samples[~whole], axis=0, return_counts=True)
                 self.observed += [
@@ -143,24 +142,16 @@ class Data:
         total = float(self.constant + parameters @ self.counts + log_z.log_z)
         return log_z._replace(log_z=total, gradient=self.counts + log_z.gradient)
 
-    def _observe(
-        self,
-        graph: FactorGraph,
-        terms: list[Features],
-        columns: np.ndarray,
-        number: int,
-        whole: np.ndarray,
-    ) -> None:
-        """`columns` is (variables, samples), of the samples that are `whole`."""
+    def _observe(self, model: Sampled, whole: np.ndarray) -> None:
+        """Count the samples that are `whole`."""
+        graph, columns = model.graph, model.states[whole].T
         fixed = graph.log_constant + graph.log_unary[graph.offsets[:-1, None] + columns].sum(axis=0)
         fixed += sum(group.log_values(columns).sum(axis=0) for group in graph.groups)
         if (fixed == -math.inf).any():
-            row = np.flatnonzero(whole)[fixed.argmin()]
-            raise InputError(
-                f"model {number}: its fixed factors give sample {row} probability zero"
-            )
+            cause = f"give sample {np.flatnonzero(whole)[fixed.argmin()]} probability zero"
+            raise InputError(f"model {model.number}: its fixed factors {cause}")
         self.constant += fixed.sum()
-        for term in terms:
+        for term in model.terms:
             entries = np.arange(len(term.scopes))[:, None]
             for variables, count in zip(term.scopes.T, term.states, strict=True):
                 entries = entries * count + columns[variables]
@@ -176,8 +167,6 @@ class Data:
             terms, seen, samples = zip(*self._seen.popitem()[1], strict=True)
             joined = Features.join(terms, [0] * len(terms))
             joined.add_expectation(np.concatenate(seen, dtype=float), self.counts)
-            uniform = np.repeat(samples, [term.entries for term in terms]) / math.prod(
-                joined.states
-            )
-            joined.squared().add_expectation(uniform, self.variances)
+            repeats = np.repeat(samples, [term.entries for term in terms])
+            joined.squared().add_expectation(repeats / math.prod(joined.states), self.variances)
         self._waiting = 0

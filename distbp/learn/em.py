@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
@@ -138,12 +138,10 @@ class _Tables:
     def network(self, theta: np.ndarray) -> BayesianNetwork:
         old, new = self._network, BayesianNetwork()
         ids = range(len(self))
-        new.add_variables(
-            len(self), names=list(map(old.title, ids)), labels=list(map(old.state_titles, ids))
-        )
-        for v, (family, table) in enumerate(
-            zip(self.families, np.split(theta, self.starts[1:-1]), strict=True)
-        ):
+        names, labels = list(map(old.title, ids)), list(map(old.state_titles, ids))
+        new.add_variables(len(self), names=names, labels=labels)
+        tables = np.split(theta, self.starts[1:-1])
+        for v, family, table in zip(ids, self.families, tables, strict=True):
             new.set_table(v, table.reshape(self.states[family]), family[:-1].tolist())
         new.use_nodes(old.nodes)
         return new
@@ -175,6 +173,7 @@ class _Slices:
 class _Rows:
     """A batch. It has a variable for each missing cell."""
 
+    one_method: ClassVar[bool] = False
     tables: _Tables
     rows: np.ndarray  # (variables, rows), -1 where missing
     places: np.ndarray  # of the rows, in the data
@@ -183,7 +182,7 @@ class _Rows:
 
     @property
     def entries(self) -> int:
-        return 16 * int(np.count_nonzero(self.rows < 0))
+        return 16 * int(np.count_nonzero(self.rows < 0))  # a guess, for balance and memory alone
 
     def build(self) -> tuple[FactorGraph, list[_Slices]]:
         graph, tables, absent = FactorGraph(), self.tables, self.rows.T < 0
@@ -200,9 +199,8 @@ class _Rows:
                     steps = whole[tuple(slice(None) if f else 0 for f in free)]
                     entries = np.add.outer(places[part], steps)
                     alike[steps.shape].append((ids[part[:, None], family[free]], entries))
-        return graph, [
-            _Slices(*map(np.concatenate, zip(*parts, strict=True))) for parts in alike.values()
-        ]
+        columns = (zip(*parts, strict=True) for parts in alike.values())
+        return graph, [_Slices(*map(np.concatenate, pair)) for pair in columns]
 
     def part(self, run: slice | np.ndarray, weight: float) -> "_Rows":
         return _Rows(self.tables, self.rows[:, run], self.places[run], weight, self.source)
@@ -240,10 +238,8 @@ def _summarise(
     # Equal rows are solved once for each binary digit of their count.
     for digit in range(int(repeats.max(initial=0)).bit_length()):
         chosen = partial[firsts[repeats >> digit & 1 == 1]]
-        sizes = (rows[:, chosen] < 0).sum(axis=0)
-        batches += [
-            everything.part(chosen[run], 2.0**digit) for run in runs(sizes, BATCH_VARIABLES)
-        ]
+        slices = runs((rows[:, chosen] < 0).sum(axis=0), BATCH_VARIABLES)
+        batches += [everything.part(chosen[run], 2.0**digit) for run in slices]
     return counts, batches
 
 
@@ -274,15 +270,12 @@ def _uniform(
     labels = {}
     for variable, name in enumerate(parents):
         given = states[name] if name in states else records.values(variable)
-        if not isinstance(given, int | np.integer | Iterable):
+        given = range(given) if isinstance(given, int | np.integer) else given
+        if not isinstance(given, Iterable):
             raise InputError(f"the states of {name} are a count or a list of labels, not {given!r}")
-        labels[name] = list(
-            map(str, range(given) if isinstance(given, int | np.integer) else given)
-        )
+        labels[name] = list(map(str, given))
         if not labels[name]:
-            raise InputError(
-                f"the data has no values of {name!r}; if it is hidden, give its states"
-            )
+            raise InputError(f"the data has no value of {name!r}; if it is hidden, give its states")
     shapes = [[len(labels[member]) for member in (*above, name)] for name, above in parents.items()]
     if sum(map(math.prod, shapes)) > MAX_PARAMETERS:
         raise InputError(f"the tables would have more than {MAX_PARAMETERS:,} entries")

@@ -7,24 +7,12 @@ import numpy as np
 
 from distbp.learn.features import Features
 from distbp.learn.kernels import Incidence
-from distbp.model import flat
+from distbp.model import components, flat
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import LogTable
 
 _MAX_ENTRIES = 2**28  # of a fixed group as tables: 2 GB
-
-
-def components(count: int, scopes: Sequence[np.ndarray]) -> np.ndarray:
-    """The number of the connected component of each of `count` variables."""
-    from scipy.sparse import coo_array, csgraph
-
-    firsts, others = (
-        np.concatenate([np.empty(0, np.int64), *(rows[:, side] for rows in scopes)], axis=None)
-        for side in (np.s_[:-1], np.s_[1:])
-    )
-    links = coo_array((np.ones(len(firsts), bool), (firsts, others)), (count, count))
-    return np.asarray(csgraph.connected_components(links, directed=False)[1], np.int64)
 
 
 def has_small_tables(graph: FactorGraph) -> bool:
@@ -47,8 +35,8 @@ class Factors:
         self._values, row_start, row = flat.parameters(groups)
         self.states, self.arity = graph.states, np.diff(scopes.member_start)
         variable = scopes.variable.astype(np.int64)
-        component = components(graph.num_variables, [scopes for scopes, _ in blocks])
-        period = np.zeros(component.max() + 1, np.int64)
+        labels, count = components.label(graph.num_variables, [group.scopes for group in groups])
+        component, period = labels.astype(np.int64), np.zeros(count, np.int64)
         np.maximum.at(period, component, self.states)
         self.graph = Incidence(
             np.array(graph.offsets),
@@ -62,6 +50,11 @@ class Factors:
             scopes.member_start,
             row_start[row],
         )
+
+    @property
+    def has_constraints(self) -> bool:
+        """Whether a fixed factor of several variables rules out some of their states."""
+        return any(g.arity > 1 and g.parameters.min() == -np.inf for g in self._groups)
 
     def weighted(self, parameters: np.ndarray) -> FactorGraph:
         """Return a graph with a group of tables for each term, and then for the fixed factors."""

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ from distbp.model.arrays import finite, sparse_matrix
 from distbp.model.graph import MAX_ARITY, FactorGraph, checked_scopes
 from distbp.model.potentials import LogTable
 
-MAX_TABLE = 2**26  # entries of one factor
+MAX_TABLE = 2**26  # entries of one factor: 0.5 GB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +77,8 @@ class Features:
         features, inputs = self.features, self.inputs
         if features is not None:
             features = (features - features.mean(axis=1, keepdims=True)) ** 2
-        return dataclasses.replace(
-            self, features=features, inputs=None if inputs is None else inputs**2
-        )
+        inputs = None if inputs is None else inputs**2
+        return dataclasses.replace(self, features=features, inputs=inputs)
 
     def _weights(self, parameters: np.ndarray) -> np.ndarray:
         """A view (j, k)."""
@@ -102,9 +101,8 @@ class Features:
         if features is not None and len(features) > 1:
             features = np.concatenate([part.features for part in parts])
         if inputs is not None:
-            inputs = (sparse.vstack if sparse.issparse(inputs) else np.vstack)(
-                [part.inputs for part in parts]
-            )
+            stack = sparse.vstack if sparse.issparse(inputs) else np.vstack
+            inputs = stack([part.inputs for part in parts])
         scopes = np.concatenate([p.scopes + first for p, first in zip(parts, firsts, strict=True)])
         return dataclasses.replace(parts[0], scopes=scopes, features=features, inputs=inputs)
 
@@ -113,6 +111,21 @@ class LogLinear:
     """The variables and fixed factors of `graph`, times factors with weights to learn.
 
     Weights have names. All factors that use a name, in this model and in others, share its weights.
+
+    Parameters
+    ----------
+    graph : FactorGraph
+
+    Attributes
+    ----------
+    graph : FactorGraph
+    weight_shapes : dict of str to tuple
+        The shape of the weights of each name.
+
+    Raises
+    ------
+    InputError
+        If `graph` is not a `FactorGraph`.
     """
 
     def __init__(self, graph: FactorGraph) -> None:
@@ -127,17 +140,26 @@ class LogLinear:
     def add_features(
         self, scopes: ArrayLike, name: str, features: ArrayLike | None = None, inputs: Any = None
     ) -> None:
-        """Add a factor for each row of `scopes`, (factors, arity), with the weights `name`.
+        """Add a factor for each row of `scopes`, whose log table is linear in the weights `name`.
 
-        The log potential is `features @ weights`, with `features` of the shape (*states, k) or
-        (factors, *states, k). Without them, the weights are the log table itself. With `inputs`,
-        (factors, j) and perhaps sparse, each input has its own weights and multiplies them.
+        Parameters
+        ----------
+        scopes : array of variables, shape (factors, arity)
+        name : str
+        features : array, shape (*states, k) or (factors, *states, k), optional
+            The log table is `features @ weights`. Without them, the weights are the log table.
+        inputs : array or SciPy sparse matrix, shape (factors, j), optional
+            Each input has its own weights, along a leading axis, and multiplies them.
+
+        Raises
+        ------
+        InputError
+            For an unknown variable, a value that is not finite, a shape that does not fit, or a
+            name whose weights already have another shape.
         """
         graph, ids = self.graph, self.graph.ids(scopes)
         if not isinstance(name, str) or ids.ndim == 0 or not 0 < ids.shape[-1] <= MAX_ARITY:
-            raise InputError(
-                "need scopes of the shape (factors, arity), and a name for the weights"
-            )
+            raise InputError("need scopes of the shape (factors, arity), and a name for weights")
         lead = ids.shape[:-1]
         narrow = checked_scopes(ids.reshape(-1, ids.shape[-1]), graph.num_variables)
         if not len(narrow):
@@ -160,11 +182,26 @@ class LogLinear:
         self.terms.append(term)
 
     def weighted(self, weights: Mapping[str, ArrayLike]) -> FactorGraph:
-        """The ordinary graph that these weights give."""
-        graph, space = self.graph.snapshot(), Space([self])
+        """Return the ordinary graph that these weights give.
+
+        Parameters
+        ----------
+        weights : mapping from names to arrays
+            Such as a fit's `model`.
+
+        Returns
+        -------
+        FactorGraph
+
+        Raises
+        ------
+        InputError
+            If weights are not given, are not finite or have the wrong shape.
+        """
+        graph, space = self.graph.snapshot(), Space(self.terms)
         parameters = space.pack(weights)
         graph.use_nodes(None)  # the terms have ids
-        for term in space.terms(self):
+        for term in space.placed(self.terms):
             table = LogTable(term.tables(parameters))
             if term.scopes.shape[1] == 1:
                 graph.add_unary(term.scopes[:, 0], table)
@@ -196,25 +233,21 @@ def _inputs(given: Any, lead: tuple[int, ...]) -> Any:
     return inputs.reshape(count, inputs.shape[-1])
 
 
-class HasTerms(Protocol):
-    @property
-    def terms(self) -> list[Features]: ...
-
-
 class Space:
     """The weights of some models, laid end to end in one vector."""
 
-    def __init__(self, models: Sequence[HasTerms]) -> None:
+    def __init__(self, terms: Iterable[Features]) -> None:
         self._shapes: dict[str, tuple[int, ...]] = {}
-        for model in models:
-            for term in model.terms:
-                declare(self._shapes, term.name, term.shape)
-        self._starts, self.size = {}, 0
+        for term in terms:
+            declare(self._shapes, term.name, term.shape)
+        self._spans, self.size = dict[str, slice](), 0
         for name, shape in self._shapes.items():
-            self._starts[name], self.size = self.size, self.size + math.prod(shape)
+            self._spans[name] = slice(self.size, self.size + math.prod(shape))
+            self.size += math.prod(shape)
 
-    def terms(self, model: HasTerms) -> list[Features]:
-        return [dataclasses.replace(term, start=self._starts[term.name]) for term in model.terms]
+    def placed(self, terms: Iterable[Features]) -> list[Features]:
+        """Return the terms with the start of their weights."""
+        return [dataclasses.replace(term, start=self._spans[term.name].start) for term in terms]
 
     def pack(self, weights: Mapping[str, ArrayLike]) -> np.ndarray:
         if not isinstance(weights, Mapping):
@@ -225,17 +258,10 @@ class Space:
                 raise InputError(f"the weights {name!r} are not given")
             given = finite(weights[name], f"the weights {name!r}")
             if given.shape != out.shape and not given.size == out.size == 1:
-                raise InputError(
-                    f"the weights {name!r} need the shape {out.shape}, not {given.shape}"
-                )
+                raise InputError(f"weights {name!r} need the shape {out.shape}, not {given.shape}")
             out[...] = given
         return parameters
 
     def unpack(self, parameters: np.ndarray) -> dict[str, np.ndarray]:
-        """Views."""
-        return {
-            name: parameters[start : start + math.prod(shape)].reshape(shape)
-            for (name, shape), start in zip(
-                self._shapes.items(), self._starts.values(), strict=True
-            )
-        }
+        """Return views of the weights, by name."""
+        return {name: parameters[at].reshape(self._shapes[name]) for name, at in self._spans.items()}

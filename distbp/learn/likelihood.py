@@ -71,7 +71,7 @@ def fit(
     if not 0 <= number(l2, "l2") < math.inf:
         raise InputError(f"l2 must be 0 or more; got {l2}")
     sampled = paired(models, states)
-    space = Space(sampled)
+    space = Space(term for model in sampled for term in model.terms)
     if not space.size:
         raise InputError("the models have no weights to learn; see add_features")
     found = space.unpack(start := np.zeros(space.size) if weights is None else space.pack(weights))
@@ -131,7 +131,7 @@ def log_likelihood(
         As for `fit`, and for weights that are not given or have the wrong shape.
     """
     run, sampled = Run(checked(options, InferenceOptions)), paired(models, states)
-    space = Space(sampled)
+    space = Space(term for model in sampled for term in model.terms)
     total, gradient = 0.0, space.unpack(space.pack(weights))
     with run:
         for data in map(Data, independent(sampled)):
@@ -190,7 +190,9 @@ def _fit(run: Run, data: Data, l2: float, weights: np.ndarray, rival: np.ndarray
     best = result("composite likelihood", rival, ascent, None)
     # A composite likelihood is consistent only if the model could have made the data. Otherwise
     # its maximum can be far from the most likely weights. Overfitting gains about 1 a weight.
-    needed = (1 - _ERROR) * best.log_likelihood + len(weights)
+    # Hard constraints can freeze a variable given the rest, so that its conditional tells nothing.
+    margin = 0 if any(stack.factors.has_constraints for stack in data.stacks) else _ERROR
+    needed = (1 - margin) * best.log_likelihood + len(weights)
     if value.log_z > needed and not optimiser.exhausted:
         ascent = optimiser.ascend(_likelihood(run, data), weights, impatient=True)
         bethe = result("Bethe likelihood", weights, ascent, None)

@@ -6,7 +6,7 @@ examples form one graph, a *batch*, so that the cost of a call is shared.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from distbp.runtime.cpus import cores
 from distbp.runtime.run import Run
 from distbp.runtime.shard import Shard
 
-BATCH_VARIABLES = 1 << 15  # a solve then takes tens of milliseconds, and its call under one
+BATCH_VARIABLES = 1 << 15  # a solve then takes tens of milliseconds or more, its call about one
 BELIEF_TOLERANCE = 1e-7  # a line search cannot work through the noise of float32 messages
 _BYTES = 200  # for an entry of a table: 25 float64, generous for its copies, beliefs and messages
 
@@ -53,6 +53,9 @@ class Batch(Protocol):
     """Examples, each of which counts `weight` times."""
 
     weight: float
+    # Whether loopy BP takes all examples once one needs it. Looking for the others at each step
+    # took 0.4 s for 8 grids of 24 x 24, where solving them all takes a fraction of that.
+    one_method: ClassVar[bool]
 
     @property
     def entries(self) -> int:
@@ -89,7 +92,7 @@ class _Problem:
 
     def __init__(self, batch: Batch, options: dict[str, Any]) -> None:
         self.batch, (self._graph, self._terms) = batch, batch.build()
-        self._first = len(self._graph.groups)
+        self._first, self._options = len(self._graph.groups), options
         self.solver = Solver(self._graph, **options)
 
     def add_to(self, parameters: np.ndarray, gradient: np.ndarray) -> Any:
@@ -99,7 +102,11 @@ class _Problem:
             else:
                 self._graph.add_factors(term.scopes, LogTable(term.tables(parameters)))
         result = self.solver.marginals(factor_beliefs=True)
-        assert result.factor_beliefs is not None
+        methods = (self.solver.options.method, result.report.method)
+        if self.batch.one_method and methods == ("auto", "loopy"):
+            loopy = self._options | {"method": "loopy", "memory_limit": Options.memory_limit}
+            self.solver = Solver(self._graph, **loopy)
+            result = self.solver.marginals(factor_beliefs=True)
         for term, beliefs in zip(self._terms, result.factor_beliefs[self._first :], strict=True):
             term.add_expectation(self.batch.weight * beliefs, gradient)
         return result

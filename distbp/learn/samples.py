@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.learn.factors import components
 from distbp.learn.features import Features, LogLinear
-from distbp.model import flat
+from distbp.model import components, flat
 from distbp.model.arrays import states_or_missing
 from distbp.model.graph import FactorGraph
 from distbp.model.names import Names
@@ -89,14 +88,14 @@ def independent(models: Sequence[Sampled]) -> list[list[Sampled]]:
     """Parts that share neither weights nor factors. All that has no weights is one part."""
     firsts = flat.starts([len(model.ids) for model in models])
     scopes, names = [], dict[str, int]()  # each name is a node that follows the variables
-    for model, first in zip(models, firsts, strict=False):
+    for model, first in zip(models, firsts.astype(np.uint32), strict=False):
         scopes += [group.scopes + first for group in model.graph.groups]
         for term in model.terms:
-            linked = np.empty((len(term.scopes), term.scopes.shape[1] + 1), np.int64)
+            linked = np.empty((len(term.scopes), term.scopes.shape[1] + 1), np.uint32)
             linked[:, 0] = names.setdefault(term.name, firsts[-1] + len(names))
             linked[:, 1:] = term.scopes + first
             scopes.append(linked)
-    labels = components(firsts[-1] + len(names), scopes)
+    labels = components.label(firsts[-1] + len(names), scopes)[0].astype(np.int64)
     labels[~np.isin(labels, labels[firsts[-1] :])] = -1
     if labels.min() == labels.max():
         return [list(models)]
@@ -142,7 +141,7 @@ def _by_name(graph: FactorGraph, table: Any, titles: list[Any], number: int) -> 
     """A variable without a column is missing. Integer titles are ids, unless they are names."""
     names = Names(f"variable of model {number}", map(graph.title, range(graph.num_variables)))
     numbered = not any(map(str.isdecimal, names))
-    ids = [graph.ids(t) if numbered and isinstance(t, Integral) else names[str(t)] for t in titles]
+    ids = [int(graph.ids(int(t))) if numbered and isinstance(t, Integral) else names[str(t)] for t in titles]
     if len(np.unique(ids)) < len(ids):
         twice = graph.title(int(np.bincount(ids).argmax()))
         raise InputError(f"model {number}: the states have two columns for variable {twice}")

@@ -59,9 +59,7 @@ def save(model: Fit | Mapping[str, Any] | BayesianNetwork | HMM, path: PathLike)
         arrays = {name: array for name, array in arrays.items() if array is not None}
         about["kind"] = "hmm"
     elif isinstance(model, Mapping):
-        arrays = {
-            str(name): finite(values, f"the weights {name!r}") for name, values in model.items()
-        }
+        arrays = {str(name): finite(given, f"weights {name!r}") for name, given in model.items()}
         about["kind"] = "weights"
     else:
         raise InputError(f"expected weights, a network or an HMM, not {type(model).__name__}")

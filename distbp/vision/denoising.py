@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.model.arrays import integers
 from distbp.model.potentials import TruncatedLinear
+from distbp.options import SolveOptions
 from distbp.vision import labelling, lines
 from distbp.vision.labelling import Labelling
 
@@ -20,7 +21,7 @@ _APART = 5  # spreads of its neighbours
 _SPECKLED = 0.003  # the share of isolated pixels; photographs and text have about a third of it
 _LINE = 3.0  # in deviations: the least contrast of a line; the model keeps one from about 4.4
 _EDGE = 6.0  # in deviations: larger steps cost no more
-_LEVELS_PER_DEVIATION = 3
+_LEVELS_PER_DEVIATION = 3  # rounding to them adds 1 / (12 * 3^2), or 1%, to the noise's variance
 _LEVELS, _MOST_LEVELS = 256, 2**20  # by default: in one model, and in windows
 _WINDOW = 96  # levels; a quarter of it is 8 deviations, past which pixels hardly pull each other
 _BLANK, _MARGIN = 2, 21  # sides of a square without detail, and of what is skipped around it
@@ -37,21 +38,21 @@ def denoise(
     levels: int | None = None,
     smoothness: float = 0.55,
     confidence: bool = False,
-    **options: Any,
+    **options: Unpack[SolveOptions],
 ) -> Labelling:
     """Smooth each channel and keep its edges and thin lines.
 
     Parameters
     ----------
-    image
+    image : array
         (height, width) or (height, width, 1 to 4), of any real type.
-    noise
+    noise : float, optional
         Its deviation in the image's own units. The default is an estimate.
-    levels
+    levels : int, optional
         The number of evenly spaced values over the image's range; by default finer than the noise.
-    smoothness
+    smoothness : float
         The cost of a change between neighbours.
-    confidence
+    confidence : bool
         Whether to compute a map of confidence.
     **options
         Those of `distbp.map_assignment`, except checkpoints. All solves share the `time_limit`.
@@ -84,8 +85,8 @@ def denoise(
     palette = (np.rint(shades) if whole else shades).astype(colours.dtype)
     step = span / max(levels - 1, 1) / deviation
     solves = values.shape[2] * (1 + deep) * (1 + confidence)
-    options = labelling.for_each_solve(options, "denoise", solves, checkpoints=False)
-    model = _Model(shades, palette, deviation, step, smoothness * step, confidence, options)
+    each = labelling.for_each_solve(options, "denoise", solves, checkpoints=False)
+    model = _Model(shades, palette, deviation, step, smoothness * step, confidence, each)
     channels = map(model.in_windows if deep else model.at_once, values.transpose(2, 0, 1))
     result = functools.reduce(_stack, channels)
     picture = np.dstack((result.picture, alpha)).reshape(np.shape(image))
@@ -139,9 +140,8 @@ class _Model:
         chosen = chosen.clip(0, len(self.shades) - 1).astype(np.int32)
         steps = sum(np.minimum(np.abs(np.diff(chosen, axis=a)), self.cap).sum() for a in (0, 1))
         misfit = self._cost(seen - self.shades[chosen], most).sum()
-        sure = (
-            np.where(central, *(np.array(p.confidence) for p in parts)) if self.confidence else None
-        )
+        maps: list[Any] = [part.confidence for part in parts]
+        sure = np.where(central, *maps) if self.confidence else None
         energy = float(misfit + self.weight * steps)
         return Labelling(chosen, self.palette[chosen], energy, None, sure, _stack(*parts).report)
 
@@ -215,12 +215,12 @@ def _estimate_noise(values: np.ndarray) -> float:
     if (used & specked).sum() > _CROWDED * used.sum() and (rest := detail[used & ~specked]).size:
         between = float(np.median(rest))
         found = between if between < _INFLATED * found else found
-    return found / 0.6745
+    return found / 0.6745  # the median of |z| for a standard Gaussian
 
 
 def _stack(first: Labelling, second: Labelling) -> Labelling:
     """Two channels as one result, with the report of the one that did worse."""
-    worse = max(first.report, second.report, key=lambda r: (not r.converged, r.residual))
+    worse = max(first.report, second.report, key=lambda r: (not r.finished, r.residual))
     seconds = {p: s + first.report.seconds.get(p, 0) for p, s in second.report.seconds.items()}
     bounds, sure = (first.lower_bound, second.lower_bound), (first.confidence, second.confidence)
     return Labelling(

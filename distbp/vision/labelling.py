@@ -1,7 +1,7 @@
 """What the three problems share: a grid model from costs, its solution, and how sure that is."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,45 +13,60 @@ from distbp.model.arrays import rectangular
 from distbp.model.graph import FactorGraph
 from distbp.model.grids import grid_edges
 from distbp.model.potentials import LogTable, Potential
-from distbp.options import Options
+from distbp.options import Options, SolveOptions
 from distbp.runtime.report import Report
 
-MAX_COSTS = 2**30  # pixels times labels
+MAX_COSTS = 2**30  # pixels times labels: 8.6 GB as float64
 TOLERANCE = 1e-4  # the default here: the last digits of the energy do not show in a picture
 _STRAY = 1e-3  # the share of pixels at each end of the range that may be dead or hot
 _CHECKPOINTS = {"checkpoint", "checkpoint_interval"}
-_SLAB = 1 << 20  # costs made at a time
+_SLAB = 1 << 20  # costs made at a time, so that temporary arrays stay at 8 MB
 
 Costs = Callable[[slice], np.ndarray]  # for some rows of the picture: (rows, width, labels)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Labelling:
-    labels: np.ndarray  # (height, width); with a third axis of channels for a denoised colour image
+    """A label for each pixel.
+
+    Attributes
+    ----------
+    labels : ndarray of int32, shape (height, width)
+        A denoised colour image has a third axis of channels.
+    picture : ndarray
+        The labels as an image.
+    energy : float
+        The sum of all costs.
+    lower_bound : float or None
+        A bound on the energy of any labelling, if the method gives one.
+    confidence : ndarray of shape (height, width), or None
+        From 0 to 1, if it was asked for.
+    report : Report
+        How the solve ended. TRW-S usually ends `finished` because it has stopped improving.
+    """
+
+    labels: np.ndarray
     picture: np.ndarray
     energy: float
-    lower_bound: float | None  # on the energy of any labelling
-    confidence: np.ndarray | None  # on request, (height, width) from 0 to 1
+    lower_bound: float | None
+    confidence: np.ndarray | None
     report: Report
 
     def summary(self) -> dict[str, Any]:
+        """Return the energy, its bound, the number of labels and the report, as a dict for JSON."""
         gap = None if self.lower_bound is None else self.energy - self.lower_bound
-        labels = int(self.labels.max()) + 1
-        return self.report.summary(
-            energy=self.energy, lower_bound=self.lower_bound, gap=gap, labels=labels
-        )
+        values = {"energy": self.energy, "lower_bound": self.lower_bound, "gap": gap}
+        return self.report.summary(**values, labels=int(self.labels.max()) + 1)
 
     def __repr__(self) -> str:
         return f"Labelling({self.labels.shape}, energy={self.energy:.8g}; {self.report})"
 
 
 def split_alpha(image: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """(height, width, 1 or 3) colours and (height, width, 0 or 1) alpha, both as given."""
+    """Return the colours (height, width, 1 or 3) and the alpha (height, width, 0 or 1)."""
     pixels = rectangular(image, "a picture")
     if pixels.ndim not in (2, 3) or not pixels.size or np.atleast_3d(pixels).shape[2] > 4:
-        raise InputError(
-            f"a picture is (height, width) or (height, width, 1 to 4), not {pixels.shape}"
-        )
+        raise InputError(f"a picture is (height, width) or has 1 to 4 channels, not {pixels.shape}")
     if pixels.dtype.kind not in "buif" or not np.isfinite(pixels).all():
         raise InputError("a picture must hold finite numbers")
     pixels = np.atleast_3d(pixels)
@@ -60,36 +75,31 @@ def split_alpha(image: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
 
 
 def grey_levels(*images: ArrayLike) -> list[np.ndarray]:
-    """Colours as float32 from 0 to 255. Unless all are 8-bit, their joint range is stretched."""
+    """Return float32 colours from 0 to 255. Unless all are 8-bit, their range is stretched."""
     colours = [split_alpha(image)[0] for image in images]
     if any(image.shape[:2] != colours[0].shape[:2] for image in colours):
         sizes = " and ".join(f"{image.shape[1]} x {image.shape[0]}" for image in colours)
         raise InputError(f"the pictures differ in size: {sizes}")
     if len({image.shape for image in colours}) > 1:
-        weights = np.array([[0.299], [0.587], [0.114]])
+        weights = np.array([[0.299], [0.587], [0.114]])  # the luma of ITU-R BT.601
         colours = [(c @ weights).astype(c.dtype) if c.shape[2] == 3 else c for c in colours]
     if all(image.dtype == np.uint8 for image in colours):
         return [image.astype(np.float32) for image in colours]
-    colours = [
-        c if c.dtype == np.uint8 else c.astype(np.result_type(c, np.float32)) for c in colours
-    ]
-    deep = next(image for image in colours if image.dtype != np.uint8)
-    colours = [  # an 8-bit picture takes the brightness of the other
-        image * (deep.mean() / (image.mean() or 1) if image.dtype == np.uint8 else 1.0)
-        for image in colours
-    ]
+    shallow = [image.dtype == np.uint8 for image in colours]
+    colours = [image.astype(np.result_type(image, np.float32)) for image in colours]
+    brightness = colours[shallow.index(False)].mean()  # an 8-bit picture takes that of the other
+    for at in np.flatnonzero(shallow):
+        colours[at] = colours[at] * (brightness / (colours[at].mean() or 1))
     joint = np.concatenate(colours, axis=None)
     low, high = np.quantile(joint, [_STRAY, 1 - _STRAY])
     if low == high:
         low, high = joint.min(), joint.max()
-    return [
-        np.clip((image - low) * (255 / (high - low or 1)), 0, 255).astype(np.float32)
-        for image in colours
-    ]
+    scale = 255 / (high - low or 1)
+    return [np.clip((image - low) * scale, 0, 255).astype(np.float32) for image in colours]
 
 
 def contrasts(image: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """The squared colour distance across each edge."""
+    """Return the squared colour distance across each edge."""
     pixels = image.reshape(-1, image.shape[2])
     steps = pixels.take(edges[:, 0], axis=0) - pixels.take(edges[:, 1], axis=0)
     return np.einsum("ec,ec->e", steps, steps)
@@ -129,7 +139,7 @@ def solve(
     """Costs are negative log probabilities, so the marginals give a confidence: the probability
     of the labels within `reach` of the chosen one. None asks for no confidence.
     """
-    best = map_assignment(graph, **{"tolerance": TOLERANCE} | options)
+    best = map_assignment(graph, **options)
     labels, confidence = best.states.reshape(shape[:2]).astype(np.int32), None
     if reach is not None:
         rough: dict[str, Any] = {"method": "auto", "tolerance": 1e-2, "max_iterations": 30}
@@ -142,12 +152,12 @@ def solve(
 
 
 def for_each_solve(
-    options: dict[str, Any], what: str, solves: int, checkpoints: bool = True
+    options: Mapping[str, Any], what: str, solves: int, checkpoints: bool = True
 ) -> dict[str, Any]:
     """Check the options of the call `what`, and divide its time limit among its solves."""
-    takes = {field.name for field in dataclasses.fields(Options)}
+    takes = SolveOptions.__annotations__.keys()
     limit = Options.of(options, what, takes if checkpoints else takes - _CHECKPOINTS).time_limit
-    return options if limit is None else options | {"time_limit": limit / solves}
+    return {"tolerance": TOLERANCE, **options, "time_limit": limit and limit / solves}
 
 
 def positive(**values: float | None) -> None:

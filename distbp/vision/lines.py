@@ -32,9 +32,8 @@ def on_lines(seen: np.ndarray, least: float, wanted: np.ndarray) -> np.ndarray:
         for even in (True, False):  # a line's value stays within the noise, or half its contrast
             rows, columns = np.nonzero(thin & wanted & ~found)
             own, long = seen[rows, columns], np.zeros(len(rows), bool)
-            slack = (
-                np.full(len(own), 1.5 * least) if even else contrast[rows, columns] / np.float64(2)
-            )
+            half = contrast[rows, columns] / np.float64(2)
+            slack = np.full(len(own), 1.5 * least) if even else half
             alike = np.searchsorted(ranked, own + slack) - np.searchsorted(ranked, own - slack)
             # A path of specks goes on with the chance 2 * share at each step, or more through gaps.
             onward = np.clip(2.5 * alike / seen.size, 1e-9, 0.9)

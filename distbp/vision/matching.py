@@ -1,6 +1,6 @@
 """Stereo: the disparity d at which each left pixel (x, y) matches the right pixel (x - d, y)."""
 
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,14 +9,17 @@ from distbp.api import map_assignment
 from distbp.jit import kernel, uint64
 from distbp.model.graph import FactorGraph
 from distbp.model.potentials import TruncatedLinear
+from distbp.options import SolveOptions
 from distbp.vision import labelling
 from distbp.vision.labelling import Labelling
 
 _NOISE = 2.0  # grey levels of mismatch that cost 1
-_MISMATCH = 5.0  # the most that one pixel costs, since it may be hidden in the other view
-_UNSEEN = 1.0  # the cost of a match outside the right picture
-_EDGE = 64  # mean squared contrast at which a step in depth costs half as much
-_PREVIEW = 160  # the width at which the range of disparities is found
+# The most that one pixel costs, since it may be hidden in the other view. A value that is uniform
+# over 256 levels costs log(256 / (2 * _NOISE)) = 4.2; a little more, as that is the rarer case.
+_MISMATCH = 5.0
+_UNSEEN = 1.0  # the cost of a match outside the right picture: the mean of a true match's
+_EDGE = 64  # mean squared contrast at which a step costs half: 8 grey levels, or 4 times the noise
+_PREVIEW = 160  # the width at which the range of disparities is found: about a million costs
 _RAMP = np.array([[30, 20, 90], [30, 110, 190], [50, 190, 150], [240, 220, 60], [230, 60, 30]])
 
 
@@ -27,19 +30,19 @@ def stereo(
     *,
     smoothness: float = 2.5,
     confidence: bool = False,
-    **options: Any,
+    **options: Unpack[SolveOptions],
 ) -> Labelling:
     """Match a rectified pair.
 
     Parameters
     ----------
-    left, right
+    left, right : array
         Pictures of one size: (height, width) or (height, width, 1 to 4), of any real type.
-    disparities
+    disparities : int, optional
         How many, from 0. The default is as many as a small copy needs.
-    smoothness
+    smoothness : float
         The cost of a change between neighbours.
-    confidence
+    confidence : bool
         Whether to compute a map of confidence.
     **options
         Those of `distbp.map_assignment`. All solves share the `time_limit`.
@@ -54,7 +57,7 @@ def stereo(
     InputError
         For a picture with masked or infinite values, or an option that cannot be honoured.
     """
-    options = labelling.for_each_solve(options, "stereo", 1 + confidence)
+    each = labelling.for_each_solve(options, "stereo", 1 + confidence)
     labelling.positive(disparities=disparities, smoothness=smoothness)
     pair = labelling.grey_levels(left, right)
     count = disparities or _disparity_range(*pair)
@@ -65,7 +68,7 @@ def stereo(
         return palette.astype(np.uint8)[labels]
 
     graph = _model(pair[0], pair[1], count, smoothness)
-    return labelling.solve(graph, pair[0].shape, paint, 1 if confidence else None, options)
+    return labelling.solve(graph, pair[0].shape, paint, 1 if confidence else None, each)
 
 
 def _model(left: np.ndarray, right: np.ndarray, count: int, smoothness: float) -> FactorGraph:
@@ -87,9 +90,8 @@ def _disparity_range(*pair: np.ndarray) -> int:
     height, width, channels = pair[0].shape
     scale = max(1, min(width // _PREVIEW, height))
     blocks = (height // scale, scale, width // scale, scale, channels)
-    left, right = (
-        i[: blocks[0] * scale, : blocks[2] * scale].reshape(blocks).mean((1, 3)) for i in pair
-    )
+    whole = np.s_[: blocks[0] * scale, : blocks[2] * scale]
+    left, right = (image[whole].reshape(blocks).mean((1, 3)) for image in pair)
     count = max(blocks[2] // 3, 2)
     near, far = (
         map_assignment(_model(a, b, count, 2.5), method="trws", max_iterations=8).states
@@ -116,16 +118,9 @@ def differences(
     for image in (left, right[:, ::-1]):  # reversed, so that d runs forwards through it
         values = image.transpose(0, 2, 1).astype(np.float32)
         padded = np.pad(values, ((0, 0), (0, 0), (1, 1)), "edge")
-        spans = np.stack(
-            (
-                values,
-                np.floor((padded[..., :-2] + values) / 2),
-                np.floor((padded[..., 2:] + values) / 2),
-            )
-        )
-        sides.append(
-            np.ascontiguousarray(np.stack((values, spans.min(axis=0), spans.max(axis=0)), axis=2))
-        )
+        halfway = np.floor((np.stack((padded[..., :-2], padded[..., 2:])) + values) / 2)
+        low, high = np.minimum(halfway.min(axis=0), values), np.maximum(halfway.max(axis=0), values)
+        sides.append(np.ascontiguousarray(np.stack((values, low, high), axis=2)))
     out = np.zeros((*left.shape[:2], count), np.float32)
     _compare(*sides, np.float32(outside), squared, out)
     return out

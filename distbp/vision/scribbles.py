@@ -34,10 +34,8 @@ def find(scribbles: ArrayLike, picture: ArrayLike) -> tuple[np.ndarray, np.ndarr
     codes = colours @ [1 << 40, 1 << 20, 1]
     values, counts = np.unique(codes, return_counts=True)
     plain = colours.reshape(-1, 3)[np.argmax(codes == values[counts.argmax()])]
-    from_plain, layer = (
-        np.abs(colours - plain).max(axis=2),
-        alpha.size and alpha.min() < alpha.max() / 2,
-    )
+    from_plain = np.abs(colours - plain).max(axis=2)
+    layer = alpha.size and alpha.min() < alpha.max() / 2
     shown = alpha[..., 0] >= alpha.max() / 2 if layer else np.ones(codes.shape, bool)
     shades, same = _eight_bit(given), (given == original).all(axis=2)
     from_image = max(
@@ -71,10 +69,8 @@ def find(scribbles: ArrayLike, picture: ArrayLike) -> tuple[np.ndarray, np.ndarr
 
 
 def _eight_bit(colours: np.ndarray) -> np.ndarray:
-    top = colours.max()
-    return colours * (
-        1 / 257 if top > 255 else 255.0 if top <= 1 and colours.dtype.kind == "f" else 1.0
-    )
+    top, fractions = colours.max(), colours.dtype.kind == "f"
+    return colours * (1 / 257 if top > 255 else 255.0 if top <= 1 and fractions else 1.0)
 
 
 def _has_ramps(colours: np.ndarray, marked: np.ndarray) -> bool:

@@ -1,11 +1,12 @@
 """Segmentation: grow the user's scribbles by colour, up to the picture's edges."""
 
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.model.potentials import Potts
+from distbp.options import SolveOptions
 from distbp.vision import labelling
 from distbp.vision import scribbles as strokes
 from distbp.vision.labelling import Labelling
@@ -20,19 +21,19 @@ def segment(
     *,
     smoothness: float = 6.0,
     confidence: bool = False,
-    **options: Any,
+    **options: Unpack[SolveOptions],
 ) -> Labelling:
     """Give each pixel the class of one colour of `scribbles`; marked pixels keep theirs.
 
     Parameters
     ----------
-    image
+    image : array
         (height, width) or (height, width, 1 to 4), of any real type.
-    scribbles
+    scribbles : array
         Strokes on a transparent layer, a plain background or a copy of the image.
-    smoothness
+    smoothness : float
         The cost of a change between neighbours.
-    confidence
+    confidence : bool
         Whether to compute a map of confidence.
     **options
         Those of `distbp.map_assignment`. All solves share the `time_limit`.
@@ -49,7 +50,7 @@ def segment(
     """
     from scipy.ndimage import gaussian_filter
 
-    options = labelling.for_each_solve(options, "segment", 1 + confidence)
+    each = labelling.for_each_solve(options, "segment", 1 + confidence)
     labelling.positive(smoothness=smoothness)
     (pixels,) = labelling.grey_levels(image)
     classes, colours = strokes.find(scribbles, image)
@@ -68,9 +69,8 @@ def segment(
 
     def boundaries(edges: np.ndarray) -> Potts:
         contrast, width = labelling.contrasts(pixels, edges), pixels.shape[1]
-        straight = (edges[:, 1] - edges[:, 0] == width) | (
-            edges[:, 1] // width == edges[:, 0] // width
-        )
+        first, second = edges.T
+        straight = (second - first == width) | (second // width == first // width)
         similar = np.exp(-contrast / (2 * contrast.mean() + 1e-6))
         return Potts(smoothness * (0.05 + similar) * np.where(straight, 1, 0.5**0.5))
 
@@ -78,4 +78,4 @@ def segment(
         return ((pixels + colours.clip(0, 255)[labels]) / 2).astype(np.uint8)
 
     graph = labelling.grid_model(pixels.shape, len(colours), costs, boundaries, neighbours=8)
-    return labelling.solve(graph, pixels.shape, paint, 0 if confidence else None, options)
+    return labelling.solve(graph, pixels.shape, paint, 0 if confidence else None, each)

@@ -138,6 +138,13 @@ def test_an_interrupt_keeps_the_finished_levels(command, tmp_path, monkeypatch):
     assert (status, [point["level"] for point in json.loads(printed)["points"]]) == (1, [0, 1])
 
 
+def test_progress_counts_the_levels():
+    code, seen = ldpc.Code([[1, 1, 0], [0, 1, 1]]), []
+    points = ldpc.simulate(code, [0.1, 0.2], "bsc", max_frames=100, progress=seen.append)
+    assert [(now.done, now.total) for now in seen] == [(1, 2), (2, 2)]
+    assert [point.level for point in points] == [0.1, 0.2]
+
+
 def test_files_and_the_command(command, tmp_path):
     path = tmp_path / "repeat.alist"
     path.write_text(ALIST)

@@ -2,6 +2,7 @@ import gzip
 
 import networkx
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -58,7 +59,7 @@ def test_no_step_lowers_the_likelihood_plus_log_prior(seed):
     assert found.exact and found.iterations > 5 and (np.diff(found.history) > -1e-10).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "loopy"}, {"shards": 2}])
+@pytest.mark.parametrize("options", [{}, *(pytest.param(o, marks=pytest.mark.slow) for o in ({"method": "loopy"}, {"shards": 2}))])
 def test_known_tables_are_recovered(options):
     truth = random_network(2)
     found = learn.em(truth, rows_of(truth, 200_000, 0.2), random_start=True, **options)
@@ -183,6 +184,15 @@ def test_learned_models_save_and_load(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(distbp.InputError, match="not a learned model"):
         learn.load(path)
+
+
+def test_arrays_lists_and_binned_columns():
+    network, rows = random_network(0), rows_of(random_network(1), 50, 0.2)
+    masked, expected = np.ma.masked_less(rows, 0), learn.em(network, rows).history
+    for data in (masked, masked.tolist(), rows.tolist(), np.where(rows < 0, np.nan, rows)):
+        assert learn.em(network, data).history == expected
+    binned = pd.DataFrame({"age": pd.cut([1, 2, 3, 30, np.nan], [0, 18, 99])})
+    assert learn.em({"age": []}, binned).model.table("age").tolist() == [0.75, 0.25]
 
 
 def test_arguments_are_not_misread():

@@ -109,6 +109,18 @@ def test_weak_couplings_are_not_overestimated():
     assert found.converged and values(found) == pytest.approx([0, 0.5], abs=0.015)
 
 
+def test_a_field_on_variables_that_constraints_freeze():
+    """No variable can change alone, so the pseudo-likelihood says nothing about the field."""
+    graph = distbp.FactorGraph()
+    x, model = graph.add_variables((20, 3), 2), learn.LogLinear(graph)
+    graph.add_factors(x, distbp.Parity())
+    graph.add_factors(np.stack((x[:-1, :2], x[1:, :2]), axis=-1), distbp.Potts(0.2))
+    model.add_features(x[..., None], "field", [[0], [1]])
+    samples = distbp.JunctionTree(model.weighted({"field": 0.2})).sample(300, seed=0)
+    exact, found = (learn.fit(model, samples, method=method) for method in ("exact", "loopy"))
+    assert values(found) == pytest.approx(values(exact), abs=0.02)
+
+
 def test_a_model_that_cannot_have_made_the_data_gets_likely_weights():
     """Smooth blobs: the pseudo-likelihood overrates the coupling, and predicts worse."""
     from scipy.ndimage import gaussian_filter

@@ -18,7 +18,7 @@ def test_the_middlebury_energies(data, name, published):
     assert graph.log_value(labels.ravel()) == -published
     for shards, slack in ((None, 1.003), (8, 1.005)):
         best = distbp.map_assignment(graph, shards=shards)
-        assert (best.report.method, best.report.converged) == ("trws", True)
+        assert (best.report.method, best.report.finished) == ("trws", True)
         assert floor / 1.001 <= -best.bound <= published
         assert -best.log_value <= slack * floor
 

@@ -12,6 +12,8 @@ import pytest
 import distbp
 from distbp.vision.scenes import scene
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_bad_input_spoils_nothing_and_a_rerun_skips_what_is_unchanged(command, tmp_path):
     (tmp_path / "sub").mkdir()
@@ -34,7 +36,11 @@ def test_a_bad_input_spoils_nothing_and_a_rerun_skips_what_is_unchanged(command,
         )
 
     status, fields, rows = run()
-    assert (status, fields["converged"], fields["failed"]) == (2, 4, 1)
+    assert (status, fields["converged"] + fields["stopped_improving"], fields["failed"]) == (
+        2,
+        4,
+        1,
+    )
     assert [float(row["log_z"]) for row in rows[:2]] == pytest.approx(np.log([4, 5]))
     assert "bad.uai:1: expected a number" in rows[2]["error"]
     assert pq.read_table(rows[1]["output"])["probabilities"][0].as_py() == pytest.approx([0.4, 0.6])
@@ -49,6 +55,20 @@ def test_a_bad_input_spoils_nothing_and_a_rerun_skips_what_is_unchanged(command,
     (tmp_path / "out/left.png.npy").unlink()
     (tmp_path / "out/city.g2o.parquet").write_bytes(b"")
     assert [row["skipped"] for row in run()[2]] == ["true"] * 3 + ["false"] * 2
+
+
+def test_an_input_that_stopped_improving_is_finished(command, tmp_path):
+    graph, random = distbp.FactorGraph(), np.random.default_rng(0)
+    edges = distbp.grid_edges(graph.add_variables((8, 8), 3))
+    graph.add_factors(edges, distbp.LogTable(random.normal(size=(len(edges), 3, 3))))
+    distbp.write(graph, path := tmp_path / "glass.uai")
+    seen, options = [], {"task": "map", "method": "trws"}
+    table = distbp.batch.run([path], tmp_path / "out", progress=seen.append, **options)
+    assert table["status"].to_pylist() == ["stopped improving"]
+    assert seen == [distbp.Progress(done=1, total=1)]
+    arguments = ("--task", "map", "--method", "trws", "--out", tmp_path / "again", "--json")
+    status, out, _ = command("batch", path, *arguments)
+    assert (status, json.loads(out)["stopped_improving"]) == (0, 1)
 
 
 def test_a_model_folder_is_an_input(tmp_path):
@@ -130,7 +150,6 @@ def test_an_option_that_no_input_can_honour_is_refused(tmp_path, name, option):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
 def test_packed_inputs_take_the_options_that_fit_them(command, tmp_path):
     model, city, out = tmp_path / "m.uai.xz", tmp_path / "city.g2o.bz2", tmp_path / "out"
     # P(parent) = (0.3, 0.7), and the child changes slowest: P(child = 0) = 0.3 * 0.9 + 0.7 * 0.2.
