@@ -269,7 +269,7 @@ def _uniform(
         raise InputError(f"states are given for {min(extra)!r}, which the structure does not have")
     labels = {}
     for variable, name in enumerate(parents):
-        given = states[name] if name in states else records.values(variable)
+        given: Any = states[name] if name in states else records.values(variable)
         given = range(given) if isinstance(given, int | np.integer) else given
         if not isinstance(given, Iterable):
             raise InputError(f"the states of {name} are a count or a list of labels, not {given!r}")

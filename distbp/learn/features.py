@@ -264,4 +264,6 @@ class Space:
 
     def unpack(self, parameters: np.ndarray) -> dict[str, np.ndarray]:
         """Return views of the weights, by name."""
-        return {name: parameters[at].reshape(self._shapes[name]) for name, at in self._spans.items()}
+        return {
+            name: parameters[at].reshape(self._shapes[name]) for name, at in self._spans.items()
+        }

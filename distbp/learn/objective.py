@@ -104,7 +104,7 @@ class _Problem:
         result = self.solver.marginals(factor_beliefs=True)
         methods = (self.solver.options.method, result.report.method)
         if self.batch.one_method and methods == ("auto", "loopy"):
-            loopy = self._options | {"method": "loopy", "memory_limit": Options.memory_limit}
+            loopy: Any = self._options | {"method": "loopy", "memory_limit": Options.memory_limit}
             self.solver = Solver(self._graph, **loopy)
             result = self.solver.marginals(factor_beliefs=True)
         for term, beliefs in zip(self._terms, result.factor_beliefs[self._first :], strict=True):

@@ -141,7 +141,10 @@ def _by_name(graph: FactorGraph, table: Any, titles: list[Any], number: int) -> 
     """A variable without a column is missing. Integer titles are ids, unless they are names."""
     names = Names(f"variable of model {number}", map(graph.title, range(graph.num_variables)))
     numbered = not any(map(str.isdecimal, names))
-    ids = [int(graph.ids(int(t))) if numbered and isinstance(t, Integral) else names[str(t)] for t in titles]
+    ids = [
+        int(graph.ids(int(t))) if numbered and isinstance(t, Integral) else names[str(t)]
+        for t in titles
+    ]
     if len(np.unique(ids)) < len(ids):
         twice = graph.title(int(np.bincount(ids).argmax()))
         raise InputError(f"model {number}: the states have two columns for variable {twice}")

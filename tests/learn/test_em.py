@@ -59,7 +59,10 @@ def test_no_step_lowers_the_likelihood_plus_log_prior(seed):
     assert found.exact and found.iterations > 5 and (np.diff(found.history) > -1e-10).all()
 
 
-@pytest.mark.parametrize("options", [{}, *(pytest.param(o, marks=pytest.mark.slow) for o in ({"method": "loopy"}, {"shards": 2}))])
+@pytest.mark.parametrize(
+    "options",
+    [{}, *(pytest.param(o, marks=pytest.mark.slow) for o in ({"method": "loopy"}, {"shards": 2}))],
+)
 def test_known_tables_are_recovered(options):
     truth = random_network(2)
     found = learn.em(truth, rows_of(truth, 200_000, 0.2), random_start=True, **options)

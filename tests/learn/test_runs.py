@@ -75,14 +75,19 @@ def test_a_log_linear_model_goes_by_numbered_nodes():
     samples = (np.random.default_rng(0).random((200, 3)) < [0.2, 0.5, 0.9]).astype(int)
     samples[:20, 1] = -1
     found = []
-    for keys, states in (([0, 1, 2], samples), (nodes, pd.DataFrame(samples, columns=nodes)[[7, 2, 0]])):
+    for keys, states in (
+        ([0, 1, 2], samples),
+        (nodes, pd.DataFrame(samples, columns=nodes)[[7, 2, 0]]),
+    ):
         graph = distbp.from_networkx(networkx.empty_graph(keys), 2)
         model = learn.LogLinear(graph)
         model.add_features(np.array(keys)[:, None], "own", inputs=np.eye(3))
         model.add_features(np.array(keys)[pairs], "pair")
         beliefs = distbp.marginals(model.weighted(learn.fit(model, states).model)).beliefs
         found.append([beliefs[key][1] for key in keys])
-    assert found[1] == pytest.approx(found[0]) and found[0] == pytest.approx([0.2, 0.5, 0.9], abs=0.1)
+    assert found[1] == pytest.approx(found[0]) and found[0] == pytest.approx(
+        [0.2, 0.5, 0.9], abs=0.1
+    )
 
 
 def test_a_network_goes_by_numbered_nodes(tmp_path):
@@ -92,4 +97,8 @@ def test_a_network_goes_by_numbered_nodes(tmp_path):
     for model in (found.model, learn.load(tmp_path / "network.parquet")):
         assert model.table(5).tolist() == [0.75, 0.25] and model.parents(1) == [0]
         np.testing.assert_allclose(model.table(1), [[1, 0, 0], [0, 1 / 3, 2 / 3]])
-    assert [row[:2] for row in found.rows(3)[1:]] == [("5", "(2,)"), ("0", "(2, 2)"), ("1", "(2, 3)")]
+    assert [row[:2] for row in found.rows(3)[1:]] == [
+        ("5", "(2,)"),
+        ("0", "(2, 2)"),
+        ("1", "(2, 3)"),
+    ]
