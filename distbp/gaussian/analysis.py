@@ -18,12 +18,14 @@ from distbp.options import Options
 from distbp.runtime.cpus import cores
 from partitioner import ordering
 
-_SLACK = 0.12  # zeros that a clique may take in, to be fewer and larger
-# Work is counted in multiply-adds.
-_ENTRY, _CLIQUE = 12, 6000  # moving a front's entry; a visit
-_DISSECTION = 250_000  # METIS, for each vertex
-_THREAD = 15_000_000  # what makes a thread worth starting
-_WIDEST = 100_000  # variables in a separator
+# The share of zeros that a clique may take in, to be fewer and larger. On a 300 x 300 grid this
+# costs no memory, while 0.4 costs 55% more and is no faster.
+_SLACK = 0.12
+# Work is counted in multiply-adds, of about 5e-11 s each.
+_ENTRY, _CLIQUE = 12, 6000  # moving a front's entry, 0.6 ns; a visit, 0.3 us
+_DISSECTION = 250_000  # for each vertex: twice what METIS takes, as its order may lose
+_THREAD = 15_000_000  # 0.75 ms, which pays for starting a thread and for its rounds
+_WIDEST = 100_000  # variables in a separator, whose front alone would take 80 GB
 
 
 @dataclasses.dataclass

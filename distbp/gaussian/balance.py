@@ -9,7 +9,9 @@ import numpy as np
 from distbp.jit import int64, kernel, uint64
 from partitioner.traversal import root_of, sort_by, unite
 
-_STIFF = 1000  # a row with this many times the coupling of the light ones has a stiff link
+# A row with this many times the coupling of the light ones has a stiff link. Below that, a residual
+# of 1e-8 hides no more than the 1e-5 that a solve may leave.
+_STIFF = 1000
 _ALIKE = 3  # components whose diagonals are within 2^3 are not worth a scaled copy
 
 
@@ -36,32 +38,32 @@ class Balance:
             self._weakest = _weigh(*rows[:2], values, self._diagonal, self._coupling)
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each row to one for each component."""
+        """Sum the rows' values in each component."""
         if self.count <= 1:
             return values.sum(keepdims=True)
         return np.bincount(self.component, values, self.count)
 
     def norms(self, values: np.ndarray) -> np.ndarray:
-        """The Euclidean norm in each component, at any scale."""
+        """Return the Euclidean norm in each component, at any scale."""
         tops = largest(values, self.component, self.count)
         scaled = values / self.by_row(np.where(tops > 0, tops, 1))
         return tops * np.sqrt(self.sums(np.square(scaled, out=scaled)))
 
     def by_row(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each component to what broadcasts over the rows."""
+        """Return the components' values in a form that broadcasts over the rows."""
         return values if self.count <= 1 else values[self.component]
 
     def dominant(self) -> bool:
-        """Definite at a glance: no row outweighs its diagonal, and each component has slack."""
+        """Return True if no row outweighs its diagonal and each component has slack: definite."""
         shares = self._coupling / self._diagonal
         return bool(shares.max(initial=0) <= 1 + 1e-14 and self.sums(shares < 1 - 1e-12).all())
 
     def least_slack(self) -> float:
-        """s such that, if positive, no error in the means passes max |residual / diagonal| / s."""
+        """Return s such that, if positive, no mean is off by over max |residual / diagonal| / s."""
         return 1 - float((self._coupling / self._diagonal).max(initial=0))
 
     def light_shares(self, side: np.ndarray, norms: np.ndarray) -> np.ndarray:
-        """The share of each of a side's `norms` that is left once heavy rows count as light ones.
+        """Return the share of each of a side's `norms` that is left if heavy rows count as light.
 
         Across a stiff link, a residual that is small beside the whole norm can hide a large error.
         """
@@ -89,7 +91,7 @@ class Balance:
 
 
 def largest(values: np.ndarray, component: np.ndarray | None, count: int) -> np.ndarray:
-    """The largest absolute value in each of `count` components."""
+    """Return the largest absolute value in each of `count` components."""
     if component is None or count <= 1:
         return np.array([max(values.max(initial=0), -values.min(initial=0))])
     out = np.zeros(count)

@@ -25,7 +25,9 @@ from distbp.runtime.run import Run, Step
 
 INDEFINITE = "the precision matrix is not positive definite, or is singular to working precision"
 _ACCURATE = 1e7  # condition numbers up to which the information form keeps nine digits
-_SMALL, _LARGE = 20_000, 150_000  # scalar unknowns
+# Scalar unknowns. Below the first, even a 3D grid is ordered in under 0.2 s. From the second, METIS
+# alone takes a second, at 6 us for each vertex, which is several times a loopy solve of a grid.
+_SMALL, _LARGE = 20_000, 150_000
 _FEW_LOOPS = 3.4  # entries in a row: a tree has 3, and this adds a loop for every fifth variable
 
 

@@ -19,7 +19,7 @@ from distbp.runtime.run import Run, Step
 _ERROR = 1000  # plain BP may leave this many tolerances of error in the means: 1e-5 by default
 _STEP_WEIGHT = 0.01  # the last step may move the means by 100 tolerances, a tenth of that error
 _HALVINGS = range(4, 32, 2)  # clusters of 16 rows, or larger until the coarse problem is cheap
-_TANGLED = 20  # entries in a row, over the 15 or so of clusters that fill a volume
+_TANGLED = 20  # entries in a row, where compact clusters that fill a volume have about 15
 
 
 class Plain(Loopy[PlainShard]):
@@ -83,7 +83,7 @@ class Accelerated(Loopy[KrylovShard]):
         """Cluster the rows, and factorise the coarse problem in the driver."""
         from scipy import sparse
 
-        # It may cost as much as the rest of the solve; 100 MB and 0.01 s are never too much.
+        # It may cost as much as the rest of the solve; 100 MB and 5 ms are never too much.
         pool, entries = self.pool, self.system.precision.nnz
         local, allowed = (
             Options(workers=1, memory_limit=max(40 * entries, 1e8)),
@@ -99,7 +99,7 @@ class Accelerated(Loopy[KrylovShard]):
             ]
             coarse, sizes = sparse.vstack(parts, "csr"), np.ones(first[-1], np.int64)
             tangled = coarse.nnz > _TANGLED * first[-1] and halvings < _HALVINGS[-1]
-            if tangled and dense_work(coarse) > 30 * allowed:  # a level may be 3 separators wide
+            if tangled and dense_work(coarse) > 30 * allowed:  # with a margin of 3 in the width
                 continue  # even finding an order would take long
             system = System(sizes, (coarse + coarse.T).tocsr() / 2, np.zeros((first[-1], 1)))
             with contextlib.suppress(MemoryLimitError):

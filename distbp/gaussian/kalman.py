@@ -13,6 +13,7 @@ from distbp.model.alignment import axes_of, row_order
 from distbp.model.arrays import finite, real
 
 # Ratios of deviations: from which rounding may show, and from which it may pass for knowledge.
+# A rounding of 1e-16 is then 1e-6 and 1e-4 of the narrower deviation.
 _NARROWING, _MOST_NARROWING = 1e10, 1e12
 _NUDGES = (1e-6, -3e-7)  # two, since roundings are so few that a pair can agree by chance
 _TOO_WIDE = (
@@ -30,8 +31,14 @@ class Estimates(NamedTuple):
 class StateSpace:
     """x(t + 1) = transition x(t) + noise and y(t) = observation x(t) + noise.
 
-    `mean` and `covariance` are the prior of the first state. Observations are (steps, outputs),
-    with NaN, None, a null or a mask where one is missing.
+    Attributes
+    ----------
+    transition, transition_covariance : array_like
+        (size, size): the matrix of a step, and the covariance of its noise.
+    observation, observation_covariance : array_like
+        (outputs, size) and (outputs, outputs): the sensors' matrix, and their noise's covariance.
+    mean, covariance : array_like
+        (size,) and (size, size): the prior of the first state.
     """
 
     transition: ArrayLike
@@ -42,11 +49,45 @@ class StateSpace:
     covariance: ArrayLike
 
     def smooth(self, observations: ArrayLike) -> Estimates:
-        """Each state given all observations."""
+        """Estimate each state from all observations.
+
+        Parameters
+        ----------
+        observations : array_like
+            (steps, outputs), with NaN, None, a null or a mask where one is missing.
+
+        Returns
+        -------
+        Estimates
+            The `means` as (steps, size), and the `covariances` as (steps, size, size).
+
+        Raises
+        ------
+        InputError
+            If an array is malformed, an observation without noise is impossible, or the prior is
+            too wide for the precision of a float.
+        """
         return self._estimate(observations, smoothing=True)
 
     def filter(self, observations: ArrayLike) -> Estimates:
-        """Each state given the observations up to then."""
+        """Estimate each state from the observations up to then.
+
+        Parameters
+        ----------
+        observations : array_like
+            (steps, outputs), with NaN, None, a null or a mask where one is missing.
+
+        Returns
+        -------
+        Estimates
+            The `means` as (steps, size), and the `covariances` as (steps, size, size).
+
+        Raises
+        ------
+        InputError
+            If an array is malformed, an observation without noise is impossible, or the prior is
+            too wide for the precision of a float.
+        """
         return self._estimate(observations, smoothing=False)
 
     def _estimate(self, observations: ArrayLike, smoothing: bool) -> Estimates:
@@ -87,7 +128,7 @@ class StateSpace:
 def _pass(
     chain: kernels.Chain, y: np.ndarray, mean: np.ndarray, smoothing: bool
 ) -> tuple[Estimates, float]:
-    """Also the largest ratio of a state's deviation to an observation's, or to its own least."""
+    """Also return the largest ratio of a state's deviation to a sensor's, or to its own least."""
     size, outputs = len(mean), y.shape[1]
     side = 2 * size + outputs
     vectors = map(np.zeros, (side, side, outputs, outputs, size, size))
@@ -128,9 +169,8 @@ def _pass(
         covariances = roots.swapaxes(1, 2) @ roots
     if not (np.isfinite(means).all() and np.isfinite(covariances).all()):
         raise InputError("the states or their covariances grow past the range of a float")
-    return Estimates(means, covariances), max(
-        narrowing(work.widest), _vagueness(chain, work.widest, covariances)
-    )
+    vagueness = _vagueness(chain, work.widest, covariances)
+    return Estimates(means, covariances), max(narrowing(work.widest), vagueness)
 
 
 def _vagueness(chain: kernels.Chain, widest: np.ndarray, covariances: np.ndarray) -> float:
@@ -149,7 +189,7 @@ def _vagueness(chain: kernels.Chain, widest: np.ndarray, covariances: np.ndarray
 
 
 def _agree(a: Estimates, b: Estimates) -> bool:
-    """To a thousandth of a deviation."""
+    """Return True if they agree to a thousandth of a deviation."""
     deviations = [np.sqrt(np.einsum("tii->ti", found.covariances)) for found in (a, b)]
     allowed = 1e-3 * deviations[0] + 1e-7 * np.abs(a.means).max(axis=0)
     return bool((np.abs(a.means - b.means) + np.abs(np.subtract(*deviations)) <= allowed).all())
@@ -169,12 +209,11 @@ def _narrower(chain: kernels.Chain) -> list[kernels.Chain]:
 
 
 def _root(covariance: np.ndarray) -> np.ndarray:
-    """R with R' R = covariance, and a row of zeros for each direction without variance."""
+    """Return R with R' R = covariance, and a row of zeros for each direction without variance."""
     deviations = np.sqrt(np.abs(np.diag(covariance)))
     scales = np.where(deviations > 0, deviations, 1)
-    variances, axes = np.linalg.eigh(
-        symmetric(covariance, "a covariance") / scales / scales[:, None]
-    )
+    correlations = symmetric(covariance, "a covariance") / scales / scales[:, None]
+    variances, axes = np.linalg.eigh(correlations)
     if variances[0] < -1e-9:
         raise InputError("a covariance must not have a negative eigenvalue")
     variances[variances < 1e-15 * len(variances)] = 0

@@ -17,7 +17,9 @@ from distbp.runtime.run import Run, Step
 
 S = TypeVar("S", bound=RowShard)
 
-WORK = 3000  # multiply-adds of elimination that take as long as a loopy solve, for each entry
+# Multiply-adds of elimination that take as long as a loopy solve, for each entry of the matrix:
+# 3000 on a 3D grid that took 10 iterations, and 7000 on a 2D grid that took 26.
+WORK = 3000
 _FETCH_EVERY = 25  # iterations on actors: fetching the means costs about one, so 4% of the run
 # The chance that the probe misses a direction is the norm of its residual. Rounding limits the
 # true residual, but not the one in the recurrence of conjugate gradients.

@@ -14,7 +14,7 @@ from distbp.runtime.checkpoints import MODEL, Stateful, fingerprint
 from distbp.runtime.report import Report
 from distbp.runtime.run import Run
 
-MULTIPLY_ADD_SECONDS = 1e-10  # for each unit of `Analysis.work`
+MULTIPLY_ADD_SECONDS = 5e-11  # a unit of `Analysis.work` took 4e-11 on a 3D grid, 5e-11 in 2D
 
 
 class Means(Stateful):

@@ -9,7 +9,7 @@ from distbp.options import Options
 from distbp.runtime.cpus import cores
 from partitioner.traversal import Traversal, breadth_first
 
-_THREAD_ENTRIES = 300_000  # a product with these takes about 0.2 ms, as long as a round of threads
+_THREAD_ENTRIES = 300_000  # a product with these takes 0.3 ms; less would not pay for a round
 # Runs of rows that cut a smaller share of the entries need no METIS. A sample of 20,000 entries
 # measures that share to sqrt(0.02 / 20,000) = 0.001.
 _LOCAL_CUT, _SAMPLE = 0.02, 20_000

@@ -22,7 +22,7 @@ from distbp.runtime.report import Report
 from distbp.runtime.run import Run
 
 TOLERANCE = 1e-8  # on |information - precision means| / |information|: half the digits of a float
-_PATIENCE = 200  # loopy iterations before auto turns to the clique tree; a grid takes under 50
+_PATIENCE = 200  # loopy iterations before auto turns to the clique tree; grids take 10 to 35
 
 
 class GaussianOptions(RunOptions, total=False):

@@ -90,9 +90,12 @@ class TreeShard(Shard):
         if level:
             return None
         with np.errstate(all="ignore"):  # the trace of the inverse, scaled to a unit diagonal
-            terms = np.nan_to_num(self.fronts.diagonal * self.fronts.solution[-1] ** 2, nan=1e300)
-            worst = int(terms.argmax()) if len(terms) else -1
-            return float(terms.sum()), float(terms.max(initial=0)), self._variable_of(worst)
+            terms = self.fronts.diagonal * self.fronts.solution[-1] ** 2
+            if not np.isfinite(total := terms.sum()):
+                total = np.nan_to_num(terms, copy=False, nan=1e300).sum()
+        if not len(terms):
+            return 0.0, 0.0, -1
+        return float(total), float(terms[worst := int(terms.argmax())]), self._variable_of(worst)
 
     def solve_again(self, information: np.ndarray) -> np.ndarray:
         """Return the means for another right side, if this shard has a whole tree of scalars."""
@@ -141,7 +144,7 @@ class TreeShard(Shard):
 
     def _variable_of(self, unknown: int) -> int:
         """Return the variable that has this scalar unknown. -1 stays -1."""
-        return int(np.searchsorted(self.fronts.offsets, unknown, "right")) - 1
+        return int(self.fronts.offsets.searchsorted(unknown, "right")) - 1
 
 
 class LinearShard(TreeShard):

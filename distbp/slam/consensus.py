@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distbp.slam import starts
+from distbp.slam import residuals, starts
 from distbp.slam.candidates import Candidates
-from distbp.slam.newton import SQUARED, Descent, Newton
-from distbp.slam.residuals import LOSSES, SCALES, Loss
+from distbp.slam.newton import Descent, Newton
+from distbp.slam.residuals import LOSSES, SCALES, SQUARED, Loss
 
 _CHI_SQUARE = {2: 16.27, 3: 22.46}  # its 99.9% points for 3 and 6 degrees of freedom
 _TURNS = {2: 2 * math.pi, 3: 8 * math.pi**2}  # the volume of all rotations
@@ -57,13 +57,10 @@ def _score(newton: Newton, outcome: Consensus, handicap: int = 0) -> float:
 
 def _reject(newton: Newton, states: np.ndarray, loss: Loss) -> Consensus:
     """Drop the loop closures that disagree, and solve; repeat until the same ones disagree."""
-    problem, limit, active = (
-        newton.problem,
-        _CHI_SQUARE[newton.problem.dimensions],
-        np.empty(0, bool),
-    )
-    for _ in range(6):
-        agreeing = ~problem.factors.robust | (problem.evaluate(states, *SQUARED)[1] <= limit)
+    f, limit = newton.problem.factors, _CHI_SQUARE[newton.problem.dimensions]
+    active = np.empty(0, bool)
+    for _ in range(6):  # a bound on the work, since an edge at the limit may come and go for ever
+        agreeing = ~f.robust | (residuals.evaluate(f, states, SQUARED, None)[1] <= limit)
         if np.array_equal(agreeing, active):
             break
         found, active = newton.descend(states, loss, agreeing), agreeing
@@ -99,7 +96,7 @@ def _added_costs(
     anywhere on the map. The prior odds are those of the closures so far.
     """
     problem, states, active = newton.problem, outcome.found.states, outcome.active
-    rows, d = problem.linearised(states, edges), problem.dimensions
+    rows, d = residuals.blocks(problem.factors.take(edges), states), problem.dimensions
     jacobians, errors = rows[..., :-1], rows[..., -1:]
     joint = newton.run.recovering(lambda _: newton.joint_covariances(states, loss, active, edges))
     variances, axes = np.linalg.eigh(jacobians @ joint @ jacobians.swapaxes(1, 2))

@@ -12,8 +12,8 @@ import numpy as np
 from distbp.slam import poses, residuals
 from distbp.slam.residuals import POINT, Factors
 
-_FREE = 1e-10  # a motion is free if its information is below this share of the largest
-_EVEN = 1e-4  # a block measures all its axes if its eigenvalues are within this ratio
+_FREE = 1e-10  # of the largest information, a free motion has less: 1e-5 in its lever arm
+_EVEN = 1e-4  # a block measures all its axes if its eigenvalues are within this ratio: 1% in roots
 _SAMPLE, _STEPS = 200, 30  # factors that place a component, and Gauss-Newton steps from each turn
 
 
@@ -25,15 +25,15 @@ class Floating(NamedTuple):
 
 
 def measures_all_axes(columns: np.ndarray) -> np.ndarray:
-    """For (factors, tangent, axes) columns of the square roots."""
+    """Flag the factors that do, given (factors, tangent, axes) columns of their roots."""
     eigenvalues = np.linalg.eigvalsh(columns.swapaxes(1, 2) @ columns)
     return eigenvalues[:, 0] > _EVEN * eigenvalues[:, -1]
 
 
 def pins(f: Factors, part: Floating, states: np.ndarray, d: int) -> np.ndarray:
-    """(tangent, tangent) rows that hold the anchor along the motions which no factor can see."""
+    """Return (tangent, tangent) rows that hold the anchor along motions that no factor sees."""
     size, rows = f.root.shape[1], np.zeros(f.root.shape[1:])
-    chosen, pairs = _copies(f, part.factors, part.ends, states)
+    chosen, pairs = _copies(f, part.factors, states)
     places = pairs[np.arange(len(pairs)), part.ends, :d]
     centre = places.mean(axis=0)
     seen = _linearise(chosen, pairs, part.ends, centre, _reach(places, centre))[0].reshape(-1, size)
@@ -49,12 +49,12 @@ def pins(f: Factors, part: Floating, states: np.ndarray, d: int) -> np.ndarray:
 
 
 def damping(f: Factors, part: Floating, states: np.ndarray, d: int) -> np.ndarray:
-    """(tangent, tangent) rows that slow the anchor's turns where Gauss-Newton would overshoot.
+    """Return (tangent, tangent) rows that slow the anchor's turns where steps would overshoot.
 
     About a line of fixes, a turn's J' J is no larger than the curvature r' r that it leaves out.
     """
     size, rows = f.root.shape[1], np.zeros(f.root.shape[1:])
-    chosen, pairs = _copies(f, part.factors, part.ends, states)
+    chosen, pairs = _copies(f, part.factors, states)
     slopes, errors = _linearise(chosen, pairs, part.ends, states[part.anchor, :d], 1.0)
     slides, turns = np.hsplit(slopes.reshape(-1, size), [d])
     turns = turns - slides @ np.linalg.lstsq(slides, turns)[0]
@@ -74,7 +74,7 @@ def place(f: Factors, part: Floating, states: np.ndarray, is_pose: np.ndarray, d
 
 
 def _isotropic(roots: np.ndarray) -> bool:
-    """Whether Kabsch's equal weights will do. Most roots are diagonal, and need no eigenvalues."""
+    """Return True if Kabsch's equal weights will do. Diagonal roots need no eigenvalues."""
     diagonals = np.einsum("kaa->ka", roots) ** 2
     if np.count_nonzero(roots) == np.count_nonzero(diagonals):
         return bool(diagonals.min() > _EVEN * diagonals.max())
@@ -109,7 +109,7 @@ def _search(
         turns = cube.as_matrix()[np.argsort(cube.magnitude(), kind="stable")]
     count, size, anchor = len(turns), f.root.shape[1], states[part.anchor, :d]
     ends = np.tile(part.ends[sample], count)
-    chosen, pairs = _copies(f, np.tile(part.factors[sample], count), ends, states)
+    chosen, pairs = _copies(f, np.tile(part.factors[sample], count), states)
     moving = np.arange(len(ends)), ends
     given, posed = pairs[moving], np.tile(is_pose[f.ends[part.factors, part.ends][sample]], count)
     reach, start = _reach(given[:, :d], anchor), np.arange(count).repeat(len(sample))
@@ -136,7 +136,7 @@ def _search(
 
 
 def _turns(vectors: np.ndarray) -> np.ndarray:
-    """Rotation matrices, from (count, 1) angles or (count, 3) rotation vectors."""
+    """Return rotation matrices, from (count, 1) angles or (count, 3) rotation vectors."""
     from scipy.spatial.transform import Rotation
 
     d = 2 if vectors.shape[1] == 1 else 3
@@ -147,7 +147,7 @@ def _turns(vectors: np.ndarray) -> np.ndarray:
 def _moved(
     states: np.ndarray, posed: np.ndarray, turn: np.ndarray, shift: np.ndarray
 ) -> np.ndarray:
-    """After one rigid motion, or one for each. A landmark's state has no rotation."""
+    """Return the states after one rigid motion, or one each. A landmark has no rotation."""
     d, moved = shift.shape[-1], states.copy()
     moved[:, :d] = np.einsum("...ab,...b->...a", turn, states[:, :d]) + shift
     moved[posed, d:] = poses.nearest_rotations(turn @ poses.matrices(states))[posed]
@@ -155,23 +155,21 @@ def _moved(
 
 
 def _reach(places: np.ndarray, centre: np.ndarray) -> float:
-    """The lever arm that makes turns comparable with slides."""
+    """Return the lever arm that makes turns comparable with slides."""
     reach = float(np.abs(places - centre).max())
     return reach if reach > 1e-9 * np.abs(places).max() else 1.0
 
 
-def _copies(
-    f: Factors, factors: np.ndarray, ends: np.ndarray, states: np.ndarray
-) -> tuple[Factors, np.ndarray]:
-    """These factors, each on two nodes of its own, and the (factors, 2, state) states of those."""
-    chosen = Factors(*(column[factors] for column in f))
-    return chosen._replace(ends=np.arange(2 * len(ends)).reshape(-1, 2)), states[chosen.ends]
+def _copies(f: Factors, factors: np.ndarray, states: np.ndarray) -> tuple[Factors, np.ndarray]:
+    """Return these factors, each on two nodes of its own, and their (factors, 2, state) states."""
+    chosen = f.take(factors)
+    return chosen._replace(ends=np.arange(2 * len(factors)).reshape(-1, 2)), states[chosen.ends]
 
 
 def _linearise(
     f: Factors, pairs: np.ndarray, ends: np.ndarray, centre: np.ndarray, reach: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Whitened Jacobians by a slide and by reach times a turn about `centre`; and -r."""
+    """Return whitened Jacobians by a slide and by reach times a turn about `centre`; and -r."""
     size, d, each = f.root.shape[1], centre.shape[-1], np.arange(len(ends))
     rows, places = residuals.blocks(f, pairs.reshape(2 * len(ends), -1)), pairs[each, ends]
     arms, back = places[:, :d] - centre, poses.matrices(places).swapaxes(1, 2)

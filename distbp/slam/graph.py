@@ -10,7 +10,7 @@ from distbp.gaussian.graph import symmetric
 from distbp.gaussian.indexed import require_same_index
 from distbp.model.arrays import finite, integers, rectangular
 
-_LARGEST = 1e100  # so that squares stay finite
+LARGEST = 1e100  # so that squares stay finite
 
 
 class Measurements(NamedTuple):
@@ -20,11 +20,39 @@ class Measurements(NamedTuple):
 
 
 class PoseGraph:
-    """Poses are rows (x, y, angle) or (x, y, z, qx, qy, qz, qw); ids are any 64-bit integers.
+    """Measurements between poses and landmarks, and any guesses for them.
 
+    Poses are rows (x, y, angle) or (x, y, z, qx, qy, qz, qw), and ids are any 64-bit integers.
     Poses and landmarks that measurements mention need not be added. Information matrices have the
-    translation first, and are one for all or one each. With `separate_landmark_ids`, a landmark
-    may have the same id as a pose; `fix` and position fixes cannot name such an id.
+    translation first.
+
+    Parameters
+    ----------
+    dimensions : {2, 3}
+        Of the space.
+    separate_landmark_ids : bool
+        Whether a landmark may have the id of a pose. `fix` and position fixes cannot name such ids.
+
+    Attributes
+    ----------
+    tangent, pose_width : int
+        A pose's degrees of freedom (3 or 6), and the length of its row (3 or 7).
+    poses, landmarks : list of tuple
+        The ids and the guesses of each call that added some.
+    edges, observations, priors, position_fixes : list of tuple
+        The ids, the values and the information of each call that added some.
+    fixed : ndarray
+        The ids that `fix` has named.
+    dialect : str or None
+        That of the file which the graph was read from.
+    equivalences, skipped_lines, missing_information : int
+        That file's EQUIV lines, which have no effect; its lines of sensor data; and its
+        measurements whose information was taken as the identity.
+
+    Raises
+    ------
+    InputError
+        If `dimensions` is neither 2 nor 3.
     """
 
     def __init__(self, dimensions: int = 2, separate_landmark_ids: bool = False) -> None:
@@ -40,54 +68,143 @@ class PoseGraph:
         self.position_fixes: list[Measurements] = []
         self.fixed = np.empty(0, np.int64)
         self.separate_landmark_ids = separate_landmark_ids
-        self.dialect: str | None = None  # of the file that it was read from
-        self.equivalences = 0  # EQUIV lines of a TORO file, which have no effect
-        self.skipped_lines = 0  # of sensor data
-        self.missing_information = 0  # lines whose information was taken as the identity
+        self.dialect: str | None = None
+        self.equivalences = self.skipped_lines = self.missing_information = 0
 
     def __repr__(self) -> str:
         edges, seen = (sum(len(m.ids) for m in kind) for kind in (self.edges, self.observations))
         return f"PoseGraph({self.dimensions}D, {edges:,} edges, {seen:,} observations)"
 
     def add_poses(self, ids: ArrayLike, guesses: ArrayLike) -> None:
-        require_same_index(ids, guesses, "the ids and the guesses")
-        listed = _ids(ids, 1)[:, 0]
-        self.poses.append((listed, _values(guesses, "poses", (len(listed), self.pose_width))))
+        """Add poses, with guesses.
+
+        Parameters
+        ----------
+        ids : array_like of int
+            (count,) ids.
+        guesses : array_like
+            (count, 3) or (count, 7), or one row for all.
+
+        Raises
+        ------
+        InputError
+            If an array is malformed, or has a value that is missing or not finite.
+        """
+        self.poses.append(_guesses(ids, guesses, "poses", self.pose_width))
 
     def add_landmarks(self, ids: ArrayLike, guesses: ArrayLike) -> None:
-        require_same_index(ids, guesses, "the ids and the guesses")
-        listed = _ids(ids, 1)[:, 0]
-        self.landmarks.append(
-            (listed, _values(guesses, "landmarks", (len(listed), self.dimensions)))
-        )
+        """Add landmarks, with guesses.
+
+        Parameters
+        ----------
+        ids : array_like of int
+            (count,) ids.
+        guesses : array_like
+            (count, dimensions), or one row for all.
+
+        Raises
+        ------
+        InputError
+            If an array is malformed, or has a value that is missing or not finite.
+        """
+        self.landmarks.append(_guesses(ids, guesses, "landmarks", self.dimensions))
 
     def add_edges(self, pairs: ArrayLike, poses: ArrayLike, information: ArrayLike) -> None:
-        """For each pair (i, j), pose j as seen from pose i."""
+        """Add measurements of pose j as seen from pose i.
+
+        Parameters
+        ----------
+        pairs : array_like of int
+            (count, 2) rows of two different ids (i, j).
+        poses : array_like
+            (count, 3) or (count, 7), or one row for all.
+        information : array_like
+            (3, 3) or (6, 6), for all or stacked for each.
+
+        Raises
+        ------
+        InputError
+            If an array is malformed, or has a value that is missing or not finite.
+        """
         self.edges.append(_measure(pairs, 2, poses, self.pose_width, information, self.tangent))
 
     def add_observations(self, pairs: ArrayLike, points: ArrayLike, information: ArrayLike) -> None:
-        """For each pair (pose, landmark), the landmark in the pose's frame."""
-        d = self.dimensions
-        self.observations.append(
-            _measure(pairs, 2, points, d, information, d, not self.separate_landmark_ids)
-        )
+        """Add measurements of a landmark in the frame of a pose.
+
+        Parameters
+        ----------
+        pairs : array_like of int
+            (count, 2) rows of (pose, landmark).
+        points : array_like
+            (count, dimensions), or one row for all.
+        information : array_like
+            (dimensions, dimensions), for all or stacked for each.
+
+        Raises
+        ------
+        InputError
+            If an array is malformed, or has a value that is missing or not finite.
+        """
+        d, distinct = self.dimensions, not self.separate_landmark_ids
+        self.observations.append(_measure(pairs, 2, points, d, information, d, distinct))
 
     def add_priors(self, ids: ArrayLike, poses: ArrayLike, information: ArrayLike) -> None:
+        """Add measurements of poses in the world's frame.
+
+        Parameters
+        ----------
+        ids : array_like of int
+            (count,) ids.
+        poses : array_like
+            (count, 3) or (count, 7), or one row for all.
+        information : array_like
+            (3, 3) or (6, 6), for all or stacked for each.
+
+        Raises
+        ------
+        InputError
+            If an array is malformed, or has a value that is missing or not finite.
+        """
         self.priors.append(_measure(ids, 1, poses, self.pose_width, information, self.tangent))
 
     def add_position_fixes(self, ids: ArrayLike, points: ArrayLike, information: ArrayLike) -> None:
-        """Measured positions of poses or landmarks, such as from GPS."""
-        self.position_fixes.append(
-            _measure(ids, 1, points, self.dimensions, information, self.dimensions)
-        )
+        """Add measured positions of poses or landmarks, such as from GPS.
+
+        Parameters
+        ----------
+        ids : array_like of int
+            (count,) ids.
+        points : array_like
+            (count, dimensions), or one row for all.
+        information : array_like
+            (dimensions, dimensions), for all or stacked for each.
+
+        Raises
+        ------
+        InputError
+            If an array is malformed, or has a value that is missing or not finite.
+        """
+        d = self.dimensions
+        self.position_fixes.append(_measure(ids, 1, points, d, information, d))
 
     def pose_ids(self) -> list[np.ndarray]:
-        """Arrays with all the ids that are used for poses, repeats included."""
+        """Return arrays with all the ids that are used for poses, repeats included."""
         named = [ids for ids, *_ in (*self.poses, *self.edges, *self.priors)]
         return named + [seen.ids[:, 0] for seen in self.observations]
 
     def fix(self, ids: ArrayLike) -> None:
-        """Hold poses or landmarks at their guesses."""
+        """Hold poses or landmarks at their guesses.
+
+        Parameters
+        ----------
+        ids : array_like of int
+            (count,) ids.
+
+        Raises
+        ------
+        InputError
+            If the ids are not integers.
+        """
         self.fixed = np.union1d(self.fixed, _ids(ids, 1))
 
 
@@ -106,9 +223,17 @@ def _ids(given: ArrayLike, width: int, distinct: bool = True) -> np.ndarray:
 
 def _values(given: ArrayLike, what: str, shape: tuple[int, ...]) -> np.ndarray:
     values = finite(given, what, shape) if shape[0] else np.empty(shape)
-    if max(values.max(initial=0), -values.min(initial=0)) > _LARGEST:
-        raise InputError(f"{what} must not pass {_LARGEST:g}")
+    if max(values.max(initial=0), -values.min(initial=0)) > LARGEST:
+        raise InputError(f"{what} must not pass {LARGEST:g}")
     return values
+
+
+def _guesses(
+    named: ArrayLike, given: ArrayLike, what: str, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    require_same_index(named, given, "the ids and the guesses")
+    ids = _ids(named, 1)[:, 0]
+    return ids, _values(given, what, (len(ids), width))
 
 
 def _measure(
@@ -122,7 +247,6 @@ def _measure(
 ) -> Measurements:
     require_same_index(named, values, "the ids and the measurements")
     ids = _ids(named, ends, distinct)
-    matrices = symmetric(
-        _values(information, "the information", (len(ids), size, size)), "an information matrix"
-    )
+    given = _values(information, "the information", (len(ids), size, size))
+    matrices = symmetric(given, "an information matrix")
     return Measurements(ids, _values(values, "measurements", (len(ids), width)), matrices)

@@ -5,7 +5,7 @@ import numpy as np
 from distbp.slam import residuals
 
 _ROUNDING = 3e-5  # of the largest eigenvalue: six entries in a row, each rounded to six digits
-_CLIPPED = 1e-9  # an eigenvalue below that becomes this share of the largest
+_CLIPPED = 1e-9  # an eigenvalue below that becomes this share of it, which keeps seven digits
 
 
 def square_roots(information: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, int]:
@@ -18,17 +18,14 @@ def square_roots(information: np.ndarray, root: np.ndarray) -> tuple[np.ndarray,
         return failed, 0
     eigenvalues, axes = np.linalg.eigh(information[failed])
     scale = np.abs(eigenvalues).max(axis=1, keepdims=True)
-    kept = np.where(
-        eigenvalues < -_ROUNDING * scale,
-        _CLIPPED * scale,
-        eigenvalues * (eigenvalues > 1e-15 * scale),
-    )
+    positive = eigenvalues * (eigenvalues > 1e-15 * scale)  # less is the rounding of a zero
+    kept = np.where(eigenvalues < -_ROUNDING * scale, _CLIPPED * scale, positive)
     root[failed, :size, :size] = np.sqrt(kept)[..., None] * axes.swapaxes(1, 2)
     return failed, int((eigenvalues < -1e-13 * scale).any(axis=1).sum())
 
 
 def indefinite(information: np.ndarray) -> np.ndarray:
-    """Which matrices have a negative eigenvalue that rounding cannot explain."""
+    """Flag the matrices that have a negative eigenvalue that rounding cannot explain."""
     failed = _cholesky(information, np.empty(information.shape))
     eigenvalues = np.linalg.eigvalsh(information[failed])
     failed[failed] = eigenvalues[:, 0] < -_ROUNDING * np.abs(eigenvalues).max(axis=1)

@@ -16,7 +16,7 @@ from distbp.options import Options
 from distbp.runtime.run import Run, Step
 from distbp.slam import gauge
 from distbp.slam.problem import Problem
-from distbp.slam.residuals import Factors, Loss
+from distbp.slam.residuals import SQUARED, Loss
 from distbp.slam.shard import PoseShard, PoseSubgraph
 
 # Full steps that may fail to beat the best cost before a line search. Watchdog methods
@@ -28,7 +28,6 @@ _ACCURATE = 1e10  # condition numbers up to which the information form keeps six
 _HOLDING, _PROBING = 1e-12, (1e-20, 1e-24)
 # A stage of growth only has to keep the next one in its basin, and the last descent does the rest.
 _ROUGH_STEPS, _ROUGH_TOLERANCE = 4, 0.05
-SQUARED: Loss = (0, 1.0)
 
 
 class Descent(NamedTuple):
@@ -54,6 +53,10 @@ def not_determined(problem: Problem, node: int) -> NotPositiveDefiniteError:
     )
 
 
+def _total(by_shard: list[np.ndarray]) -> np.ndarray:
+    return functools.reduce(np.add, by_shard)
+
+
 def _ranks(pins: np.ndarray) -> np.ndarray:
     return pins.any(axis=2).sum(axis=1)
 
@@ -76,7 +79,7 @@ class Newton:
         def contents(shard: int, subtree: Subtree, ranks: np.ndarray) -> PoseSubgraph:
             first, last = starts[analysis.bounds[shard : shard + 2]]
             rows = self._rows[shard] = moving[order[first:last]]
-            local = Factors(*(column.take(rows, axis=0) for column in f))
+            local = f.take(rows)
             fixed = problem.fixed[local.ends]
             others, places = np.unique(local.ends[fixed], return_inverse=True)
             wanted = np.where(fixed, -1, ranked.take(rows, axis=0))
@@ -126,7 +129,7 @@ class Newton:
             limit,
             tolerance,
         )
-        return Descent(found, self._cost, run.residual, run.reason)
+        return Descent(found, float(self._best_costs.sum()), run.residual, run.reason)
 
     def improve(
         self, states: np.ndarray, loss: Loss, active: np.ndarray, held: np.ndarray
@@ -164,8 +167,9 @@ class Newton:
         residual = before = np.full(len(cost), math.inf)
         running, roots = np.ones(len(cost), bool), pins
         while running.any():
-            gain = self._solve(ILL_CONDITIONED, damp=True).gain
-            gains = np.array([gain]) if len(cost) == 1 else sum(pool.broadcast(PoseShard.gains))
+            gains = np.array([self._solve(ILL_CONDITIONED, damp=True).gain])
+            if len(cost) > 1:
+                gains = _total(pool.broadcast(PoseShard.gains))
             # If steps shrink by a ratio, those to come add up to a geometric series. Where they do
             # not shrink, 20 more like the last are expected.
             expected = gains / 2
@@ -174,11 +178,11 @@ class Newton:
             with np.errstate(over="ignore"):
                 left = expected / (1 - ratio) / (cost + noise / tolerance + 1e-300)
             residual, shares = np.where(running, left, residual), running * 1.0
-            cost = np.sum(pool.broadcast(PoseShard.move, shares), axis=0)
+            cost = _total(pool.broadcast(PoseShard.move, shares))
             searching = (patience == 0) & ~(residual <= tolerance)
             while (shorter := searching & ~(cost < best) & (shares >= 1e-6)).any():  # ten tries
                 shares = np.where(shorter, shares / 4, shares)
-                cost = np.sum(pool.broadcast(PoseShard.move, shares), axis=0)
+                cost = _total(pool.broadcast(PoseShard.move, shares))
             improved = running & (cost < best)
             best, failures = np.where(improved, cost, best), (failures + running) * ~improved
             # After two failures, a small residual belongs to states other than the best.
@@ -188,11 +192,11 @@ class Newton:
             if problem.floating and (failing := back & running).any():
                 roots = self._damp(self.best_states(), pins, roots, failing)
             pool.broadcast(PoseShard.settle, improved, back & running.any())
-            cost, self._cost = np.where(back, best, cost), float(best.sum())
+            cost, self._best_costs = np.where(back, best, cost), best
             failures, patience = failures * ~back, patience * ~back
             if running.any():
                 yield Step(float(residual.max()))
-        largest, self._cost = float(residual.max(initial=0)), float(best.sum())
+        largest, self._best_costs = float(residual.max(initial=0)), best
         # A motion that no factor saw at the start may be seen now, as when a straight path bends.
         if problem.floating and largest <= tolerance:
             found = self.best_states()
@@ -286,7 +290,7 @@ class Newton:
             own = chosen[self._rows[n]], self._of_variables(added, n), self._of_gauges(roots, n)
             return self._of(states, n), *own, loss
 
-        return np.sum(self._pool.scatter(PoseShard.start, given), axis=0)
+        return _total(self._pool.scatter(PoseShard.start, given))
 
     def _solve(self, limit: float, damp: bool) -> Outcome:
         """Solve in the information form while its condition stays below `limit`."""

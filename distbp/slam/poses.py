@@ -6,20 +6,22 @@ from distbp.errors import InputError
 from distbp.jit import kernel
 from distbp.slam import lie
 
+QUATERNION_SLACK = 0.5  # in length: rounding to one decimal moves it by 0.1, a wrong column by more
+
 
 def identity(count: int, dimensions: int) -> np.ndarray:
     return np.tile([0.0, 0, 1, 0] if dimensions == 2 else [0.0, 0, 0, 0, 0, 0, 1], (count, 1))
 
 
 def to_states(values: np.ndarray, dimensions: int) -> np.ndarray:
-    """From rows of points, of (x, y, angle), or of (x, y, z, qx, qy, qz, qw)."""
+    """Return states from rows of points, of (x, y, angle), or of (x, y, z, qx, qy, qz, qw)."""
     states = identity(len(values), dimensions)
     states[:, :dimensions] = values[:, :dimensions]
     if values.shape[1] == 3 and dimensions == 2:
         states[:, 2], states[:, 3] = np.cos(values[:, 2]), np.sin(values[:, 2])
     elif values.shape[1] == 7:
         lengths = np.linalg.norm(values[:, 3:], axis=1, keepdims=True)
-        if (np.abs(lengths - 1) > 0.5).any():
+        if (np.abs(lengths - 1) > QUATERNION_SLACK).any():
             raise InputError("a quaternion (qx, qy, qz, qw) must have a length near 1")
         states[:, 3:] = values[:, 3:] / lengths
     return states
@@ -48,7 +50,7 @@ def _fill_matrices(states: np.ndarray, out: np.ndarray) -> None:
 
 
 def nearest_rotations(given: np.ndarray) -> np.ndarray:
-    """The rotation part of the states nearest to matrices of any scale."""
+    """Return the rotation part of the states nearest to matrices of any scale."""
     m = given / np.maximum(np.abs(given).max(axis=(1, 2), keepdims=True), 1e-300)
     if m.shape[1] == 2:
         angles = np.arctan2(m[:, 1, 0] - m[:, 0, 1], m[:, 0, 0] + m[:, 1, 1])
@@ -66,26 +68,22 @@ def _nearest_quaternions(m: np.ndarray, work: np.ndarray, out: np.ndarray) -> No
         for i in range(3):
             for j in range(3):
                 form[i, j] = m[k, i, j] + m[k, j, i] + (4 - trace) * (i == j)
-            form[i, 3] = form[3, i] = (
-                m[k, (i + 2) % 3, (i + 1) % 3] - m[k, (i + 1) % 3, (i + 2) % 3]
-            )
+            a, b = (i + 2) % 3, (i + 1) % 3
+            form[i, 3] = form[3, i] = m[k, a, b] - m[k, b, a]
         form[3, 3] = trace + 4
-        for turn in range(8):
+        for turn in range(8):  # the 256th power
             old, new = work[turn & 1], work[1 - (turn & 1)]
             unit = 1 / (old[0, 0] + old[1, 1] + old[2, 2] + old[3, 3]) ** 2
             for i in range(4):
                 for j in range(4):
-                    new[i, j] = unit * (
-                        old[i, 0] * old[0, j]
-                        + old[i, 1] * old[1, j]
-                        + old[i, 2] * old[2, j]
-                        + old[i, 3] * old[3, j]
-                    )
+                    total = 0.0
+                    for n in range(4):
+                        total += old[i, n] * old[n, j]
+                    new[i, j] = unit * total
         best = 3
         for i in range(3):
             best = i if form[i, i] > form[best, best] else best
-        length = np.sqrt(
-            form[best, 0] ** 2 + form[best, 1] ** 2 + form[best, 2] ** 2 + form[best, 3] ** 2
-        )
+        x, y, z, w = form[best, 0], form[best, 1], form[best, 2], form[best, 3]
+        length = np.sqrt(x * x + y * y + z * z + w * w)
         for i in range(4):
             out[k, i] = form[best, i] / length

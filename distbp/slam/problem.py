@@ -9,10 +9,10 @@ from distbp.methods.exact.trees import group_by, inverse, moralise
 from distbp.slam import gauge, poses, residuals
 from distbp.slam.graph import PoseGraph
 from distbp.slam.information import square_roots
-from distbp.slam.residuals import GAUGE, POINT, POSE, Factors
+from distbp.slam.residuals import GAUGE, POINT, POSE, Factors, Loss
 from partitioner.traversal import breadth_first
 
-_PIN = 1e4  # the gauge's stiffness, over that of the anchor's factors
+_PIN = 1e4  # the gauge's root over that of the anchor's factors: it gives way by 1e-8 of theirs
 
 
 class Problem:
@@ -28,33 +28,15 @@ class Problem:
         self._whiten(graph, half_angle)
         self._fix_gauge()
 
-    def evaluate(
-        self,
-        states: np.ndarray,
-        loss: int = 0,
-        scale: float = 1.0,
-        active: np.ndarray | None = None,
-    ) -> tuple[float, np.ndarray]:
-        """The cost, and each factor's r' W r."""
-        f, raw = self.factors, np.zeros((self.tangent, 2 * self.tangent + 1))
-        squares = np.empty(len(f.kind))
-        active = np.ones(len(squares), bool) if active is None else active
-        given = (states, active, loss, scale, raw, squares, np.empty(0))
-        return residuals.linearise((0,) * self.dimensions, f, *given), squares
-
-    def costs(self, states: np.ndarray, loss: int, scale: float) -> np.ndarray:
-        """The cost of each part."""
-        f, squares, out = self.factors, self.evaluate(states)[1], np.zeros(self.parts + 1)
-        active = np.ones(len(squares), bool)
-        residuals.add_costs(squares, f.robust, active, loss, scale, self.factor_part, out)
-        return np.nan_to_num(out[:-1], nan=np.inf)
-
-    def linearised(self, states: np.ndarray, factors: np.ndarray) -> np.ndarray:
-        """(factors, tangent, 2 tangent + 1): their whitened Jacobians, then their residuals."""
-        return residuals.blocks(Factors(*(column[factors] for column in self.factors)), states)
+    def costs(self, states: np.ndarray, loss: Loss) -> np.ndarray:
+        """Return the cost of each part."""
+        f, out = self.factors, np.zeros(self.parts + 1)
+        squares = residuals.evaluate(f, states, loss, None)[1]
+        residuals.add_costs(squares, f.robust, loss, self.factor_part, out)
+        return np.where(np.isnan(out), np.inf, out)[:-1]
 
     def pins(self, states: np.ndarray) -> np.ndarray:
-        """(floating, tangent, tangent): the roots of the GAUGE factors at these states."""
+        """Return (floating, tangent, tangent): the roots of the GAUGE factors at these states."""
         roots = np.zeros((len(self.floating), self.tangent, self.tangent))
         for root, part in zip(roots, self.floating, strict=True):
             rows = gauge.pins(self.factors, part, states, self.dimensions)
@@ -62,12 +44,12 @@ class Problem:
         return roots
 
     def anchors(self, states: np.ndarray) -> np.ndarray:
-        """The poses that are held, wholly or in part, for want of measurements."""
+        """Return the poses that are held, wholly or in part, for want of measurements."""
         floating = np.array([part.anchor for part in self.floating], np.int64)
         return np.union1d(self._fixed_anchors, floating[self.pins(states).any(axis=(1, 2))])
 
     def loosely_held(self, active: np.ndarray | None = None) -> np.ndarray:
-        """Flags the first node of each rigid cluster that may be free to move.
+        """Flag the first node of each rigid cluster that may be free to move.
 
         Edges of full rank make poses one cluster. It is held if it has a fixed pose, a full prior
         or an anchor; a landmark is held by a full observation from such a cluster.
@@ -89,15 +71,14 @@ class Problem:
         return np.bincount(self.factors.ends.ravel(), self.traces.repeat(2), self.world + 1)
 
     def components(self, chosen: np.ndarray) -> np.ndarray:
-        """Each node's component under the `chosen` factors, numbered by lowest node."""
-        ends = self.factors.ends[chosen]
-        found = breadth_first(
-            *moralise(self.world + 1, np.arange(0, ends.size + 1, 2), ends.ravel())
-        )
+        """Return each node's component under the `chosen` factors, numbered by lowest node."""
+        ends = self.factors.ends.compress(chosen, axis=0)
+        graph = moralise(self.world + 1, np.arange(0, ends.size + 1, 2), ends.ravel())
+        found = breadth_first(*graph)
         return found.component[inverse(found.order)].astype(np.int64)
 
     def _nodes(self, ids: np.ndarray, landmarks: bool | None = None) -> np.ndarray:
-        """Of poses, of `landmarks`, or by default of either."""
+        """Return the nodes of poses, of `landmarks`, or by default of either."""
         if not self._first_landmark:
             consecutive = int(self.ids[-1]) - int(self.ids[0]) + 1 == len(self.ids)
             return ids - self.ids[0] if consecutive else np.searchsorted(self.ids, ids)
@@ -105,9 +86,8 @@ class Problem:
         chosen = np.isin(ids, marked) if landmarks is None else landmarks
         if landmarks is None and (both := ids[chosen & np.isin(ids, posed)]).size:
             raise InputError(f"cannot fix {both[0]}: it is the id of both a pose and a landmark")
-        return np.where(
-            chosen, len(posed) + np.searchsorted(marked, ids), np.searchsorted(posed, ids)
-        )
+        marks = len(posed) + np.searchsorted(marked, ids)
+        return np.where(chosen, marks, np.searchsorted(posed, ids))
 
     def _number_nodes(self, graph: PoseGraph) -> None:
         posed = graph.pose_ids()
@@ -123,10 +103,8 @@ class Problem:
             self.ids = np.append(np.union1d(np.setdiff1d(self.ids, landmarks), both), landmarks)
             self._first_landmark = len(self.ids) - len(landmarks)
         self.world = count = len(self.ids)
-        self.is_pose, self.fixed, self.guessed = (
-            np.ones(count + 1, bool),
-            *np.zeros((2, count + 1), bool),
-        )
+        self.is_pose = np.ones(count + 1, bool)
+        self.fixed, self.guessed = np.zeros((2, count + 1), bool)
         self.is_pose[self._nodes(landmarks, True)] = False
         if len(graph.fixed) and len(unknown := np.setdiff1d(graph.fixed, self.ids)):
             raise InputError(f"cannot fix {unknown[0]}: there is no such pose or landmark")
@@ -137,12 +115,8 @@ class Problem:
             self.guess[nodes], self.guessed[nodes] = poses.to_states(values, self.dimensions), True
 
     def _whiten(self, graph: PoseGraph, half_angle: bool) -> None:
-        kinds = (
-            (graph.edges, POSE),
-            (graph.observations, POINT),
-            (graph.priors, POSE),
-            (graph.position_fixes, POINT),
-        )
+        lists = graph.edges, graph.observations, graph.priors, graph.position_fixes
+        kinds = zip(lists, (POSE, POINT, POSE, POINT), strict=True)
         groups = [(group, kind) for listed, kind in kinds for group in listed]
         count = sum(len(group.ids) for group, _ in groups)
         f = self.factors = Factors(
@@ -175,7 +149,7 @@ class Problem:
         lowest = np.full(count + 1, self.world)
         np.minimum.at(lowest, component[self.is_pose], np.flatnonzero(self.is_pose))
         priors = np.flatnonzero(absolute & (f.kind == POSE) & self.full_rank)
-        for axes in (slice(d), slice(d, None)):
+        for axes in (slice(d), slice(d, None)) if len(priors) else ():
             priors = priors[gauge.measures_all_axes(f.root[priors, :, axes])]
         held, touched = np.zeros((2, count + 1), bool)
         held[component[self.fixed & self.is_pose]] = held[component[f.ends[priors, 1]]] = True
@@ -227,12 +201,12 @@ class Problem:
 
 
 def firsts(component: np.ndarray) -> np.ndarray:
-    """Flags the first node of each component, if they are numbered by their lowest nodes."""
+    """Flag the first node of each component, if they are numbered by their lowest nodes."""
     return np.diff(np.maximum.accumulate(component), prepend=-1) > 0
 
 
 def distinct_ids(groups: list[np.ndarray]) -> np.ndarray:
-    """The ids in these arrays, rising."""
+    """Return the ids in these arrays, rising. Counting dense ids is faster than sorting them."""
     ids = np.concatenate([np.empty(0, np.int64), *groups], axis=None)
     if len(ids) and int(ids.max()) - int(low := ids.min()) < 4 * len(ids):
         return low + np.flatnonzero(np.bincount(ids - low))

@@ -8,9 +8,10 @@ from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
 from distbp.io.files import PathLike
 from distbp.io.tokens import Tokens
+from distbp.model import flat
 from distbp.options import choose
 from distbp.slam import dialects, poses
-from distbp.slam.graph import PoseGraph
+from distbp.slam.graph import LARGEST, PoseGraph
 from distbp.slam.information import indefinite
 
 
@@ -76,9 +77,9 @@ def read(path: PathLike, dialect: str | None = None) -> PoseGraph:
 
     Parameters
     ----------
-    path
+    path : path
         The file, which may be compressed.
-    dialect
+    dialect : {"g2o", "toro", "isam", "victoria"}, optional
         What the numbers after a measurement are, under the tags that programs share: information
         ("g2o" row by row, "toro" in TORO's order), its square root ("isam"), or a covariance
         ("victoria"). By default the content decides.
@@ -116,9 +117,8 @@ def read(path: PathLike, dialect: str | None = None) -> PoseGraph:
         if _RECORDS[tag].method != "offsets":
             graph = graph or PoseGraph(_RECORDS[tag].dimensions)
             if _RECORDS[tag].dimensions != graph.dimensions:
-                raise tokens.error(
-                    lines[0], f"{tag} does not belong in a {graph.dimensions}D graph"
-                )
+                cause = f"{tag} does not belong in a {graph.dimensions}D graph"
+                raise tokens.error(lines[0], cause)
         parsed[tag] = _parse(tokens, tag, lines, sizes)
     if graph is None:
         raise tokens.error(0, "the file has no poses or edges")
@@ -126,16 +126,11 @@ def read(path: PathLike, dialect: str | None = None) -> PoseGraph:
     graph.equivalences = len(others["EQUIV"][0]) if "EQUIV" in others else 0
     graph.skipped_lines = sum(len(others[tag][0]) for tag in others.keys() & _SENSOR_DATA)
     if "FIX" in others:
-        places = np.concatenate(
-            [np.arange(line + 1, line + size) for line, size in zip(*others["FIX"], strict=True)]
-        )
+        places = flat.runs(others["FIX"][0] + 1, others["FIX"][1] - 1)
         ids = tokens.numbers(places, np.int64)
         named = [lines.ids for tag, lines in parsed.items() if _RECORDS[tag].method != "offsets"]
-        tokens.require(
-            np.isin(ids, np.concatenate(named, axis=None)),
-            places,
-            "FIX needs the id of a pose or a landmark",
-        )
+        known = np.isin(ids, np.concatenate(named, axis=None))
+        tokens.require(known, places, "FIX needs the id of a pose or a landmark")
         graph.fix(ids)
     return graph
 
@@ -154,37 +149,28 @@ def _parse(tokens: Tokens, tag: str, heads: np.ndarray, sizes: np.ndarray) -> Li
     def numbers(starts: np.ndarray, count: int) -> np.ndarray:
         places = starts[:, None] + np.arange(count)
         found = tokens.numbers(places)
-        tokens.require(np.abs(found) <= 1e100, places, "numbers must be finite")
+        tokens.require(np.abs(found) <= LARGEST, places, "numbers must be finite")
         return found
 
     ids = tokens.numbers(heads[:, None] + np.arange(1, 1 + record.ids), np.int64)
     values = numbers(heads + first, record.values)
-    if record.method == "edges":
-        tokens.require(ids[:, 0] != ids[:, 1], heads + 1, "an edge must join two different ids")
     if record.values == 7:
-        tokens.require(
-            np.abs(np.linalg.norm(values[:, 3:], axis=1) - 1) <= 0.5,
-            heads + first + 6,
-            "a quaternion must have a length near 1",
-        )
+        unit = np.abs(np.linalg.norm(values[:, 3:], axis=1) - 1) <= poses.QUATERNION_SLACK
+        tokens.require(unit, heads + first + 6, "a quaternion must have a length near 1")
     if record.values == 6:
         from scipy.spatial.transform import Rotation
 
-        values = np.hstack(
-            (values[:, :3], Rotation.from_euler("xyz", values[:, 3:].copy()).as_quat())
-        )
+        turns = Rotation.from_euler("xyz", values[:, 3:].copy())
+        values = np.hstack((values[:, :3], turns.as_quat()))
     if not record.matrix:
         order = np.argsort(ids[:, 0], kind="stable")
-        twice = order[1:][np.diff(ids[order, 0]) == 0], order[:-1][np.diff(ids[order, 0]) == 0]
-        tokens.require(
-            (values[twice[0]] == values[twice[1]]).all(axis=1),
-            heads[twice[0]] + 1,
-            f"an id has two different {'offsets' if record.method == 'offsets' else 'vertices'}",
-        )
+        twice = np.flatnonzero(np.diff(ids[order, 0]) == 0)
+        earlier, later = order[twice], order[twice + 1]
+        rule = f"an id has two different {'offsets' if record.method == 'offsets' else 'vertices'}"
+        tokens.require((values[earlier] == values[later]).all(axis=1), heads[later] + 1, rule)
     upper = numbers(heads[weighted] + first + record.values, entries)
-    return Lines(
-        heads, ids, heads[:, None] + np.arange(1 + record.ids, first), values, weighted, upper
-    )
+    offsets = heads[:, None] + np.arange(1 + record.ids, first)
+    return Lines(heads, ids, offsets, values, weighted, upper)
 
 
 def _add(graph: PoseGraph, tokens: Tokens, parsed: dict[str, Lines], dialect: str | None) -> None:
@@ -201,7 +187,7 @@ def _add(graph: PoseGraph, tokens: Tokens, parsed: dict[str, Lines], dialect: st
         record = _RECORDS[tag]
         if record.method == "offsets":
             continue
-        if record.method == "observations" and not graph.separate_landmark_ids:
+        if record.ids == 2 and (record.method == "edges" or not graph.separate_landmark_ids):
             rule = "an edge must join two different ids"
             tokens.require(lines.ids[:, 0] != lines.ids[:, 1], lines.heads + 1, rule)
         given: tuple[np.ndarray, ...] = (lines.values,)
@@ -221,7 +207,7 @@ def _add(graph: PoseGraph, tokens: Tokens, parsed: dict[str, Lines], dialect: st
 def _infer(
     tokens: Tokens, parsed: dict[str, Lines], triangles: dict[str, np.ndarray], vertices: bool
 ) -> str:
-    """The one dialect that fits, or the first of several that give the same matrices."""
+    """Return the one dialect that fits, or the first of several that give the same matrices."""
     if not triangles:
         return "g2o" if parsed.keys().isdisjoint(dialects.TORO_TAGS) else "toro"
     first, *others = dialects.candidates(triangles, vertices)
@@ -245,16 +231,15 @@ _NAMING = (
 
 
 def _information(tokens: Tokens, tag: str, lines: Lines, dialect: str) -> np.ndarray:
-    """(lines, size, size); the identity where a line has none."""
+    """Return (lines, size, size); the identity where a line has none."""
     record, heads = _RECORDS[tag], lines.heads[lines.weighted]
     planar = record.method == "edges" and record.dimensions == 2
     matrices = dialects.matrices(lines.upper, dialect, planar)
     if dialect == "victoria":
-        tokens.require(  # rounding can give a singular matrix positive eigenvalues
-            (np.linalg.eigvalsh(matrices)[:, 0] > 1e-99) & (np.linalg.slogdet(matrices)[0] > 0),
-            heads,
-            "a covariance must be positive definite",
-        )
+        # Rounding can give a singular matrix positive eigenvalues.
+        positive = np.linalg.eigvalsh(matrices)[:, 0] > 10 / LARGEST
+        definite = positive & (np.linalg.slogdet(matrices)[0] > 0)
+        tokens.require(definite, heads, "a covariance must be positive definite")
         matrices = np.linalg.inv(matrices)
     elif (wrong := indefinite(matrices)).sum() > len(wrong) / 2:
         remedy = f"name the file's dialect with {_NAMING}"
@@ -275,7 +260,7 @@ def _information(tokens: Tokens, tag: str, lines: Lines, dialect: str) -> np.nda
 def _without_offsets(
     tokens: Tokens, record: Record, lines: Lines, offsets: Lines, information: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The values and the information in the frame of the pose, from that of its sensor."""
+    """Return the values and the information in the frame of the pose, from that of its sensor."""
     d, named = record.dimensions, tokens.numbers(lines.offsets, np.int64)
     frames, order = poses.to_states(offsets.values, d), np.argsort(offsets.ids[:, 0])
     turns = poses.matrices(frames)

@@ -20,6 +20,8 @@ _HUBER, _CAUCHY, _REJECTING = 1, 2, 3
 # The dimensions reach kernels as the length of a tuple, so each case compiles alone.
 Dimensions = tuple[int, ...]
 Loss = tuple[int, float]  # the place in LOSSES, and the scale
+SQUARED: Loss = (0, 1.0)
+_NONE = np.empty(0)
 
 
 class Factors(NamedTuple):
@@ -28,6 +30,9 @@ class Factors(NamedTuple):
     measured: np.ndarray  # (factors, state)
     root: np.ndarray  # (factors, tangent, tangent): U with U' U the information
     robust: np.ndarray  # whether the robust loss applies
+
+    def take(self, rows: np.ndarray) -> "Factors":
+        return Factors(*(column.take(rows, axis=0) for column in self))
 
 
 @inline
@@ -38,10 +43,8 @@ def _set_planar(raw: np.ndarray, column: int, t: complex, angle: float) -> None:
 def _planar(
     dims: Dimensions, f: Factors, states: np.ndarray, k: int, raw: np.ndarray, slopes: bool
 ) -> None:
-    (ti, ri), (tj, rj) = (
-        lie.load_planar(states, f.ends[k, 0]),
-        lie.load_planar(states, f.ends[k, 1]),
-    )
+    ti, ri = lie.load_planar(states, f.ends[k, 0])
+    tj, rj = lie.load_planar(states, f.ends[k, 1])
     z, rz = lie.load_planar(f.measured, k)
     t, r = (tj - ti) * ri.conjugate(), rj * ri.conjugate()
     if f.kind[k] != POSE:
@@ -58,9 +61,8 @@ def _planar(
     _set_planar(raw, 6, -rho, -angle)
     if slopes:
         corner, back = rho * complex(c * angle, -0.5), unbend * r.conjugate()
-        for column, image in enumerate(
-            (-back, -1j * back, -1j * back * t - corner, unbend, 1j * unbend, corner)
-        ):
+        images = -back, -1j * back, -1j * back * t - corner, unbend, 1j * unbend, corner
+        for column, image in enumerate(images):
             _set_planar(raw, column, image, 1.0 * (column == 5) - 1.0 * (column == 2))
 
 
@@ -135,10 +137,16 @@ def linearise(
     squares: np.ndarray,
     out: np.ndarray,
 ) -> float:
-    """Return the cost. `squares` gets r' W r, and `out`, unless empty, the whitened blocks."""
+    """Return the cost. `squares` gets r' W r, and `out`, unless empty, the whitened blocks.
+
+    Those of factors that are not `active` are zero.
+    """
     size = 3 * (len(dims) - 1)
     cost, width = 0.0, 2 * size + 1
     for k in range(len(active)):
+        if not active[k]:
+            squares[k], out[k * size * width : (k + 1) * size * width] = 0.0, 0.0
+            continue
         _differentiate(dims, f, states, k, raw, len(out) > 0)
         square, root = 0.0, f.root[k]
         for row in range(size):
@@ -147,11 +155,7 @@ def linearise(
                 whitened += root[row, m] * raw[m, 2 * size]
             square += whitened * whitened
         value, weight = _loss(loss * f.robust[k], scale, square)
-        squares[k], cost, weight = (
-            square,
-            cost + value / 2 * active[k],
-            math.sqrt(weight) * active[k],
-        )
+        squares[k], cost, weight = square, cost + value / 2, math.sqrt(weight)
         for row in range(size if len(out) else 0):
             target = out[(k * size + row) * width :]
             for column in range(width):
@@ -162,28 +166,30 @@ def linearise(
     return cost
 
 
+def evaluate(
+    f: Factors, states: np.ndarray, loss: Loss, active: np.ndarray | None, out: np.ndarray = _NONE
+) -> tuple[float, np.ndarray]:
+    """Return the cost of the `active` factors, by default all, and each one's r' W r."""
+    count, size = f.root.shape[:2]
+    raw, squares = np.zeros((size, 2 * size + 1)), np.empty(count)
+    active = np.ones(count, bool) if active is None else active
+    return linearise((0,) * (size // 3 + 1), f, states, active, *loss, raw, squares, out), squares
+
+
 def blocks(f: Factors, states: np.ndarray) -> np.ndarray:
     """Return (factors, tangent, 2 tangent + 1): the whitened [Ji | Jj | -r]."""
-    count, size = f.root.shape[:2]
-    out, raw = np.empty((count, size, 2 * size + 1)), np.zeros((size, 2 * size + 1))
-    given = (np.ones(count, bool), 0, 1.0, raw, np.empty(count), out.ravel())
-    linearise((0,) * (size // 3 + 1), f, states, *given)
+    out = np.empty((*f.root.shape[:2], 2 * f.root.shape[1] + 1))
+    evaluate(f, states, SQUARED, None, out.ravel())
     return out
 
 
 @kernel
 def add_costs(
-    squares: np.ndarray,
-    robust: np.ndarray,
-    active: np.ndarray,
-    loss: int,
-    scale: float,
-    component: np.ndarray,
-    out: np.ndarray,
+    squares: np.ndarray, robust: np.ndarray, loss: Loss, part: np.ndarray, out: np.ndarray
 ) -> None:
-    """Add each active factor's cost, from its r' W r, to that of its component."""
+    """Add each factor's cost, from its r' W r, to that of its part."""
     for k in range(len(squares)):
-        out[component[k]] += _loss(loss * robust[k], scale, squares[k])[0] / 2 * active[k]
+        out[part[k]] += _loss(loss[0] * robust[k], loss[1], squares[k])[0] / 2
 
 
 @kernel
@@ -218,9 +224,8 @@ def retract(
             (t, r), angle = lie.load_planar(states, node), scale * d[2] if len(d) == 3 else 0.0
             half = complex(math.cos(angle / 2), math.sin(angle / 2))
             chord = half * (2 * half.imag / angle if angle else 1.0)
-            lie.store_planar(
-                out, node, t + r * chord * scale * complex(d[0], d[1]), r * half * half
-            )
+            moved_t = t + r * chord * scale * complex(d[0], d[1])
+            lie.store_planar(out, node, moved_t, r * half * half)
         else:
             phi = (d[3], d[4], d[5]) if len(d) == 6 else (0.0, 0.0, 0.0)
             moved = lie.exp(lie.scale(scale, (d[0], d[1], d[2])), lie.scale(scale, phi))
@@ -236,17 +241,13 @@ def extend(f: Factors, nodes: np.ndarray, via: np.ndarray, states: np.ndarray) -
         source = f.ends[k, 0 if onward else 1]
         if states.shape[1] == 4:
             (t, r), (z, rz) = lie.load_planar(states, source), lie.load_planar(f.measured, k)
-            own = (
-                (r * rz if onward else r * rz.conjugate())
-                if turning
-                else lie.load_planar(states, node)[1]
-            )
+            turned = r * rz if onward else r * rz.conjugate()
+            own = turned if turning else lie.load_planar(states, node)[1]
             lie.store_planar(states, node, t + r * z if onward else t - own * z, own)
         else:
             known, measured = lie.load(states, source), lie.load(f.measured, k)
-            moved = lie.compose(
-                known, measured if onward else (measured[0], measured[1], -measured[2])
-            )
+            step = measured if onward else (measured[0], measured[1], -measured[2])
+            moved = lie.compose(known, step)
             _, v, w = moved if turning else lie.load(states, node)
             place = moved[0] if onward else lie.add(known[0], -1.0, lie.rotate(v, w, measured[0]))
             lie.store(states, node, (place, v, w))
@@ -262,5 +263,5 @@ def square_roots(information: np.ndarray, root: np.ndarray, failed: np.ndarray) 
                 for m in range(i):
                     value -= root[k, m, i] * root[k, m, j]
                 if j == i:
-                    failed[k] |= not value > 1e-15 * information[k, i, i]
+                    failed[k] |= not value > 1e-15 * information[k, i, i]  # only rounding is left
                 root[k, i, j] = math.sqrt(abs(value)) if j == i else value / root[k, i, i]

@@ -10,20 +10,40 @@ from distbp.gaussian.analysis import Analysis
 from distbp.options import Options
 from distbp.runtime.report import Report
 from distbp.runtime.run import Run
-from distbp.slam import poses
+from distbp.slam import poses, residuals
 from distbp.slam.graph import PoseGraph
 from distbp.slam.newton import Newton, not_determined
 from distbp.slam.problem import Problem
-from distbp.slam.residuals import Loss
+from distbp.slam.residuals import SQUARED, Loss
 
 
 class Estimate(Tabular):
-    """`poses` follow `ids`, and `landmarks` follow `landmark_ids`; both rise.
+    """The optimum of a pose graph.
 
-    `anchors` are the poses that were held, wholly or in part, because nothing else held their
-    component. `rejected` has the id pairs of the false loop closures, which `cost` leaves out.
-    `undetermined` and `undetermined_landmarks` are the ids that the measurements leave free to
-    move in some direction, even with the anchors held. In that direction they keep their start.
+    Attributes
+    ----------
+    ids, landmark_ids : ndarray
+        The ids of the poses and of the landmarks, rising.
+    poses : ndarray
+        (poses, 3) rows of (x, y, angle), or (poses, 7) rows of (x, y, z, qx, qy, qz, qw).
+    landmarks : ndarray
+        (landmarks, dimensions) positions.
+    cost : float
+        Half the sum of r' W r under the loss, without the rejected edges.
+    anchors : ndarray
+        The ids of the poses that were held, wholly or in part, since nothing else held their
+        component.
+    rejected, rejected_edges : ndarray
+        The false loop closures: as (edges, 2) ids, and counted in the order of their adding.
+    undetermined, undetermined_landmarks : ndarray
+        The ids that the measurements leave free to move in some direction, even with the anchors
+        held. In that direction they keep their start.
+    graph : PoseGraph
+        What was optimised.
+    half_angle : bool
+        Whether 3D rotations were weighed as g2o does.
+    report : Report
+        Whether the run converged, and what it took.
     """
 
     def __init__(
@@ -49,7 +69,7 @@ class Estimate(Tabular):
         self.undetermined_landmarks = self.landmark_ids[(undetermined | problem.unobserved)[marked]]
         self.rejected_edges = np.flatnonzero(~active)  # counted in the order of their adding
         self.rejected = problem.ids[problem.factors.ends[self.rejected_edges]]
-        self.cost = problem.evaluate(states, *loss, active)[0]
+        self.cost = residuals.evaluate(problem.factors, states, loss, active)[0]
 
     def __repr__(self) -> str:
         free = len(self.undetermined) + len(self.undetermined_landmarks)
@@ -57,24 +77,48 @@ class Estimate(Tabular):
         return f"Estimate({len(self.ids):,} poses{note}, cost={self.cost:.8g}; {self.report})"
 
     def rows(self, count: int) -> Rows:
+        """Return a heading and the first `count` poses, as text for display."""
         shown = zip(self.ids[:count], self.poses, strict=False)
         return [("id", "pose"), *((str(number), numbers(pose)) for number, pose in shown)]
 
     @property
     def initial_poses(self) -> np.ndarray:
-        """The guesses, or where there were none, the odometry."""
+        """The guesses, or where there were none the odometry, shaped like `poses`."""
         return poses.from_states(self._guess[self._posed])
 
     @functools.cached_property
     def initial_cost(self) -> float:
-        return self._solved[0].evaluate(self._guess)[0]
+        """The cost of `initial_poses` and the landmarks' guesses, under the squared loss."""
+        return residuals.evaluate(self._solved[0].factors, self._guess, SQUARED, None)[0]
 
     def covariances(self) -> np.ndarray:
-        """(poses, 3, 3) or (poses, 6, 6): body frame, translation first, given the anchors."""
+        """Compute the marginal covariance of every pose, given the anchors.
+
+        Returns
+        -------
+        ndarray
+            (poses, 3, 3) or (poses, 6, 6), in the body frame and with the translation first.
+
+        Raises
+        ------
+        NotPositiveDefiniteError
+            If a pose or a landmark is undetermined.
+        """
         return self._covariances[self._posed]
 
     def landmark_covariances(self) -> np.ndarray:
-        """(landmarks, dimensions, dimensions), in the world's frame."""
+        """Compute the marginal covariance of every landmark, given the anchors.
+
+        Returns
+        -------
+        ndarray
+            (landmarks, dimensions, dimensions), in the world's frame.
+
+        Raises
+        ------
+        NotPositiveDefiniteError
+            If a pose or a landmark is undetermined.
+        """
         return self._covariances[self._marked, : self.graph.dimensions, : self.graph.dimensions]
 
     @functools.cached_property
@@ -86,6 +130,7 @@ class Estimate(Tabular):
             return run.recovering(lambda _: newton.covariances(*self._point))
 
     def summary(self) -> dict[str, Any]:
+        """Return the costs, the report and what reading the file found, as a dict for JSON."""
         return self.report.summary(cost=self.cost, initial_cost=self.initial_cost) | {
             "poses": len(self.ids),
             "landmarks": len(self.landmark_ids),

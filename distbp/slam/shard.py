@@ -30,7 +30,7 @@ class PoseShard(TreeShard):
         if len(self._gauges):
             self._factors = self._factors._replace(root=self._factors.root.copy())
         self._tangent, self._variables = 3 * (self._dimensions - 1), len(self._is_pose)
-        self._squares, self._shaped = np.empty(len(self._factors.kind)), False
+        self._shaped = False
 
     def own_states(self) -> np.ndarray:
         """Return the best states so far."""
@@ -57,7 +57,7 @@ class PoseShard(TreeShard):
             gap = np.zeros((1, 1, 1))
         else:  # tj = ti + Ri z
             known, step = self._states[:, None, :d].copy(), np.ones((len(f.kind), 1, 1))
-            turns = poses.matrices(self._states)[f.ends[:, 0]]
+            turns = poses.matrices(self._states).take(f.ends[:, 0], axis=0)
             gap = np.einsum("kab,kb->ka", turns, f.measured[:, :d])[:, None]
         known[:count][~held] = 0
         size, sides = known.shape[1:]
@@ -124,7 +124,7 @@ class PoseShard(TreeShard):
     def move(self, shares: np.ndarray) -> np.ndarray:
         """Take that share of the step in each part. Returns the costs."""
         offsets, step, share = self.fronts.offsets, self.fronts.solution[0], float(shares[0])
-        if (shares != share).any():
+        if len(shares) > 1 and (shares != share).any():
             step, share = step * shares[self._part[: self._variables]].repeat(np.diff(offsets)), 1.0
         moved = self._origin.copy()
         residuals.retract(self._origin, offsets, step, share, moved)
@@ -139,18 +139,17 @@ class PoseShard(TreeShard):
             self._linearise()
 
     def _choose(self, parts: np.ndarray, chosen: np.ndarray, others: np.ndarray) -> np.ndarray:
-        if parts.all() or not parts.any():
-            return chosen if parts.all() else others
+        if (count := np.count_nonzero(parts)) in (0, len(parts)):
+            return chosen if count == len(parts) else others
         return np.where(np.append(parts, False)[self._part, None], chosen, others)
 
     def _linearise(self) -> np.ndarray:
-        f, raw = self._factors, np.zeros((self._tangent, 2 * self._tangent + 1))
-        given = (self._states, self._active, *self._loss, raw, self._squares, self.rows.values)
-        total = residuals.linearise((0,) * self._dimensions, f, *given)
+        f, out = self._factors, self.rows.values
+        total, squares = residuals.evaluate(f, self._states, self._loss, self._active, out)
         if self._parts == 1:
             return np.array([total])
-        costs, weights = np.zeros(self._parts), (f.robust, self._active, *self._loss)
-        residuals.add_costs(self._squares, *weights, self._factor_part, costs)
+        costs = np.zeros(self._parts)
+        residuals.add_costs(squares, f.robust, self._loss, self._factor_part, costs)
         return costs
 
     def _new_rows(self, size: int, sides: int) -> np.ndarray:

@@ -10,7 +10,9 @@ from distbp.slam.problem import Problem, firsts
 from distbp.slam.residuals import GAUGE, POINT, POSE, Loss
 
 _STAGES = 40  # each solves the whole graph, and leaves odometry 2.5% of the path to drift on
-_PARTIAL = 1e-3  # the chordal weight left to an edge that measures only some axes
+# The chordal root left to an edge that measures only some axes: beside a full edge it counts 1e-6,
+# yet alone it still places its pose.
+_PARTIAL = 1e-3
 
 
 def is_odometry(problem: Problem) -> np.ndarray:
@@ -95,7 +97,6 @@ def chordal(newton: Newton, states: np.ndarray) -> np.ndarray:
     absolute = f.ends[:, 0] == problem.world
     placed = (f.kind == POINT) & (absolute | problem.fixed[f.ends[:, 1]])
     uneven = np.flatnonzero((absolute | ~problem.full_rank) & (f.kind != GAUGE) & ~placed)
-    floating = np.isin(problem.component, problem.component[f.ends[f.kind == GAUGE, 1]])
     last: tuple[np.ndarray, np.ndarray] | None = None
     for turning in (True, False):
         columns = f.root[:, :, d:] if turning else f.root[:, :, :d]
@@ -104,11 +105,16 @@ def chordal(newton: Newton, states: np.ndarray) -> np.ndarray:
         partial = uneven[~gauge.measures_all_axes(columns[uneven])]
         weights[partial] *= _PARTIAL * ~absolute[partial]
         if not turning and problem.floating:
-            weights[absolute & floating[f.ends[:, 1]]] = 0
+            floating = problem.component[[part.anchor for part in problem.floating]]
+            weights[absolute & np.isin(problem.component[f.ends[:, 1]], floating)] = 0
         weights /= weights.max(initial=0) or 1
         if last is None or not np.array_equal(last[0], weights > 0):
-            component = problem.components(weights > 0)
-            last = weights > 0, firsts(component) & ~np.isin(component, component[problem.fixed])
+            same = np.array_equal(weights > 0, ~absolute & (problem.traces > 0))
+            component = problem.component if same else problem.components(weights > 0)
+            last = (
+                weights > 0,
+                firsts(component) & (np.bincount(component, problem.fixed) == 0)[component],
+            )
         states = newton.relax(states, turning, weights, last[1])
     return align(problem, states)
 
@@ -124,7 +130,7 @@ def cheapest(problem: Problem, candidates: list[np.ndarray], loss: Loss) -> np.n
     """Return, for each part, the candidate's states that cost least there."""
     if len(candidates) == 1:
         return candidates[0]
-    winners = np.argmin([problem.costs(states, *loss) for states in candidates], axis=0)
+    winners = np.argmin([problem.costs(states, loss) for states in candidates], axis=0)
     if problem.parts == 1:
         return candidates[winners[0]]
     return np.choose(np.append(winners, 0)[problem.part, None], candidates)

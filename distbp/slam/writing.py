@@ -17,7 +17,8 @@ from distbp.slam.result import Estimate
 
 ENDINGS = (".g2o", ".tum", ".txt", ".parquet", ".csv")
 PLOT_ENDINGS = (".png", ".svg", ".pdf")
-_DRAWN = 200_000  # lines of one kind in a plot
+_DRAWN = 200_000  # lines of one kind in a plot, whose panels have under 440,000 pixels
+_LINES = (2, "#f3b6b6", "rejected"), (0, "#e8a33d", "loop closures"), (1, "#1f5fa8", "odometry")
 
 
 def check(path: PathLike, covariances: bool) -> None:
@@ -25,14 +26,30 @@ def check(path: PathLike, covariances: bool) -> None:
 
 
 def write(what: PoseGraph | Estimate, path: PathLike, covariances: bool = False) -> None:
-    """By the file's ending. A g2o file of an estimate has its poses and the accepted edges."""
+    """Write a graph or an estimate, in the format that the file's ending names.
+
+    Parameters
+    ----------
+    what : PoseGraph or Estimate
+        A g2o file of an estimate has its poses and the accepted edges.
+    path : path
+        A .g2o file; for an estimate also .tum, .txt, .parquet or .csv.
+    covariances : bool
+        Whether to add them to a .parquet or .csv file.
+
+    Raises
+    ------
+    InputError
+        If the ending does not suit, or a TUM file could not tell the ids apart.
+    OutputError
+        If the file cannot be written.
+    """
     check(path, covariances)
     if isinstance(what, PoseGraph) and ending(path) != ".g2o":
         raise InputError(f"{path}: a pose graph is written as .g2o")
     if isinstance(what, Estimate) and ending(path) in (".parquet", ".csv"):
-        return write_columns(
-            _table(what, covariances, ending(path) == ".parquet"), path, what.summary()
-        )
+        table = _table(what, covariances, ending(path) == ".parquet")
+        return write_columns(table, path, what.summary())
     with writing(path) as file:
         if isinstance(what, PoseGraph) or ending(path) == ".g2o":
             _g2o(file, what)
@@ -47,7 +64,7 @@ def check_times(graph: PoseGraph, path: PathLike) -> None:
 
 
 def _times(ids: np.ndarray, path: PathLike) -> tuple[np.ndarray, str]:
-    """The rising ids as times that differ as float64, and the letter that was dropped, if any.
+    """Return the rising ids as times that differ as float64, and any letter that was dropped.
 
     A GTSAM symbol has a letter in its top byte, and an index in the rest.
     """
@@ -67,9 +84,8 @@ def _times(ids: np.ndarray, path: PathLike) -> tuple[np.ndarray, str]:
 def _tum(file: IO[bytes], estimate: Estimate, path: PathLike) -> None:
     (times, letter), rows = _times(estimate.ids, path), estimate.poses
     if letter:
-        file.write(
-            f"# Each time is the index of a GTSAM symbol with the letter {letter}.\n".encode()
-        )
+        comment = f"# Each time is the index of a GTSAM symbol with the letter {letter}.\n"
+        file.write(comment.encode())
     if estimate.graph.dimensions == 2:
         half, zeros = rows[:, 2:] / 2, np.zeros((len(rows), 3))
         rows = np.hstack((rows[:, :2], zeros, np.sin(half), np.cos(half)))
@@ -80,17 +96,11 @@ def _g2o(file: IO[bytes], what: PoseGraph | Estimate) -> None:
     graph = what if isinstance(what, PoseGraph) else what.graph
     groups = {record.method: getattr(graph, record.method) for record in G2O.values()}
     if isinstance(what, Estimate):
-        groups |= {
-            "poses": [(what.ids, what.poses)],
-            "landmarks": [(what.landmark_ids, what.landmarks)],
-        }
+        groups["poses"] = [(what.ids, what.poses)]
+        groups["landmarks"] = [(what.landmark_ids, what.landmarks)]
         if len(what.rejected):
-            groups["edges"] = [
-                [
-                    np.delete(np.concatenate(c), what.rejected_edges, 0)
-                    for c in zip(*graph.edges, strict=True)
-                ]
-            ]
+            edges = map(np.concatenate, zip(*graph.edges, strict=True))
+            groups["edges"] = [[np.delete(column, what.rejected_edges, 0) for column in edges]]
     records = {tag: record for tag, record in G2O.items() if record.dimensions == graph.dimensions}
     if what is graph and graph.separate_landmark_ids and graph.dimensions == 2:
         records["LANDMARK2"] = records.pop("EDGE_SE2_XY")  # with no vertices, only the tag says so
@@ -104,7 +114,7 @@ def _g2o(file: IO[bytes], what: PoseGraph | Estimate) -> None:
 
 
 def _table(estimate: Estimate, covariances: bool, nested: bool) -> dict[str, pa.Array]:
-    """The poses, then any landmarks, whose rotations are null."""
+    """Return the poses, then any landmarks, whose rotations are null."""
     d, size, count = estimate.graph.dimensions, estimate.graph.tangent, len(estimate.landmarks)
     names = ["x", "y", "theta"] if d == 2 else ["x", "y", "z", "qx", "qy", "qz", "qw"]
     columns = {"id": to_arrow(np.append(estimate.ids, estimate.landmark_ids))}
@@ -117,26 +127,21 @@ def _table(estimate: Estimate, covariances: bool, nested: bool) -> dict[str, pa.
         marked = np.pad(estimate.landmark_covariances(), ((0, 0), (0, size - d), (0, size - d)))
         blocks = np.concatenate((estimate.covariances(), marked))
         if nested:
-            columns["covariance"] = pa.FixedSizeListArray.from_arrays(
-                to_arrow(blocks.ravel()), size**2
-            )
+            values = to_arrow(blocks.ravel())
+            columns["covariance"] = pa.FixedSizeListArray.from_arrays(values, size**2)
         else:
-            columns |= {
-                f"cov_{i}{j}": to_arrow(blocks[:, i, j])
-                for i, j in np.transpose(np.triu_indices(size))
-            }
+            for i, j in np.transpose(np.triu_indices(size)):
+                columns[f"cov_{i}{j}"] = to_arrow(blocks[:, i, j])
     return columns
 
 
 def plot(estimate: Estimate, path: PathLike) -> None:
-    """The graph from above, before and after."""
+    """Draw the graph from above, before and after."""
     from matplotlib.figure import Figure
 
     check_output(path, PLOT_ENDINGS)
-    edges = np.searchsorted(
-        estimate.ids,
-        np.concatenate([np.empty((0, 2), int), *(e.ids for e in estimate.graph.edges)]),
-    )
+    pairs = np.concatenate([np.empty((0, 2), int), *(e.ids for e in estimate.graph.edges)])
+    edges = np.searchsorted(estimate.ids, pairs)
     kinds = np.abs(edges[:, 0] - edges[:, 1]) == 1
     kinds = np.where(np.isin(np.arange(len(edges)), estimate.rejected_edges), 2, kinds)
     figure = Figure(figsize=(12, 6), layout="constrained")
@@ -145,11 +150,7 @@ def plot(estimate: Estimate, path: PathLike) -> None:
         ("After", estimate.poses, estimate.cost),
     )
     for axes, (title, places, cost) in zip(figure.subplots(1, 2), views, strict=True):
-        for kind, colour, label in (
-            (2, "#f3b6b6", "rejected"),
-            (0, "#e8a33d", "loop closures"),
-            (1, "#1f5fa8", "odometry"),
-        ):
+        for kind, colour, label in _LINES:
             chosen = edges[kinds == kind]
             lines = places[chosen[:: 1 + len(chosen) // _DRAWN], :2]
             if len(lines):
@@ -157,10 +158,8 @@ def plot(estimate: Estimate, path: PathLike) -> None:
                 axes.plot(*broken.reshape(-1, 2).T, color=colour, linewidth=0.5, label=label)
         axes.set(title=f"{title}: cost {cost:.6g}", xlabel="x", ylabel="y")
         axes.set_aspect("equal", "datalim")
-    if len(estimate.landmarks):
-        axes.plot(
-            *estimate.landmarks[:, :2].T, ".", color="#2a8a4a", markersize=3, label="landmarks"
-        )
+    if len(marks := estimate.landmarks[:, :2]):
+        axes.plot(*marks.T, ".", color="#2a8a4a", markersize=3, label="landmarks")
     if axes.lines:
         axes.legend(loc="upper right")
     with writing(path) as file:

@@ -73,6 +73,7 @@ def test_an_indefinite_direction_that_the_probe_hardly_touches():
         gaussian.solve(matrix, np.arange(402) < 400, method="loopy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", METHODS)
 def test_solutions_survive_pickling_with_read_only_arrays(options):
     (matrix, means), graph, buffers = model(5, 0), gaussian.GaussianGraph(), []

@@ -118,6 +118,7 @@ def test_a_wide_variance_hides_no_later_observation():
         gaussian.StateSpace(1, 0, 1, 0, [0], 1e16).smooth([1, 2])
 
 
+@pytest.mark.slow
 def test_a_prior_too_vague_for_a_float_is_refused_or_right():
     assert sum(map(is_answered, range(40))) >= 25
 

@@ -76,9 +76,11 @@ def scene(d, seed, kind, count, noise):
     return graph, errors, truth.ravel()
 
 
-@pytest.mark.parametrize("d", [2, 3])
+@pytest.mark.parametrize("d", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["heights", "slanted", "positions", "turns", "edges"])
-@pytest.mark.parametrize("count", [1, 2, 3, 7])
+@pytest.mark.parametrize(
+    "count", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 7))]
+)
 def test_partial_measurements_reach_the_dense_optimum(d, kind, count):
     graph, errors, truth = scene(d, count, kind, count, noise=0.01)
     dense = least_squares(errors, truth, "3-point", xtol=1e-9, ftol=1e-9, max_nfev=25)
@@ -95,6 +97,7 @@ def test_partial_measurements_reach_the_dense_optimum(d, kind, count):
     assert np.isfinite(result.covariances()).all()
 
 
+@pytest.mark.slow
 def test_height_fixes_leave_only_the_place_and_heading_to_the_anchor():
     result = slam.optimize(slam.read(Path(__file__).with_name("height_fixes.g2o")))
     assert result.report.converged
@@ -104,6 +107,7 @@ def test_height_fixes_leave_only_the_place_and_heading_to_the_anchor():
 
 
 @pytest.mark.parametrize("zero", [0, -1e-7])
+@pytest.mark.slow
 def test_a_planar_robot_in_a_spatial_graph(zero):
     planar = slam.city(200)[0]
     (pairs, steps, information), graph = planar.edges[0], slam.PoseGraph(3)

@@ -87,6 +87,7 @@ def test_a_landmark_may_share_its_id_with_a_pose(read, tmp_path):
         slam.optimize(graph)
 
 
+@pytest.mark.slow
 def test_sensor_data_offsets_and_missing_information(command, tmp_path):
     text = b"""# M\xfcnchen
     PARAMS_SE2OFFSET 3 0.5 0 1.5707963267948966
@@ -109,6 +110,7 @@ def test_sensor_data_offsets_and_missing_information(command, tmp_path):
 @pytest.mark.parametrize(
     "head", ["EDGE_SE3_PRIORXYZ 4", "EDGE_SE3_XYZ_PRIOR 4", "EDGE_SE3_XYZ_PRIOR 4 0"]
 )
+@pytest.mark.slow
 def test_position_priors_in_space(read, head):
     identity = "1 0 0 1 0 1"
     result = slam.optimize(

@@ -45,7 +45,7 @@ def jacobian(function, count, step=1e-6):
     return np.transpose([(function(e) - function(-e)) / (2 * step) for e in step * np.eye(count)])
 
 
-@pytest.mark.parametrize("d", [2, 3])
+@pytest.mark.parametrize("d", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("angle", [0, 1e-9, 0.0999, 0.1001, 2, np.pi - 1e-3])
 def test_jacobians_match_finite_differences(d, angle):
     random, size = np.random.default_rng(d), 3 * (d - 1)
@@ -96,7 +96,12 @@ def ring(d, count=7, noise=0.03):
 
 
 @pytest.mark.parametrize(
-    ("d", "shards"), [(2, None), (3, None), pytest.param(3, 3, marks=pytest.mark.slow)]
+    ("d", "shards"),
+    [
+        (2, None),
+        pytest.param(3, None, marks=pytest.mark.slow),
+        pytest.param(3, 3, marks=pytest.mark.slow),
+    ],
 )
 def test_the_optimum_and_its_covariances_match_dense_algebra(d, shards):
     (graph, _, edges), size = ring(d), 3 * (d - 1)
@@ -120,7 +125,7 @@ def test_the_optimum_and_its_covariances_match_dense_algebra(d, shards):
     np.testing.assert_allclose(result.covariances(), [0 * dense[0], *dense], atol=1e-6)
 
 
-@pytest.mark.parametrize("d", [2, 3])
+@pytest.mark.parametrize("d", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("holding", ["prior", "fixed", "heading", 1, 2, 3])
 def test_only_the_freedom_that_is_left_is_fixed(d, holding):
     (graph, truth, _), size = ring(d, noise=0), 3 * (d - 1)
@@ -172,6 +177,7 @@ def test_an_undetermined_pose_is_named():
         result.covariances()
 
 
+@pytest.mark.slow
 def test_false_loop_closures_in_a_generated_city():
     graph, _ = slam.city(1500, noise=0.5)
     clean, random = slam.optimize(graph), np.random.default_rng(0)
