@@ -5,18 +5,18 @@ import pyarrow as pa
 
 
 def to_arrow(array: np.ndarray) -> pa.Array:
-    """A one-dimensional array of numbers."""
+    """Return an Arrow view of a one-dimensional array of numbers."""
     buffer = pa.py_buffer(np.ascontiguousarray(array))
     return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, buffer])
 
 
 def to_numpy(column: pa.Array) -> np.ndarray:
-    """A read-only view of numbers without nulls."""
+    """Return a read-only view of numbers without nulls."""
     return np.from_dlpack(column)
 
 
 def to_masked(column: pa.Array | pa.ChunkedArray) -> np.ndarray | list:
-    """Any column, with an axis for each level of lists or fields, and with its nulls masked.
+    """Return any column with an axis for each level of lists or fields, and its nulls masked.
 
     What is not made of numbers comes as nested lists, with None for the nulls.
     """

@@ -6,14 +6,18 @@ class DistbpError(Exception):
 
 
 class InputError(DistbpError, ValueError):
-    """A model, file, piece of evidence or option is not valid."""
+    """A model, a file, the evidence or an option is not valid."""
 
 
 class ContradictionError(InputError):
     """The model times the evidence is zero everywhere.
 
-    `variable` is the id of one that has no possible state, and `name` its name. Both are None if
-    the cause is a factor of no variables.
+    Attributes
+    ----------
+    variable : int or None
+        The id of one that has no possible state; None if the cause is a factor of no variables.
+    name : str or None
+        Its name, if it has one.
     """
 
     def __init__(self, variable: int | None, name: str | None = None) -> None:
@@ -40,7 +44,15 @@ class OutputError(DistbpError, OSError):
 
 
 class MemoryLimitError(InputError):
-    """Exact inference would need more memory than it may use. Nothing was allocated."""
+    """Exact inference would need more memory than it may use. Nothing was allocated.
+
+    Attributes
+    ----------
+    needed, limit : float
+        In bytes.
+    at_least : bool
+        Whether `needed` is only a lower bound.
+    """
 
     def __init__(self, needed: float, limit: float, at_least: bool = False) -> None:
         super().__init__(needed, limit, at_least)
@@ -59,6 +71,7 @@ class TimeLimitError(DistbpError, TimeoutError):
 
 
 def show_bytes(count: float) -> str:
+    """Return a number of bytes as text, such as "1.5 GB"."""
     units = ("bytes", "kB", "MB", "GB", "TB", "PB")
     power = sum(count >= 999.5 * 1000**step for step in range(len(units) - 1))
     return f"{count / 1000**power:.3g} {units[power]}"
@@ -69,11 +82,11 @@ class NotPositiveDefiniteError(InputError):
 
 
 class DivergenceError(DistbpError, ArithmeticError):
-    """An iteration ran away."""
+    """An iteration diverged."""
 
 
 class ActorLostError(ClusterError):
-    """An actor died or fell silent. Solvers replace it and go on."""
+    """An actor died or stopped answering. Solvers replace it and go on."""
 
     def __init__(self, message: str, worker: int) -> None:
         super().__init__(message, worker)
@@ -84,5 +97,5 @@ class ActorLostError(ClusterError):
 
 
 def legible(text: str) -> str:
-    """Valid Unicode, with the stray bytes of file names spelled out."""
+    """Return valid Unicode, with the stray bytes of file names spelled out."""
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -20,17 +20,21 @@ from distbp.model.potentials import Truncated
 from distbp.runtime.checkpoints import fingerprint
 from distbp.sharding.structure import Factors, Structure
 
-# By bits, in natural logarithms: the precision, and the usable exponent range.
+# By bits, in natural logarithms: the precision, and the usable exponent range. Float32 has 24 bits
+# (16.6) and reaches down to -87.3; float64 has 53 bits (36.7) and reaches down to -708.
 _PRECISION = {32: 17.0, 64: 37.0}
 _RANGE = {32: 85.0, 64: 700.0}
 _LANES = (4, 8, 16)
 
 # Rounding in float32 keeps residuals near 1e-6, and higher at variables of high degree.
 _FLOAT32_TOLERANCE = 5e-6
-_FLOAT32_DEGREE = 64
-_FLOAT32_UNEVEN = 30  # the largest spread over the mean
-_SMALL = 20_000  # message entries: smaller models share the float64 kernels of one width
-_BINARY_SPREAD = 1e4  # past this, splitting a table into coupling and unaries loses digits
+_FLOAT32_DEGREE = 64  # that many roundings of 6e-8 stay below the tolerance above
+# The largest spread over the mean. A rounding of the largest is then 2e-6 of a usual one.
+_FLOAT32_UNEVEN = 30
+# Message entries. A sweep over fewer takes well under a millisecond, and compiling takes seconds,
+# so such models share the float64 kernels of one width.
+_SMALL = 20_000
+_BINARY_SPREAD = 1e4  # splitting such a table into coupling and unaries loses 4 of 16 digits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Arithmetic:
 
 
 def profile(structure: Structure) -> Profile:
+    """Return what the choice of arithmetic needs to know about one shard."""
     layout, groups = structure.layout, structure.factors
     states = layout.chunk_states.astype(np.int64)
     slots = np.diff(layout.chunk_slot)
@@ -128,18 +133,19 @@ def _vector_algebra(
 
 
 def choose_for_trws(profiles: Sequence[Profile], tolerance: float, precise: bool) -> Arithmetic:
-    """Float32 serves large models whose factors are of one magnitude. The floor is for unaries."""
+    """Return float32 for large models whose factors are of one magnitude, and else float64."""
     spread = max(shard.spread for shard in profiles)
     degree = max(shard.degree for shard in profiles)
     coarse = tolerance >= _FLOAT32_TOLERANCE and sum(p.entries for p in profiles) >= _SMALL
     coarse &= not precise and 1e-20 < spread < 1e20 and degree <= _FLOAT32_DEGREE
     coarse &= spread <= _FLOAT32_UNEVEN * max(shard.mean_spread for shard in profiles)
-    # A state whose unary lies lower than all its factors could make up for is never the best.
+    # The floor of the unaries: a state lower than its factors could make up for is never the best.
     floor = -1.5 * degree * spread if 0 < spread < math.inf else -math.inf
     return Arithmetic(_vector_algebra(profiles, 32 if coarse else 64, True, True), False, floor)
 
 
 def choose(profiles: Sequence[Profile], maximising: bool, tolerance: float) -> Arithmetic:
+    """Return the arithmetic of loopy BP for shards with these profiles."""
     spread = max(shard.spread for shard in profiles)
     strength = max(shard.strength for shard in profiles)
     binary = all(shard.binary for shard in profiles) and spread <= _BINARY_SPREAD

@@ -14,16 +14,18 @@ from distbp.sharding.structure import Factors, Structure, check_size
 
 
 def widths(states: np.ndarray, algebra: Algebra) -> np.ndarray:
-    """State counts, rounded up to whole vectors."""
+    """Return state counts, rounded up to whole vectors."""
     return -(-states.astype(np.int64) // algebra.lanes) * algebra.lanes
 
 
 def array(size: int, algebra: Algebra) -> np.ndarray:
+    """Return padded zeros in the algebra's type."""
     check_size(size)
     return padded(size, algebra.dtype)
 
 
 def workspace(structure: Structure, algebra: Algebra) -> np.ndarray:
+    """Return room for the partial results of any one message."""
     products = [f.parameters[0].size for f in structure.factors if f.arity > 2]
     widest = widths(structure.layout.chunk_states, algebra).max(initial=0)
     products += [f.arity * widest for f in structure.factors if f.has_message]
@@ -88,7 +90,7 @@ def link_records(
 def _content(
     group: Factors, algebra: Algebra
 ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The kind; the parameters, each factor's row and what to subtract; their order by axis."""
+    """Return the kind, the parameters, each factor's row and scale, and their order by axis."""
     if group.kind is LogTable and not group.banded:
         parameters = group.parameters.reshape(len(group.parameters), -1)
         shape = group.parameters.shape[1:]

@@ -51,19 +51,45 @@ def _evaluate(function: Function, rows: np.ndarray, states: np.ndarray, out: np.
             out[factor, case] = function(parameters, cases[case])
 
 
-def log_values(kind: Any, parameters: np.ndarray, states: np.ndarray) -> np.ndarray:
-    """Return `kind.log_value` at `states`, (1 or factors, ..., arity), without the last axis."""
-    rows, shape = _flat(parameters), states.shape[1:-1]
-    cases = states.reshape(len(states), math.prod(shape), states.shape[-1]).astype(np.int64)
-    out = np.empty(np.broadcast_shapes((len(rows), 1), cases.shape[:2]))
-    rows.flags.writeable = cases.flags.writeable = False
+def _tabulate(
+    function: Function, rows: np.ndarray, shape: np.ndarray, states: np.ndarray, out: np.ndarray
+) -> None:
+    """`states` has two rows: one that counts, and a copy of it for the function."""
+    counter, given = states[0], states[1]
+    for entry in range(out.shape[1]):
+        for row in range(len(rows)):
+            for axis in range(len(shape)):
+                given[axis] = counter[axis]
+            out[row, entry] = function(rows[row], given)
+        for axis in range(len(shape) - 1, -1, -1):
+            counter[axis] = (counter[axis] + 1) % shape[axis]
+            if counter[axis]:
+                break
+
+
+def _run(kind: Any, loop: Function, parameters: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+    """Run a loop over `kind.log_value`, compiled if that pays, and return its last array."""
     with _named(kind, "log_value(parameters, states)"):
-        if out.size > _INTERPRETED:
+        if arrays[-1].size > _INTERPRETED:
             with contextlib.suppress(numba.errors.NumbaError):  # it may be any Python code
-                _compiled(_evaluate)(_compiled(kind.log_value), rows, cases, out)
-                return out.reshape(len(out), *shape)
-        _evaluate(kind.log_value, rows, cases, out)
-    return out.reshape(len(out), *shape)
+                _compiled(loop)(_compiled(kind.log_value), _flat(parameters), *arrays)
+                return arrays[-1]
+        loop(kind.log_value, _flat(parameters), *arrays)
+    return arrays[-1]
+
+
+def log_values(kind: type, parameters: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """Return `kind.log_value` at `states`, (1 or factors, ..., arity), without the last axis."""
+    shape = states.shape[1:-1]
+    cases = states.reshape(len(states), math.prod(shape), states.shape[-1]).astype(np.int64)
+    out = np.empty(np.broadcast_shapes((len(parameters), 1), cases.shape[:2]))
+    return _run(kind, _evaluate, parameters, cases, out).reshape(len(out), *shape)
+
+
+def tables(kind: type, parameters: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return `kind.log_value` at all states, (rows, *shape)."""
+    states, out = np.zeros((2, len(shape)), np.int64), np.empty((len(parameters), math.prod(shape)))
+    return _run(kind, _tabulate, parameters, np.array(shape), states, out).reshape(-1, *shape)
 
 
 def _flat(parameters: np.ndarray) -> np.ndarray:
@@ -133,7 +159,8 @@ def check_message(kind: Any, parameters: np.ndarray, counts: np.ndarray) -> None
         tried = np.sort(random.permutation(counts[target])[:16])  # as many states as errors show
         states = np.where(np.arange(arity) == target, tried[:, None, None], cases)
         terms = kind.log_values(parameters[None], *np.moveaxis(states, -1, 0)[:, None])[0] + weights
-        for maximising, plus in ((False, np.logaddexp), (True, np.maximum)):
+        for maximising in {False, kind.exact_maximum}:
+            plus = np.maximum if maximising else np.logaddexp
             out, expected = np.full(counts[target], -np.inf), plus.reduce(terms, axis=1)
             with _named(kind, "message(parameters, incoming, target, plus, out)"):
                 given = (_flat(parameters[None])[0], incoming.copy(), target, _PLUS[maximising])

@@ -24,14 +24,14 @@ class Parameters(NamedTuple):
 
 
 def starts(sizes: np.ndarray | Sequence[int]) -> np.ndarray:
-    """Where each of consecutive runs starts, and where the last one ends."""
+    """Return where each of consecutive runs starts, and where the last one ends."""
     found = np.zeros(len(sizes) + 1, np.int64)
     found[1:] = sizes
     return np.cumsum(found, out=found)
 
 
 def members(groups: Sequence[FactorGroup]) -> tuple[np.ndarray, np.ndarray]:
-    """The first two columns of `Scopes`."""
+    """Return the first two columns of `Scopes`."""
     counts, arities = np.array([group.scopes.shape for group in groups], np.int64).reshape(-1, 2).T
     variable = np.concatenate([np.empty(0, np.uint32), *(g.scopes for g in groups)], axis=None)
     if len(arities) and not np.ptp(arities):
@@ -56,6 +56,6 @@ def parameters(groups: Sequence[FactorGroup]) -> Parameters:
 
 
 def runs(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The indices of runs, one after the other."""
+    """Return the indices of runs, one after the other."""
     bounds = starts(lengths)
     return np.arange(bounds[-1]) + (firsts - bounds[:-1]).repeat(lengths)

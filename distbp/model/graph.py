@@ -13,11 +13,10 @@ from distbp.model import compiled
 from distbp.model.alignment import has_index, row_order
 from distbp.model.arrays import integers, is_pandas, reserve, writeable
 from distbp.model.groups import FactorGroup
-from distbp.model.potentials import LogTable, Parity, Potential, Truncated
+from distbp.model.potentials import MAX_ARITY, LogTable, Parity, Potential, Truncated
 from distbp.model.variables import MAX_STATES, MAX_TOTAL_STATES, MAX_VARIABLES, Variables
 
-__all__ = ["MAX_STATES", "MAX_TOTAL_STATES", "MAX_VARIABLES", "FactorGraph"]
-MAX_ARITY = 60  # of a table: NumPy's arrays have up to 64 axes
+__all__ = ["MAX_ARITY", "MAX_STATES", "MAX_TOTAL_STATES", "MAX_VARIABLES", "FactorGraph"]
 
 
 class FactorGraph(Variables):

@@ -9,7 +9,7 @@ from distbp.errors import InputError
 from distbp.model.graph import FactorGraph
 from distbp.model.names import Names, folded
 
-_SUGGESTED = 100_000  # names that are searched for a near miss
+_SUGGESTED = 100_000  # names that are searched for a near miss, so that a store's are not all read
 
 
 class Catalogue(NamedTuple):
@@ -26,7 +26,7 @@ class Catalogue(NamedTuple):
 
 
 def parse_observation(model: Catalogue, text: str) -> tuple[int, int]:
-    """(variable, state). Numbers stand in for names and labels."""
+    """Return (variable, state). Numbers stand in for names and labels."""
     if "=" not in text:
         raise InputError(f"an observation must look like NAME=STATE, not {text!r}")
     # Names and labels may hold "=" themselves.
@@ -49,7 +49,7 @@ def parse_observation(model: Catalogue, text: str) -> tuple[int, int]:
 
 
 def _find(text: str, titles: Callable[[], Iterable[tuple[int, str]]]) -> int | None:
-    """By title, else by number. Only titles that could match are kept, since a store has many."""
+    """Look up a title, else a number. Only titles that could match are kept: a store has many."""
     exact = next((number for number, title in titles() if title == text), None)
     if exact is not None:
         return exact

@@ -1,4 +1,4 @@
-"""Parity checks as trees of checks on three bits, which every engine can solve in linear time.
+"""Parity checks as trees of checks on three bits, which every method can solve in linear time.
 
 A check of degree d gets d - 3 hidden bits, each the sum of two earlier bits. Summing them out gives
 the check back, so marginals, Z and the fixed points of belief propagation stay what they were.
@@ -9,16 +9,16 @@ import numpy as np
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import LogTable, Parity
 
-MOST_TABULATED = 16  # the highest degree of a check that is given factor beliefs
+MOST_TABULATED = 16  # the highest degree of a check that gets factor beliefs: 0.5 MB each
 
 
 def tables(odd: np.ndarray, degree: int) -> np.ndarray:
-    """(checks, 2, ..., 2) log potentials."""
+    """Return (checks, 2, ..., 2) log potentials."""
     return Parity.log_values(odd, *np.indices((2,) * degree)[:, None])
 
 
 def split(checks: FactorGroup, first: int) -> tuple[list[FactorGroup], np.ndarray]:
-    """The inner and the root checks, with hidden bits numbered from `first`.
+    """Return the inner and the root checks, with hidden bits numbered from `first`.
 
     Also returns, for each hidden bit, a variable of its check.
     """

@@ -14,7 +14,7 @@ from distbp.model.alignment import Axes, axes_of
 from distbp.model.arrays import extremes, real
 
 MAX_ENTRIES = 2**29  # of one group, expanded into tables: 4 GB
-_BATCH = 2**18  # entries whose states are listed at a time: 2 MB for each variable
+MAX_ARITY = 60  # of a table: NumPy's arrays have up to 64 axes
 
 
 class Potential:
@@ -37,6 +37,8 @@ class Potential:
         (arity, most states), has the log messages from the variables, padded with -inf, and zeros
         for the target. `plus(a, b)` is log(exp(a) + exp(b)) in sum-product, and max(a, b) in
         max-product. Numba compiles it, and loopy BP calls it in place of building a table.
+    exact_maximum : bool
+        Set it to False if `message` only approximates max-product, so that this is not checked.
 
     Raises
     ------
@@ -46,6 +48,7 @@ class Potential:
 
     arity: ClassVar[int | None] = None
     message: ClassVar[Callable[..., None] | None] = None
+    exact_maximum: ClassVar[bool] = True
     parameters: np.ndarray = np.empty(0)
     _axes: ClassVar[int] = 1  # of one factor's parameters
 
@@ -103,24 +106,21 @@ class Potential:
 
         Raises InputError if they have more than 2^29 entries, or if one is NaN or +inf.
         """
-        if max(len(parameters), 1) * (size := math.prod(shape)) > MAX_ENTRIES:
-            raise InputError(f"as tables, these {cls.__name__} factors have more than 2^29 entries")
-        tables = np.empty((len(parameters), size))
-        for start in range(0, size, _BATCH):
-            batch = tables[:, start : start + _BATCH]
-            states = np.unravel_index(np.arange(start, start + batch.shape[1])[None], shape)
+        name, whole = cls.__name__, (len(parameters), *shape)
+        if math.prod(whole) > MAX_ENTRIES or len(shape) > MAX_ARITY:
+            raise InputError(f"as tables, these {name} factors have more than 2^29 entries")
+        if cls.log_values.__func__ is Potential.log_values.__func__:  # type: ignore[attr-defined]
+            values = compiled.tables(cls, parameters, shape)
+        else:
             with np.errstate(divide="ignore"):
-                values = cls.log_values(parameters, *states)
-            try:
-                np.copyto(batch, real(values, "log values", copy=False))
-            except ValueError:
-                raise InputError(
-                    f"{cls.__name__}.log_values must give real numbers of the shape {batch.shape} "
-                    f"here, not {np.shape(values)}"
-                ) from None
-        return _logarithms(
-            tables.reshape(-1, *shape), f"the log values of {cls.__name__}", 1, False
-        )
+                values = cls.log_values(parameters, *np.indices(shape)[:, None])
+        try:
+            values = np.broadcast_to(values, whole)
+        except ValueError:
+            raise InputError(
+                f"{name}.log_values must give the shape {whole} here, not {np.shape(values)}"
+            ) from None
+        return _logarithms(values, f"the log values of {name}")
 
     @classmethod
     def from_row(cls, row: np.ndarray) -> Self:
@@ -155,9 +155,9 @@ def _refuse(values: np.ndarray, valid: np.ndarray, rule: str) -> InputError:
     return InputError(f"{rule}; found {values[place]}" + (f" at {place}" if place else ""))
 
 
-def _logarithms(values: ArrayLike, what: str, sign: int = 1, copy: bool = True) -> np.ndarray:
-    """Return an array in which sign * value is a log potential. -inf is a zero; +inf is refused."""
-    array = real(values, what, copy)
+def _logarithms(values: ArrayLike, what: str, sign: int = 1) -> np.ndarray:
+    """Return a copy in which sign * value is a log potential. -inf is a zero; +inf is refused."""
+    array = real(values, what)
     low, high = extremes(array)
     if sign < 0:
         low, high = -high, -low

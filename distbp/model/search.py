@@ -208,12 +208,17 @@ def _satisfy(
 def _flatten(
     graph: FactorGraph, groups: Sequence[FactorGroup], unary: np.ndarray
 ) -> tuple[Flat, np.ndarray]:
-    """The model for the kernels, and which factors have zeros."""
+    """The model for the kernels, and which factors may have zeros.
+
+    Given fixed states, or for their support, a user's sum-product message serves as well.
+    """
     widest = max(
         (g.arity * max(g.shape(graph.offsets)) for g in groups if g.has_message), default=0
     )
     groups = [
-        dataclasses.replace(g, parameters=compiled.records(g.kind, g.parameters, maximising=True))
+        dataclasses.replace(
+            g, parameters=compiled.records(g.kind, g.parameters, g.kind.exact_maximum)
+        )
         if g.has_message
         else g
         for g in groups

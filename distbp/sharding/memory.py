@@ -190,6 +190,7 @@ class GraphSource(Source):
 
     def polish(self, pool: Pool, optimal: bool, descend: bool) -> float:
         value = self.observed.log_value(states := self._best)
+        optimal = optimal and all(group.kind.exact_maximum for group in self._groups)
         if not optimal or value == -math.inf:
             problem = (self.graph, self._groups, self.observed.log_unary(), states)
             self._best = search.improve(*problem, value > -math.inf, descend, self.options.seed)

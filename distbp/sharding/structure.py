@@ -1,4 +1,4 @@
-"""A shard's structure: its layout, factors and links, whatever form its messages take."""
+"""A shard's structure: its layout, factors and links, for any kind of message."""
 
 import dataclasses
 import functools
@@ -18,8 +18,10 @@ from distbp.model.potentials import LogTable, Potential, Potts, Truncated
 from distbp.sharding.subgraphs import LocalGroup, Subgraph
 from partitioner.traversal import breadth_first, sort_by
 
-_BLOCK_ENTRIES = 2048  # message entries in a block of a large shard
-_FEW_VARIABLES = 1024  # up to here, update one variable at a time: it oscillates less
+_BLOCK_ENTRIES = 2048  # in a block of a large shard: 16 kB of messages, half a first-level cache
+# Up to here, variables are updated one at a time, which oscillates less. A sweep over so few is
+# too short for vectors across variables to matter.
+_FEW_VARIABLES = 1024
 
 
 def check_size(entries: int) -> None:
@@ -103,7 +105,7 @@ class Factors:
         return spread
 
     def total(self, values: np.ndarray) -> float:
-        """The sum over the factors of a value for each of `rows`."""
+        """Return the sum over the factors of a value for each of `rows`."""
         return float(values.mean()) * len(self.first_slots)
 
 
@@ -155,20 +157,20 @@ class Structure:
         )
 
     def slots_of(self, factors: Factors) -> np.ndarray:
-        """(arity, factors): the slots along each axis."""
+        """Return (arity, factors): the slots along each axis."""
         slots = [factors.first_slots]
         for _ in range(factors.arity - 1):
             slots.append(self.layout.partner[slots[-1]])
         return np.stack(slots)
 
     def slot_positions(self) -> np.ndarray:
-        """The position of the variable or ghost that each slot belongs to."""
+        """Return the position of the variable or ghost that each slot belongs to."""
         positions = np.empty(self.layout.chunk_slot[-1], np.uint32)
         kernels.slot_positions(self.layout, positions)
         return positions
 
     def position_scopes(self) -> list[np.ndarray]:
-        """For each group, (factors, arity): the positions of its variables and ghosts."""
+        """Return for each group, (factors, arity): the positions of its variables and ghosts."""
         positions = self.slot_positions()
         return [positions[self.slots_of(factors)].T.copy() for factors in self.factors]
 
@@ -177,21 +179,21 @@ class Structure:
         return slice(*self.layout.chunk_slot[chunks])
 
     def sum_by_variable(self, terms: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-        """By position, the sums of values given as pairs (slots, values that broadcast)."""
+        """Return by position the sums of values given as pairs (slots, values that broadcast)."""
         values = np.zeros(self.layout.chunk_slot[-1])
         for slots, given in terms:
             values[slots] = given
         return np.bincount(self.slot_positions(), values, self.variables)[: self.variables]
 
     def own_share(self, factors: Factors, values: np.ndarray) -> float:
-        """The sum of a value per factor, where each of a factor's variables carries equal parts."""
+        """Return the sum of a value per factor, of which each variable here has an equal part."""
         if not values.any():
             return 0.0
         owned = (self.slots_of(factors) < self.slots).sum(axis=0)
         return float((owned * values).sum() / factors.arity)
 
     def cut_share(self) -> float:
-        """The cut factors, each counted by the share of its variables that are here."""
+        """Return the number of cut factors, each counted by its share of variables here."""
         ghosts, partner = np.arange(self.slots, self.layout.chunk_slot[-1]), self.layout.partner
         member, arity, foreign = partner[ghosts], np.ones(len(ghosts)), np.ones(len(ghosts))
         while (going := member != ghosts).any():
@@ -200,7 +202,7 @@ class Structure:
         return float(((arity - foreign) / arity / foreign).sum())
 
     def log_scale(self) -> float:
-        """This shard's share of what scaling each factor to a largest entry of 1 removes."""
+        """Return this shard's share of what scaling each factor to a top entry of 1 removes."""
         return sum(self.own_share(factors, factors.ranges[0]) for factors in self.factors)
 
     def _assign(
@@ -233,7 +235,7 @@ class Structure:
 
 
 def _form_chunks(subgraph: Subgraph) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The order, the chunks as rows (position, slot, degree, states), and the slot cursors."""
+    """Return the order, the chunks as rows (position, slot, degree, states), and the cursors."""
     own, count = subgraph.variables, len(subgraph.states)
     starts, neighbours = rings(count, [group.scopes for group in subgraph.groups])
     order, level = breadth_first(starts, neighbours)[:2]
@@ -254,9 +256,9 @@ def _form_chunks(subgraph: Subgraph) -> tuple[np.ndarray, np.ndarray, np.ndarray
 
 
 def _form_blocks(chunk_slot: np.ndarray, states: np.ndarray, breaks: np.ndarray) -> np.ndarray:
-    """The first chunk of each block. A block starts at each of `breaks`."""
+    """Return the first chunk of each block. A block starts at each of `breaks`."""
     entries = np.diff(chunk_slot).astype(np.int64) * states
     passed = np.cumsum(entries) - entries
-    size = min(_BLOCK_ENTRIES, math.ceil((entries.sum() + 1) / 64))
+    size = min(_BLOCK_ENTRIES, math.ceil((entries.sum() + 1) / 64))  # a small shard has 64 blocks
     starts = np.flatnonzero(np.diff(passed // size, prepend=-1))
     return np.union1d(starts, breaks).astype(np.uint32)

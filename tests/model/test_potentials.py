@@ -244,6 +244,45 @@ def test_a_solver_takes_new_parameters_for_a_message():
             assert solver.marginals().log_z == pytest.approx(distbp.marginals(own).log_z)
 
 
+@pytest.mark.slow
+def test_a_noisy_or_needs_no_exact_maximum():
+    class NoisyOr(Potential):
+        """The last variable is off with the probability prod(parameters ** states)."""
+
+        exact_maximum = False
+
+        @staticmethod
+        def log_value(parameters, states):
+            off = (np.log(parameters) * states[:-1]).sum()
+            return np.log(-np.expm1(off)) if states[-1] else off
+
+        @staticmethod
+        def message(parameters, incoming, target, plus, out):
+            total = off = 0.0
+            for i in range(len(parameters)):
+                if i != target:
+                    total += np.logaddexp(incoming[i, 0], incoming[i, 1])
+                    off += np.logaddexp(incoming[i, 0], incoming[i, 1] + np.log(parameters[i]))
+            for s in range(2):
+                low = off + (s * np.log(parameters[target]) if target < len(parameters) else 0)
+                high = total + np.log(-np.expm1(low - total))
+                if target < len(parameters):
+                    out[s] = plus(low + incoming[-1, 0], high + incoming[-1, 1])
+                else:
+                    out[s] = high if s else low
+
+    graph, misses = distbp.FactorGraph(), np.linspace(0.5, 0.9, 40)
+    x = graph.add_variables(41)
+    graph.add_unary(x[:-1], distbp.Table([0.99, 0.01]))
+    graph.add_factors([x], NoisyOr(*misses))
+    assert distbp.marginals(graph, {40: 1}).log_z == pytest.approx(
+        np.log(1 - np.prod(0.99 + 0.01 * misses))
+    )
+    best = distbp.map_assignment(graph, {40: 1})
+    (cause,) = np.flatnonzero(best.states[:-1])  # which one is up to the approximation
+    assert best.log_value == pytest.approx(np.log(0.99**39 * 0.01 * (1 - misses[cause])))
+
+
 def _uncompiled(parameters, incoming, target, plus, out):
     out[0] = stats.norm.logpdf(1)
 

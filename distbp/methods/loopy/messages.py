@@ -28,7 +28,7 @@ class Messages(abc.ABC):
 
     @abc.abstractmethod
     def set_unary(self, unary: np.ndarray) -> tuple[float, int]:
-        """Returns the log of what normalising removed, and an impossible variable or -1."""
+        """Load log unaries. Return the log of their scale, and an impossible variable or -1."""
 
     @abc.abstractmethod
     def start_messages(self) -> None:
@@ -36,15 +36,15 @@ class Messages(abc.ABC):
 
     @abc.abstractmethod
     def beliefs(self) -> np.ndarray:
-        """The per-state column of probabilities, as of the last check."""
+        """Return the per-state column of probabilities, as of the last check."""
 
     @abc.abstractmethod
     def log_messages(self, group: Factors) -> np.ndarray:
-        """(factors, arity, states): what the variables send to the original factors."""
+        """Return (factors, arity, states): what the variables send to the original factors."""
 
     @abc.abstractmethod
     def log_z_bounds(self) -> tuple[float, float]:
-        """This shard's terms of bounds on log Z, less what normalising removed.
+        """Return this shard's terms of bounds on log Z, less what normalising removed.
 
         Z lies between the products of each factor's smallest and largest entry, times the summed
         unaries. Where a table has zeros, only one assignment of its variables is certain to count.
@@ -60,7 +60,7 @@ class Messages(abc.ABC):
         return values if self.algebra.logarithmic else np.log(values)
 
     def locate(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each slot: where its message starts, its length there, and its chunk."""
+        """Return for each slot where its message starts, its length there, and its chunk."""
         first = self.layout.chunk_slot
         chunks = np.searchsorted(first, slots, side="right") - 1
         starts = self.message_start[chunks]
