@@ -23,6 +23,13 @@ class Ascent(NamedTuple):
     reason: str
 
 
+class _Point(NamedTuple):
+    weights: np.ndarray
+    value: Value
+    total: float  # with the log prior
+    descent: np.ndarray  # the gradient of -total, in the scaled units
+
+
 class _UnconvergedError(Exception):
     """Ends an ascent from inside a line search."""
 
@@ -62,32 +69,30 @@ class Optimiser:
         from scipy.optimize import minimize
 
         run, units, start = self._run, self._units, weights / self._units
-        value = latest = first or objective(weights)
-        total, slope = self._with_prior(value, weights)
-        history = [total]
+        best = latest = self._point(weights, first or objective(weights))
+        history = [best.total]
 
         def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:
             nonlocal latest
-            latest = value if np.array_equal(scaled, start) else objective(scaled * units)
-            if math.isnan(latest.log_z) or (impatient and not latest.converged):
+            if len(history) > 1 or latest is not best or not np.array_equal(scaled, start):
+                latest = self._point(at := scaled * units, objective(at))
+            if math.isnan(latest.total) or (impatient and not latest.value.converged):
                 raise _UnconvergedError
-            total, slope = self._with_prior(latest, scaled * units)
-            return -total, -slope
+            return -latest.total, latest.descent
 
         def step(gain: float, iterations: int, reason: str | None) -> Step:
-            promise = float(slope @ slope) / 2 / max(abs(history[-1]), 1)
+            promise = float(best.descent @ best.descent) / 2 / max(abs(best.total), 1)
             residual = promise if promise <= _NOISE else max(gain, promise)
-            if not value.converged and residual <= run.tolerance:
+            if not best.value.converged and residual <= run.tolerance:
                 return Step(math.inf, iterations, UNCONVERGED)
             return Step(residual, iterations, reason)
 
-        def accept(scaled: np.ndarray) -> None:
-            nonlocal value, slope
-            total, new_slope = self._with_prior(latest, scaled * units)
-            if total < history[-1]:  # loopy BP has jumped to another fixed point
+        def accept(_: np.ndarray) -> None:
+            nonlocal best
+            if latest.total < best.total:  # loopy BP has jumped to another fixed point
                 raise StopIteration
-            weights[:], value, slope = scaled * units, latest, new_slope
-            history.append(total)
+            weights[:], best = latest.weights, latest
+            history.append(best.total)
             self._steps += 1
             gain = relative_gain(history, run.tolerance)
             if run.review(step(gain, int(self._steps > run.iterations), self.exhausted)):
@@ -103,12 +108,14 @@ class Optimiser:
                 yield Step(math.inf, 0, UNCONVERGED)
             if run.reason:
                 yield Step(run.residual, 0, run.reason)
-            yield step(0.0, 0, "stalled" if value.converged else UNCONVERGED)  # no step gains
+            yield step(0.0, 0, "stalled" if best.value.converged else UNCONVERGED)
 
         run.solve(steps, lambda: None, math.inf, tolerance)
-        return Ascent(value, history, run.residual, run.reason)
+        return Ascent(best.value, history, run.residual, run.reason)
 
-    def _with_prior(self, value: Value, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return the objective plus the log prior, and its gradient in the scaled units."""
-        total = value.log_z - self._l2 / 2 * float(weights @ weights)
-        return total, (value.gradient - self._l2 * weights) * self._units
+    def _point(self, weights: np.ndarray, value: Value) -> _Point:
+        descent = self._l2 * weights
+        total = value.log_z - float(descent @ weights) / 2
+        descent -= value.gradient
+        descent *= self._units
+        return _Point(weights, value, total, descent)

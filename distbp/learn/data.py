@@ -46,7 +46,8 @@ class _Examples:
         alike = collections.defaultdict(list)
         for (sampled, observed), first in zip(self.examples, self.firsts(), strict=False):
             part = sampled.graph
-            unaries.append(Observations(part, observed).log_unary())
+            free = observed is None
+            unaries.append(part.log_unary if free else Observations(part, observed).log_unary())
             groups += [dataclasses.replace(g, scopes=g.scopes + first) for g in part.groups]
             graph.log_constant += part.log_constant
             for term in sampled.terms:

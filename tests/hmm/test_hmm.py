@@ -36,7 +36,7 @@ def check(model, logs, **given):
     ].sum() == pytest.approx(best.max())
 
 
-@pytest.mark.parametrize("states", [1, 3, 4, 21])
+@pytest.mark.parametrize("states", [1, 3, 4, pytest.param(21, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("zeros", [False, True])
 def test_against_a_plain_forward_backward_pass(states, zeros):
     random = np.random.default_rng(states)
@@ -49,6 +49,7 @@ def test_against_a_plain_forward_backward_pass(states, zeros):
             check(model, logs, log_likelihoods=logs)
 
 
+@pytest.mark.slow
 def test_a_state_that_underflows_can_still_win():
     model = HMM([0.5, 0.5], np.eye(2), [[0.9, 0.1], [0.1, 0.9]])
     obs = [0] * 1000 + [1] * 1001

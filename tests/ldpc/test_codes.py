@@ -84,6 +84,7 @@ def pivot_columns(matrix):
 
 @pytest.mark.parametrize("in_order", [2**26, -1])
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_encoding_with_many_spare_checks(seed, in_order, monkeypatch):
     monkeypatch.setattr(encoder, "_IN_ORDER", in_order)
     random = np.random.default_rng(seed)
@@ -101,6 +102,7 @@ def test_encoding_with_many_spare_checks(seed, in_order, monkeypatch):
     assert (words[:, code.information] == messages).all()
 
 
+@pytest.mark.slow
 def test_long_codes_encode_wherever_their_parity_bits_stand():
     random, checks = np.random.default_rng(0), 20_000
     stairs = sparse.eye_array(checks) + sparse.eye_array(checks, k=-1)
@@ -145,6 +147,7 @@ def test_progress_counts_the_levels():
     assert [point.level for point in points] == [0.1, 0.2]
 
 
+@pytest.mark.slow
 def test_files_and_the_command(command, tmp_path):
     path = tmp_path / "repeat.alist"
     path.write_text(ALIST)

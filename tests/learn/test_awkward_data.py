@@ -31,6 +31,7 @@ def test_inputs_of_any_scale_reach_the_optimum_of_newtons_method(centre, spread,
     np.testing.assert_allclose(expit(inputs @ found.model["w"][:, 0]), p, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_jumps_between_fixed_points_do_not_stall_a_fit():
     graph = distbp.FactorGraph()
     x, model = graph.add_variables((6, 6), 2), learn.LogLinear(graph)

@@ -137,6 +137,7 @@ def test_bad_files_are_explained(text, message, tmp_path):
         learn.em(random_network(0), tmp_path / "d.csv")
 
 
+@pytest.mark.slow
 def test_mangled_files_give_a_fit_or_an_input_error(tmp_path):
     random, network = np.random.default_rng(0), random_network(0)
     clean, refused = as_text(rows_of(network, 5, 0.2)).encode(), 0

@@ -16,7 +16,13 @@ SHAPE, SIZE = (5, 6), 30
 NAMES = [f"v{v}" for v in range(SIZE)]
 CASES = pytest.mark.parametrize(
     ("coupling", "method", "share"),
-    [(0.9, "exact", 0.1), (0.2, "loopy", 0.1), (1.1, "loopy", 0), (1.1, "loopy", 0.1)],
+    [
+        (0.9, "exact", 0.1),
+        *(
+            pytest.param(j, "loopy", share, marks=pytest.mark.slow)
+            for j, share in ((0.2, 0.1), (1.1, 0), (1.1, 0.1))
+        ),
+    ],
 )
 
 
@@ -78,6 +84,7 @@ def test_every_way_to_write_missing_states():
         assert learn.log_likelihood(model, row, expected.model)[0] == one
 
 
+@pytest.mark.slow
 def test_pickles_with_read_only_arrays():
     def through(value):
         buffers = []
@@ -112,6 +119,7 @@ def test_masks_unknown_columns_and_idle_options_are_refused():
             call()
 
 
+@pytest.mark.slow
 def test_samples_with_no_states_count_for_nothing():
     samples, empty = drawn(1.1, 0), np.full((5, SIZE), -1)
     expected = learn.fit(magnet(), samples, method="loopy")

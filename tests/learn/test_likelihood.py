@@ -66,7 +66,9 @@ def test_the_likelihood_matches_brute_force(batch, monkeypatch):
     assert log_z == pytest.approx(logsumexp(joints[0](weights)))
 
 
-@pytest.mark.parametrize(("method", "error"), [("exact", 1e-7), ("loopy", 1e-5)])
+@pytest.mark.parametrize(
+    ("method", "error"), [("exact", 1e-7), pytest.param("loopy", 1e-5, marks=pytest.mark.slow)]
+)
 def test_gradients_match_finite_differences(method, error):
     models, _, states, weights = problem(1)
     gradient = learn.log_likelihood(models, states, weights, method=method)[1]
@@ -101,6 +103,7 @@ def ising(side):
 
 
 @pytest.mark.parametrize(("method", "hidden"), [("exact", 0), ("loopy", 0), ("exact", 0.05)])
+@pytest.mark.slow
 def test_known_weights_are_recovered(method, hidden):
     model, truth = ising(5), {"field": 0.3, "coupling": 0.4}
     samples = distbp.JunctionTree(model.weighted(truth)).sample(4000, seed=0)

@@ -8,6 +8,7 @@ import pytest
 import distbp
 from distbp import learn
 from distbp.hmm import HMM
+from distbp.runtime.run import Run
 from tests.learn import spins
 
 
@@ -61,6 +62,23 @@ def test_a_fit_resumes_from_its_own_checkpoint_only(fit, tmp_path):
     assert value == pytest.approx(best, rel=1e-5)
     with pytest.raises(distbp.InputError, match="another data set"):
         fit(1, checkpoint=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fit", [log_linear, network])
+def test_a_lost_actor_changes_nothing(fit, monkeypatch):
+    import ray
+
+    pools, start = [], Run.start_pool
+    monkeypatch.setattr(Run, "start_pool", lambda *given: pools.append(start(*given)) or pools[-1])
+
+    def kill(now):
+        if now.sweeps == 2:
+            ray.kill(pools[-1]._actors[0])
+
+    (here, expected), (there, value) = fit(0), fit(0, shards=2, progress=kill)
+    assert there.converged and (there.restarts, there.iterations) == (1, here.iterations)
+    assert value == pytest.approx(expected, rel=1e-9)
 
 
 def test_each_independent_part_has_the_whole_iteration_limit():

@@ -15,6 +15,7 @@ def values(fit):
 
 
 @pytest.mark.parametrize(("field", "coupling"), [(0.02, 0.7), (0.005, 0.88), (-0.002, 1.2)])
+@pytest.mark.slow
 def test_a_magnet_is_recovered_with_the_sign_of_its_field(field, coupling):
     samples = spins.swendsen_wang((32, 32), 2, field, coupling, 30)
     found = learn.fit(spins.potts((32, 32)), samples)
@@ -26,6 +27,7 @@ def test_a_magnet_is_recovered_with_the_sign_of_its_field(field, coupling):
 @pytest.mark.parametrize(
     ("shape", "states", "coupling"), [(STRIP, 2, 0.9), (STRIP, 2, 1.5), ((40, 4), 4, 1.5)]
 )
+@pytest.mark.slow
 def test_the_fit_is_near_exact_maximum_likelihood(shape, states, coupling):
     model = spins.potts(shape, states)
     samples = spins.swendsen_wang(shape, states, 0.004, coupling, 60)
@@ -39,6 +41,7 @@ def test_the_fit_is_near_exact_maximum_likelihood(shape, states, coupling):
 
 
 @pytest.mark.parametrize("kind", ["antiferromagnet", "glass", "cold glass"])
+@pytest.mark.slow
 def test_negative_couplings_give_true_weights_and_no_false_likelihood(kind):
     signs = np.random.default_rng(0).normal(size=len(spins.edges_of(STRIP)))
     signs = -np.ones_like(signs) if kind == "antiferromagnet" else signs
@@ -56,6 +59,7 @@ def test_negative_couplings_give_true_weights_and_no_false_likelihood(kind):
         assert (pair[0], found.log_likelihood) == pytest.approx((true, true), rel=0.03)
 
 
+@pytest.mark.slow
 def test_each_edge_may_have_its_own_weight():
     edges, graph = spins.edges_of((6, 6)), distbp.FactorGraph()
     graph.add_variables(36, 2)
@@ -66,6 +70,7 @@ def test_each_edge_may_have_its_own_weight():
     assert found.converged and np.abs(values(found) - values(exact)).mean() < 0.04
 
 
+@pytest.mark.slow
 def test_a_conditional_field_with_strong_couplings():
     random, models, states = np.random.default_rng(0), [], []
     for seed in range(8):
@@ -90,6 +95,7 @@ def test_missing_states_under_strong_couplings(share):
 
 
 @pytest.mark.parametrize("field", [-0.05, 0, 0.001, 0.05])
+@pytest.mark.slow
 def test_the_likelihood_counts_both_signs_of_a_magnet(field):
     samples, weights = spins.swendsen_wang(STRIP, 2, 0, 1.6, 10), {"field": field, "coupling": 1.6}
     value = learn.log_likelihood(spins.potts(STRIP), samples, weights, method="loopy")[0]
@@ -103,12 +109,14 @@ def test_one_sample_is_enough(coupling):
     assert values(found)[1] == pytest.approx(coupling, abs=0.15)
 
 
+@pytest.mark.slow
 def test_weak_couplings_are_not_overestimated():
     """Bethe's likelihood has its maximum at 0.57."""
     found = learn.fit(spins.potts((32, 32)), spins.swendsen_wang((32, 32), 2, 0, 0.5, 100))
     assert found.converged and values(found) == pytest.approx([0, 0.5], abs=0.015)
 
 
+@pytest.mark.slow
 def test_a_field_on_variables_that_constraints_freeze():
     """No variable can change alone, so the pseudo-likelihood says nothing about the field."""
     graph = distbp.FactorGraph()
@@ -121,6 +129,7 @@ def test_a_field_on_variables_that_constraints_freeze():
     assert values(found) == pytest.approx(values(exact), abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_have_made_the_data_gets_likely_weights():
     """Smooth blobs: the pseudo-likelihood overrates the coupling, and predicts worse."""
     from scipy.ndimage import gaussian_filter

@@ -13,6 +13,7 @@ def rms(errors):
 
 
 @pytest.mark.parametrize("base", [1080, 1395, 30_000])
+@pytest.mark.slow
 def test_a_wide_range_does_not_coarsen_denoising(base):
     clean = np.full((30, 40), float(base))
     clean[:, 20:] += 80
@@ -28,6 +29,7 @@ def test_a_wide_range_does_not_coarsen_denoising(base):
     ("shape", "part"),
     [((120, 160), np.s_[:, :50]), ((120, 160), np.s_[30:90, 50:110]), ((1, 900), np.s_[:])],
 )
+@pytest.mark.slow
 def test_noise_is_found_beside_blank_areas_and_in_one_row(shape, part):
     clean, noisy = np.full((2, *shape), 255.0)
     clean[part] = 100
@@ -38,6 +40,7 @@ def test_noise_is_found_beside_blank_areas_and_in_one_row(shape, part):
 
 
 @pytest.mark.parametrize("noise", [0, 8])
+@pytest.mark.slow
 def test_thin_strokes_stay_and_specks_go(noise):
     page, random = Image.new("L", (160, 120), 230), np.random.default_rng(0)
     ImageDraw.Draw(page).text((4, 4), "Sum and product, or max\n" * 6, fill=30, spacing=1)
@@ -58,6 +61,7 @@ def test_dense_specks_go_even_where_they_touch():
     assert (np.abs(vision.denoise(noisy.astype(np.uint8)).picture - clean) > 60).sum() < 30
 
 
+@pytest.mark.slow
 def test_a_float_tiff_keeps_its_units(command, tmp_path):
     clean = np.repeat([-0.3, 0.7], 600).reshape(30, 40)
     noisy = clean + 0.03 * np.random.default_rng(0).normal(size=clean.shape)
@@ -69,6 +73,7 @@ def test_a_float_tiff_keeps_its_units(command, tmp_path):
     assert rms(vision.read_image(tmp_path / "b.tif")[..., 0] - clean) < 0.012
 
 
+@pytest.mark.slow
 def test_stereo_does_not_depend_on_how_brightness_is_stored():
     left, right, truth = scene(40, 80, 8)
     deep = [(4 * picture.mean(axis=2)).astype(np.uint16) for picture in (left, right)]
@@ -77,6 +82,7 @@ def test_stereo_does_not_depend_on_how_brightness_is_stored():
         assert (np.abs(vision.stereo(*pair).labels - truth) <= 1).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_strokes_on_a_copy_of_any_depth():
     grey = np.repeat([80, 160], 30) + 5 * np.random.default_rng(0).normal(size=(40, 60))
     rgb = np.dstack([grey.astype(np.uint8)] * 3)

@@ -21,6 +21,7 @@ def star(side=90):
 
 @pytest.mark.parametrize(("paper", "ink"), [(190, 50), (60, 200)])
 @pytest.mark.parametrize(("share", "kept"), [(0, 1), (0.005, 0.99), (0.05, 0.97), (0.15, 0.9)])
+@pytest.mark.slow
 def test_lines_of_any_direction_stay_while_specks_go(paper, ink, share, kept):
     random, lines = np.random.default_rng(0), star()
     clean, specks = np.where(lines, ink, paper), random.random(lines.shape) < share
@@ -32,6 +33,7 @@ def test_lines_of_any_direction_stay_while_specks_go(paper, ink, share, kept):
 
 
 @pytest.mark.parametrize("share", [0.002, 0.02])
+@pytest.mark.slow
 def test_hot_and_dead_pixels_go_from_deep_pictures(share):
     random, lines = np.random.default_rng(0), star(60)
     clean = np.where(lines, 40_000, 9000) + np.arange(60) * 2
@@ -52,6 +54,7 @@ def test_hot_and_dead_pixels_go_from_deep_pictures(share):
         (np.float64, 1, 1e12),
     ],
 )
+@pytest.mark.slow
 def test_any_type_of_pixel(kind, scale, shift):
     def stored(values):
         return (values * float(scale) + shift).astype(kind)

@@ -30,6 +30,7 @@ def test_stereo_with_its_defaults(data, command, tmp_path, name):
     assert middlebury.share_wrong(data, name, np.load(tmp_path / "d.npy")) <= 0.06
 
 
+@pytest.mark.slow
 def test_stereo_finds_its_range_and_knows_where_it_is_unsure():
     left, right, truth = scene(120, 200, 40)
     result = vision.stereo(left, right, confidence=True)
@@ -60,6 +61,7 @@ def shapes():
         ("CMYK", "jpg"),
     ],
 )
+@pytest.mark.slow
 def test_denoising_every_kind_of_file(command, tmp_path, mode, ending):
     _, clean, noisy = shapes()
     scale, grey = 257 if mode == "I;16" else 1, mode[0] in "LI"
@@ -83,6 +85,7 @@ def test_denoising_every_kind_of_file(command, tmp_path, mode, ending):
 
 
 @pytest.mark.parametrize("style", ["layer", "white", "copy", "jpeg", "soft", "numbers"])
+@pytest.mark.slow
 def test_scribbles_as_people_draw_them(style):
     disc, _, noisy = shapes()
     canvas = {
