@@ -198,7 +198,11 @@ class Marginals(Tabular):
         report: Report,
         joints: list[Any] | None = None,
     ) -> "Marginals":
-        """Return the result for a per-state column of `values`. Text explains a missing log Z."""
+        """Return the result for the original of the graph that was `solved`.
+
+        `values` is its per-state column of beliefs, and `joints` are its factor beliefs. `log_z` is
+        a number, or the reason why there is none. The `report` is kept as it is.
+        """
         if joints is not None and isinstance(solved, Expanded):
             joints = solved.original_beliefs(joints)
         value, reason = (None, log_z) if isinstance(log_z, str) else (log_z, None)
@@ -244,7 +248,10 @@ class Assignment(Tabular):
     def of(
         cls, solved: FactorGraph, states: np.ndarray, value: float, bound: Any, report: Report
     ) -> "Assignment":
-        """Return the result for the `states` of the graph that was `solved`."""
+        """Return the result for the original of the graph that was `solved`.
+
+        Its `states` have the log `value`. The `bound` and the `report` are kept as they are.
+        """
         graph = solved.original
         return cls(graph, States.of(graph, states[: graph.num_variables]), value, bound, report)
 

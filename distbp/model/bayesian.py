@@ -110,7 +110,7 @@ class BayesianNetwork(FactorGraph):
         self._tables[child] = (tuple(parents), probabilities)
 
     def set_factors(self, group: int, potential: Any) -> None:
-        """Raise InputError, since the tables of a network are set once."""
+        """Raise InputError for any `group` and `potential`: a network's tables are set once."""
         raise InputError("the tables of a Bayesian network are set once; build another network")
 
     def parents(self, variable: Node) -> list[Any]:
