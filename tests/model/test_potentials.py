@@ -235,6 +235,14 @@ def test_an_assignment_problem_gets_its_best_matching(where, tied):
 
 
 @pytest.mark.slow
+def test_messages_that_have_not_converged_give_no_log_z():
+    own, _, _ = twins(np.random.default_rng(0), [2, 3, 2, 3], [[0, 1, 2], [1, 2, 3], [3, 0]])
+    result = distbp.marginals(own, method="loopy", max_iterations=1)
+    assert (result.report.converged, result.log_z) == (False, None)
+    assert "not converged" in result.log_z_reason
+
+
+@pytest.mark.slow
 def test_a_solver_takes_new_parameters_for_a_message():
     own, _, _ = twins(np.random.default_rng(0), [2, 3, 2, 3], [[1, 2, 3]])
     with distbp.Solver(own, method="loopy") as solver:

@@ -112,6 +112,8 @@ class Loopy(ShardedMethod[LoopyShard]):
 
     def _log_z(self) -> float | str:
         """Return the Bethe estimate, or why it cannot be right."""
+        if self.run.reason != "converged" and any(shard.callbacks for shard in self._profiles):
+            return "the messages have not converged, and there are no tables to bound the estimate"
         constant = self.source.log_constant
         log_z = constant + sum(check.log_z for check in self._checks)
         low, high = constant + np.sum(self.pool.broadcast(LoopyShard.log_z_bounds), axis=0)
