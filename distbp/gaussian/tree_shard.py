@@ -25,7 +25,7 @@ class TreeShard(Shard):
     def __init__(self, subtree: Subtree) -> None:
         self.subtree, self.cliques = subtree, subtree.cliques
         self._crossing = np.flatnonzero(subtree.peer >= 0)
-        self.neighbours = np.unique(subtree.peer[self._crossing]).tolist()
+        self.neighbours = sorted(set(subtree.peer[self._crossing].tolist()))
         starts, order = group_by(
             subtree.level[subtree.foreign :], int(subtree.level.max(initial=0)) + 1
         )

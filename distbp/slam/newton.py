@@ -11,7 +11,7 @@ import numpy as np
 from distbp.errors import NotPositiveDefiniteError
 from distbp.gaussian.analysis import Analysis, Subtree, localise
 from distbp.gaussian.tree import ILL_CONDITIONED, SINGULAR, Outcome, ShardedTree
-from distbp.methods.exact.trees import moralise
+from distbp.methods.exact.trees import inverse, moralise
 from distbp.options import Options
 from distbp.runtime.run import Run, Step
 from distbp.slam import gauge
@@ -93,6 +93,8 @@ class Newton:
 
         self.tree = ShardedTree(analysis, run, PoseShard, contents, starts, 4 * f.root.nbytes)
         self._pool, self._own = self.tree.pool, self._free[analysis.tree.order]
+        self._fixed = np.flatnonzero(problem.fixed)
+        self._place = inverse(np.append(self._own, self._fixed))
         self._stiffness = np.bincount(problem.factor_part, problem.traces, problem.parts + 1)[:-1]
         self._loose = problem.loosely_held()
 
@@ -163,6 +165,7 @@ class Newton:
         pins = problem.pins(states)
         cost = best = self._start(states, loss, active, ridge, pins)
         noise = self._stiffness * (1e-15 * self._extents(states)) ** 2  # of rounding, in the cost
+        floor, self._best_costs = noise / tolerance + 1e-300, best
         failures, patience = np.zeros(len(cost), int), np.full(len(cost), _WATCHDOG)
         residual = before = np.full(len(cost), math.inf)
         running, roots = np.ones(len(cost), bool), pins
@@ -176,27 +179,31 @@ class Newton:
             ratio = np.minimum(expected / before, 0.95)
             before = np.where(expected > 0, expected, math.inf)
             with np.errstate(over="ignore"):
-                left = expected / (1 - ratio) / (cost + noise / tolerance + 1e-300)
+                left = expected / (1 - ratio) / (cost + floor)
             residual, shares = np.where(running, left, residual), running * 1.0
-            cost = _total(pool.broadcast(PoseShard.move, shares))
-            searching = (patience == 0) & ~(residual <= tolerance)
+            unsettled, back = running & ~(residual <= tolerance), np.zeros(len(cost), bool)
+            last = not (unsettled.any() or failures.any())  # so no Jacobians are needed
+            cost = _total(pool.broadcast(PoseShard.move, shares, last))
+            searching = unsettled & (patience == 0)
             while (shorter := searching & ~(cost < best) & (shares >= 1e-6)).any():  # ten tries
                 shares = np.where(shorter, shares / 4, shares)
-                cost = _total(pool.broadcast(PoseShard.move, shares))
+                cost = _total(pool.broadcast(PoseShard.move, shares, False))
             improved = running & (cost < best)
-            best, failures = np.where(improved, cost, best), (failures + running) * ~improved
-            # After two failures, a small residual belongs to states other than the best.
-            residual[running & (residual <= tolerance) & (failures > 1)] = math.inf
-            running &= ~(residual <= tolerance) & ~((failures > 0) & (patience == 0))
-            back = (failures > patience * running) | ~np.isfinite(cost)
-            if problem.floating and (failing := back & running).any():
-                roots = self._damp(self.best_states(), pins, roots, failing)
-            pool.broadcast(PoseShard.settle, improved, back & running.any())
-            cost, self._best_costs = np.where(back, best, cost), best
-            failures, patience = failures * ~back, patience * ~back
+            self._best_costs = best = np.where(improved, cost, best)
+            failures, running = (failures + running) * ~improved, unsettled
+            if failures.any():
+                # After two failures, a small residual belongs to states other than the best.
+                residual[(failures > 1) & ~running] = math.inf
+                running = (running | (failures > 1)) & ~((failures > 0) & (patience == 0))
+                back = (failures > patience * running) | ~np.isfinite(cost)
+                if problem.floating and (failing := back & running).any():
+                    roots = self._damp(self.best_states(), pins, roots, failing)
+                cost, back = np.where(back, best, cost), back & running.any()
+                failures, patience = failures * ~back, patience * ~back
+            pool.broadcast(PoseShard.settle, improved, back)
             if running.any():
                 yield Step(float(residual.max()))
-        largest, self._best_costs = float(residual.max(initial=0)), best
+        largest = float(residual.max(initial=0))
         # A motion that no factor saw at the start may be seen now, as when a straight path bends.
         if problem.floating and largest <= tolerance:
             found = self.best_states()
@@ -316,6 +323,5 @@ class Newton:
         return values[rows[rows >= first] - first]
 
     def _merged(self, states: np.ndarray, own: list[np.ndarray]) -> np.ndarray:
-        found = states.copy()
-        found[self._own] = np.concatenate(own)
-        return found
+        """Return `states` with the shards' `own` in place of those that can move."""
+        return np.concatenate((*own, states.take(self._fixed, axis=0))).take(self._place, axis=0)

@@ -82,9 +82,8 @@ def optimize(
             problem = Problem(graph, half_angle)
             f, guess, growing = problem.factors, starts.guess(problem), starts.needs_growth(problem)
             relative, edges = f.ends[:, 0] < problem.world, f.kind == POSE
-            f.robust[:] = (
-                relative & edges & ~starts.is_odometry(problem) if robust else relative | ~edges
-            )
+            closures = relative & edges & ~starts.is_odometry(problem) if robust else None
+            f.robust[:] = relative | ~edges if closures is None else closures
             candidates = Candidates(problem, guess, [chosen, robust], run)
         with run.phase("order"):  # growth takes up to 160 factorisations, and a descent a few
             analysis = analyse(problem, settings, uses=100 if robust or growing else 6)
@@ -107,10 +106,8 @@ def optimize(
             else:
                 candidates.states = [starts.cheapest(problem, candidates.states, chosen)]
                 with candidates.descending(0, newton):
-                    found, active = (
-                        newton.descend(candidates.states[0], chosen),
-                        np.ones_like(edges),
-                    )
+                    found = newton.descend(candidates.states[0], chosen)
+                active = np.ones(len(f.kind), bool)
             undetermined = run.recovering(lambda _: newton.undetermined(found.states, active))
         if not robust or found.reason == "converged":
             candidates.states = [found.states]

@@ -10,7 +10,9 @@ QUATERNION_SLACK = 0.5  # in length: rounding to one decimal moves it by 0.1, a 
 
 
 def identity(count: int, dimensions: int) -> np.ndarray:
-    return np.tile([0.0, 0, 1, 0] if dimensions == 2 else [0.0, 0, 0, 0, 0, 0, 1], (count, 1))
+    states = np.zeros((count, 4 if dimensions == 2 else 7))
+    states[:, 2 if dimensions == 2 else 6] = 1  # the cosine, or qw
+    return states
 
 
 def to_states(values: np.ndarray, dimensions: int) -> np.ndarray:

@@ -26,11 +26,12 @@ class PoseShard(TreeShard):
         super().__init__(given.tree)
         self._factors, self._is_pose, self._dimensions, self._part, self._parts = given[1:]
         ends, self._gauges = self._factors.ends, np.flatnonzero(self._factors.kind == GAUGE)
-        self._factor_part = np.minimum(self._part[ends[:, 0]], self._part[ends[:, 1]])
+        self._factor_part = np.minimum(self._part.take(ends[:, 0]), self._part.take(ends[:, 1]))
         if len(self._gauges):
             self._factors = self._factors._replace(root=self._factors.root.copy())
         self._tangent, self._variables = 3 * (self._dimensions - 1), len(self._is_pose)
-        self._shaped = False
+        variables = np.where(ends < self._variables, ends, -1).ravel()
+        self._scopes, self._shaped = (np.arange(0, ends.size + 1, 2), variables), False
 
     def own_states(self) -> np.ndarray:
         """Return the best states so far."""
@@ -121,15 +122,15 @@ class PoseShard(TreeShard):
         residuals.add_gains(self._blocks, self._factors.ends, *step, self._factor_part, out)
         return out
 
-    def move(self, shares: np.ndarray) -> np.ndarray:
-        """Take that share of the step in each part. Returns the costs."""
+    def move(self, shares: np.ndarray, last: bool) -> np.ndarray:
+        """Take that share of the step in each part, and return the costs."""
         offsets, step, share = self.fronts.offsets, self.fronts.solution[0], float(shares[0])
         if len(shares) > 1 and (shares != share).any():
             step, share = step * shares[self._part[: self._variables]].repeat(np.diff(offsets)), 1.0
         moved = self._origin.copy()
         residuals.retract(self._origin, offsets, step, share, moved)
         self._states = self._choose(shares > 0, moved, self._origin)
-        return self._linearise()
+        return self._linearise(slopes=not last)
 
     def settle(self, improved: np.ndarray, retreating: np.ndarray) -> None:
         """End a step: some parts have their best states now, and some go back to theirs."""
@@ -143,8 +144,8 @@ class PoseShard(TreeShard):
             return chosen if count == len(parts) else others
         return np.where(np.append(parts, False)[self._part, None], chosen, others)
 
-    def _linearise(self) -> np.ndarray:
-        f, out = self._factors, self.rows.values
+    def _linearise(self, slopes: bool = True) -> np.ndarray:
+        f, out = self._factors, self.rows.values[: None if slopes else 0]
         total, squares = residuals.evaluate(f, self._states, self._loss, self._active, out)
         if self._parts == 1:
             return np.array([total])
@@ -153,15 +154,9 @@ class PoseShard(TreeShard):
         return costs
 
     def _new_rows(self, size: int, sides: int) -> np.ndarray:
-        ends, width = self._factors.ends, 2 * size + sides
-        count = len(ends)
-        self.rows = Rows(
-            np.arange(0, 2 * count + 1, 2),
-            np.where(ends < self._variables, ends, -1).ravel(),
-            np.tile([0, size], count),
-            np.arange(count) * (size * width),
-            np.full(count, size),
-            np.full(count, width),
-            padded(count * size * width, np.float64),
-        )
+        count, width = len(self._factors.kind), 2 * size + sides
+        column, place = np.zeros(2 * count, np.int64), np.arange(count) * (size * width)
+        column[1::2], values = size, padded(count * size * width, np.float64)
+        shapes = np.full(count, size), np.full(count, width)
+        self.rows = Rows(*self._scopes, column, place, *shapes, values)
         return self.rows.values[: count * size * width].reshape(count, size, width)
