@@ -96,8 +96,8 @@ class Potential:
     def rows(self, factors: tuple[int, ...], arity: int) -> np.ndarray:
         """Return the parameters, (1 or factors, count), for factors given in the shape `factors`.
 
-        Each has `arity` variables. Raises InputError if the parameters are neither shared nor given
-        for every factor.
+        Each has `arity` variables. Raises InputError if the parameters are neither shared nor
+        given for every factor.
         """
         return self._rows(factors, self._axes)
 
@@ -125,7 +125,7 @@ class Potential:
 
     @classmethod
     def from_row(cls, row: np.ndarray) -> Self:
-        """Return the potential that has this `row` of parameters, without checking or copying it."""
+        """Return the potential with this `row` of parameters, which is not checked or copied."""
         potential = cls.__new__(cls)
         potential.parameters = np.asarray(row)
         return potential
@@ -273,7 +273,7 @@ class Truncated(Potential):
 
     @classmethod
     def within(cls, parameters: np.ndarray, states: int) -> np.ndarray:
-        """Return `parameters` that mean the same for up to `states` states, with no needless cap."""
+        """Return equivalent `parameters` for up to `states` states, with no needless cap."""
         reach, own = (states - 1) ** cls.power, cls in (TruncatedLinear, TruncatedQuadratic)
         if own and parameters[:, 1].max(initial=0) > reach:
             return np.minimum(parameters, [np.inf, reach])

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from distbp import InputError
-from distbp.model.arrays import integers, real, rectangular, states_or_missing
+from distbp.model.arrays import integers, real, rectangular, states_or_missing, with_mask
 from distbp.model.names import Names
 
 COLUMN = [1, None, 0]
@@ -117,3 +117,9 @@ def test_names_match_exactly_first_and_never_ambiguously():
         names["Aa"]
     names["late"] = 4
     assert names["LATE"] == 4
+
+
+def test_a_whole_row_of_gaps_is_missing_like_any_other_gap():
+    assert with_mask([[np.nan, np.nan], ["a", np.nan]], "cases")[1].tolist() == [[1, 1], [0, 1]]
+    array, mask = with_mask([[None, None], [None, np.array([1, 2])]], "cases")
+    assert (array.shape, array[~mask].tolist()) == ((2, 2, 2), [1, 2])
