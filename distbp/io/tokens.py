@@ -37,8 +37,8 @@ class Tokens:
                 chunk = re.sub(r"[^\S\0-\x7f]|[\u200b\ufeff]", " ", chunk)
                 chunk, found = STRAY_BYTE.subn("\udcff", chunk)  # no UTF-8 holds the byte 0xFF
                 strays += found
-            text += chunk.encode(errors="surrogateescape")
-            lines += chunk.count("\n")
+            text += (encoded := chunk.encode(errors="surrogateescape"))
+            lines += int(np.count_nonzero(np.frombuffer(encoded, np.uint8) == ord("\n")))
         self.heading = text[:_HEADING].decode(errors="replace")  # with its comments
         self.text = bytes(text) if keep and re.search(keep, self.heading) else b""
         data = np.frombuffer(text, np.uint8)

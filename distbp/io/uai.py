@@ -49,7 +49,7 @@ def read(path: PathLike, dialect: str | None = None) -> FactorGraph:
         raise tokens.error(at + 1, f"found {tokens[at + 1]} after the last of {factors} tables")
     if logarithms := ending(path) == ".lg":
         tokens.require(numbers <= -LOG_FLOOR, 1, "a log potential must not be NaN or +inf")
-    else:
+    elif not 0 <= numbers.min() <= numbers.max() < np.inf:
         rule = "a potential must be finite and not negative (name a file of logarithms .LG)"
         tokens.require((numbers >= 0) & (numbers < np.inf), 1, rule)
 
