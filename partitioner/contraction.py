@@ -48,6 +48,7 @@ def _match(
     """
     count = 0
     for vertex in range(len(clusters)):
+        # A vertex takes several loads, so 8 of them outlast a fetch from main memory.
         if vertex + 8 < len(clusters) and clusters[vertex + 8] == FREE:
             for entry in range(graph.starts[vertex + 8], graph.starts[vertex + 9]):
                 prefetch(clusters, graph.neighbours[entry])

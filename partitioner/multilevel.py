@@ -114,6 +114,7 @@ def _split(
         if start is not None:
             start, fine = np.empty(coarse.vertices, np.int32), start
             start[clusters] = fine
+        # A level that removes under a tenth of the vertices costs a full pass for little.
         shrunk, graph = coarse.vertices < 0.9 * graph.vertices, coarse
         if not shrunk:  # levels that shrink by a tenth cost at most ten times the first, in all
             break

@@ -49,6 +49,7 @@ def _search(
             if head == level_end:
                 depth, level_end = depth + 1, tail
             # Two dependent loads: a row's start is fetched twice as far ahead as the row.
+            # The distances only have to outlast a fetch from main memory.
             if head + 24 < tail:
                 prefetch(starts, order[uint64(head + 24)])
                 prefetch(neighbours, starts[order[uint64(head + 12)]])

@@ -8,9 +8,8 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
 
-from distbp.jit import inline, int64
+from distbp.jit import inline, int64, ir
 
 ADDRESS, FAILED, COUNT, HEADER = range(4)  # the function, whether it went wrong, its parameters
 _DOUBLES = numba.types.CPointer(numba.float64)

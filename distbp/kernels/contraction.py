@@ -12,8 +12,11 @@ import numpy as np
 from distbp.jit import inline, kernel, uint64
 
 PROBABILITIES, LOG_SUM, LOG_MAX = range(3)
-BLOCK, SMALL_BLOCK = 1024, 16  # a block grows to the first, or past it to get beyond the second
-_RUN = 8  # entries from which a contiguous or constant run beats looking each one up
+# Entries of a block. 1024 doubles are 8 kB, so the two working blocks and one operand's offsets fit
+# a first-level cache of 32 kB. A block below two vectors of 8 takes another axis even if it then
+# passes BLOCK, since stepping from block to block would cost more than the arithmetic.
+BLOCK, SMALL_BLOCK = 1024, 16
+_RUN = 8  # a shorter run does not fill one vector of doubles, so its entries are looked up singly
 
 
 class Work(NamedTuple):
@@ -39,7 +42,7 @@ def plus(mode: int, a: float, b: float) -> float:
     if mode == PROBABILITIES:
         return a + b
     high, low = (a, b) if a > b else (b, a)
-    if mode == LOG_SUM and low > high - 40:
+    if mode == LOG_SUM and low > high - 40:  # e^-40 is 4e-18, below the precision of float64
         return high + math.log1p(math.exp(low - high))
     return high
 
@@ -77,7 +80,7 @@ def _add(mode: int, work: Work, pool: np.ndarray, k: int, block: np.ndarray) -> 
             source, target = block[start:], table[index[start] :]
             for i in range(run):
                 target[i] = plus(mode, target[i], source[i])
-    elif run <= -3:
+    elif run <= -3:  # with two entries, the two partial sums would save no addition
         for start in range(0, size, -run):
             source, even, odd = block[start:], zero(mode), zero(mode)
             for i in range(-run >> 1):

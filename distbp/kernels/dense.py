@@ -12,8 +12,10 @@ from distbp.jit import inline, uint64
 from distbp.kernels import simd
 
 DOUBLES = simd.Format(64, 8)
-_PANEL = 64  # pivots whose rows stay in the cache together
-_BLOCK = 8  # rows of the inverse at a time
+# Pivots that are applied together. Each pass over the rest of the front reads 16 columns of their
+# rows at a time: 8 kB, which fits the first-level cache. Fewer pivots would need more passes.
+_PANEL = 64
+_BLOCK = 8  # rows of the inverse at a time: the lanes of a vector, and twice the 4 rows of a tile
 
 
 @inline

@@ -17,7 +17,9 @@ from distbp.kernels.algebra import Algebra, from_log, plus, plus_lanes, times, w
 from distbp.kernels.elementary import exp, log
 from distbp.kernels.simd import Vector
 
-NARROW = 4  # bands up to here cost less than the scans
+# A band of b costs 2 b shifted products for each vector. The two scans cost log2(lanes) each and a
+# carry, which is about 8 in all for 8 or 16 lanes. So bands up to 4 do without the scans.
+NARROW = 4
 
 
 @inline

@@ -16,6 +16,7 @@ _ATANH_SERIES = tuple(2 / (2 * power + 1) for power in range(11))
 @inline
 def exp(form: Format, x: Vector) -> Vector:
     """Results near or past the ends of the normal range are 0 and inf; NaN gives 0."""
+    # With |rest| < 0.347, the first term left out is 5e-9 or 4e-18: below the format's precision.
     bias, degree = (127, 7) if form.bits == 32 else (1023, 13)
     x = simd.minimum(simd.maximum(x, -bias * math.log(2)), (bias + 1) * math.log(2))
     twos = simd.nearest_integer(x * (1 / math.log(2)))
@@ -29,6 +30,7 @@ def exp(form: Format, x: Vector) -> Vector:
 @inline
 def log(form: Format, x: Vector) -> Vector:
     """For zero and for normal numbers up to an eighth of the largest."""
+    # The first term left out is 2e-9 or 7e-19 of the sum: below the format's precision.
     degree = 4 if form.bits == 32 else 10
     twos = simd.exponent(x * math.sqrt(2))
     mantissa = x * simd.power_of_two(0.0 - twos)

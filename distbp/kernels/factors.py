@@ -206,7 +206,8 @@ def prefetch_inputs(algebra: Algebra, layout: Layout, state: Any, slot: int, ahe
     last = len(layout.partner) - simd.MAX_LANES - 1
     later = uint64(min(max(slot + ahead, 0), last))
     prefetch(state.tables, state.terms[later, TABLE])
-    prefetch(state.tables, state.terms[later, TABLE] + 16)
+    prefetch(state.tables, state.terms[later, TABLE] + 16)  # a table may span two lines
+    # Twice as far, since the addresses above are read from `terms`, which has 4 columns.
     prefetch(state.terms, 4 * (slot + 2 * ahead))
     origin, kind = int64(state.terms[later, ORIGIN]), _kind(algebra, state, later)
     if 2 < kind <= ARITY:
@@ -234,6 +235,7 @@ def describe_slots(layout: Layout, message_start: np.ndarray, terms: np.ndarray)
 def _prefetch_rings(
     first_slots: np.ndarray, factor: int, partner: np.ndarray, terms: np.ndarray
 ) -> None:
+    # Dependent loads: a ring's first slot 16 factors ahead, its second 10, and the tables 5.
     if factor + 16 < len(first_slots):
         prefetch(partner, first_slots[factor + 16])
         prefetch(terms, 4 * first_slots[factor + 16])
@@ -324,6 +326,7 @@ def place_tables(
                     used = simd.first_lanes(algebra, entries - entry)
                     values = from_log(algebra, values) if dense else values
                     simd.store_where(used, tables, int64(at) + entry, values)
+            # Up to four lines; the processor follows a longer table by itself.
             for entry in range(0, min(entries + 15, 64), 16):
                 prefetch(tables, terms[later, TABLE] + entry)
             slot, later = partner[slot], partner[later]

@@ -14,7 +14,9 @@ from distbp.jit import inline, int64, kernel, prefetch, uint32, uint64
 from distbp.kernels.simd import MAX_LANES
 
 _CHUNK_ENTRIES = 4096  # at most 32 kB, so that a chunk's messages stay in the first-level cache
-COARSE = 4  # the lookup from slots to blocks has an entry per 2 ** COARSE slots
+# The lookup from slots to blocks has an entry per 2 ** COARSE slots. That makes it a sixteenth of
+# the size, and so likelier to stay in the cache, at the price of a short search from each entry.
+COARSE = 4
 
 
 class Layout(NamedTuple):
@@ -43,12 +45,14 @@ def shape_keys(
     """Drop the ghosts from `order` and `level`, and key the rest by degree and state count."""
     kept = 0
     for rank in range(len(order)):
+        # A step takes a few cycles, so the prefetch is far ahead.
         variable, later = order[rank], order[min(rank + 32, len(order) - 1)]
         prefetch(starts, later)
         prefetch(states, later)
         if variable < own:
             order[kept], level[kept] = variable, level[rank]
             degree = starts[variable + 1] - starts[variable]
+            # 2048 keys keep the counting sort in the first-level cache; rarer kinds share one.
             keys[kept] = min(degree, 63) * 32 + min(states[variable], 31)
             kept += 1
 
@@ -79,6 +83,7 @@ def form_chunks(
                 break
             count += 1
         for lane in range(count):
+            # Three vectors of 16 variables ahead, since a chunk's loads come in a burst.
             later = order[uint64(min(position + lane + 48, len(order) - 1))]
             prefetch(cursor, 2 * later)
             prefetch(starts, later)
@@ -134,7 +139,7 @@ def _join_ring(
     scopes: np.ndarray, row: int, arity: int, cursor: np.ndarray, partner: np.ndarray
 ) -> tuple[int, int]:
     """Returns the factor's first slot and its highest variable."""
-    later = uint64(min(row + 32, len(scopes) - 1))
+    later = uint64(min(row + 32, len(scopes) - 1))  # far ahead, since a step is cheap
     first = slot = cursor[scopes[row, 0], 0]
     highest = uint32(0)
     for axis in range(arity):

@@ -8,6 +8,7 @@ import numpy as np
 from distbp.jit import int64, kernel, uint64
 from distbp.kernels import simd
 
+# Comparing all pairs takes arity / 2 steps for each variable, and a sort log2(arity) dearer ones.
 SHORT = 64  # variables in a scope, up to which comparing all pairs takes the place of a sort
 
 
@@ -89,6 +90,7 @@ def hash_rows(values: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(out)):
         mixed = uint64(offsets[row + 1] - offsets[row])
         for entry in range(offsets[row], offsets[row + 1]):
+            # The multiplier is 2^64 over the golden ratio; the shift brings high bits down.
             mixed = (mixed + uint64(1)) * uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> uint64(29))) + uint64(values[entry])
         out[row] = mixed

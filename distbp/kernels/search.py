@@ -126,6 +126,7 @@ def resample(
         states[variable] = best
         moves += best != old
         if temperature == 0:
+            # The cap keeps a nearly hard constraint from swamping the other leads.
             leads[variable] = min(top - second, 1e4) if second > -math.inf else 0.0
     return moves
 

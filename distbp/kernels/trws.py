@@ -26,7 +26,9 @@ from distbp.kernels.vector import peak_of
 
 Slots = tuple[int, int, int]  # of one variable: the first, the step, their number
 LATER, CUT = 1, 2  # the bits of a slot's role: where the edge's other end is
-_INERTIA = 0.25  # on a cut edge: its ends may update at once, and would then overshoot
+# The share of the old n that a cut edge keeps. Its ends may update at once, and would overshoot
+# with none; with more, what one shard learns takes more passes to reach the other.
+_INERTIA = 0.25
 
 
 class TrwsState(NamedTuple):
@@ -188,6 +190,7 @@ def _visit_chunk(
     first, states = int64(layout.chunk_position[chunk]), int64(layout.chunk_states[chunk])
     count, start = layout.chunk_position[chunk + uint64(1)] - first, int64(layout.chunk_slot[chunk])
     width, ahead = width_of(algebra, states), 1 if forward else -1
+    # Prefetch a chunk ahead, but at least 16 variables of degree 4, as for the unaries below.
     near = min(max(start + max(64, degree * count) * ahead, 0), len(state.terms) - degree * count)
     for turn in range(count):
         lane = turn if forward else count - 1 - turn
@@ -195,7 +198,7 @@ def _visit_chunk(
         prefetch(state.unary, unary + 16 * ahead * width)
         for j in range(degree):
             origin = state.terms[uint64(near + lane + j * count), ORIGIN]
-            for s in range(0, min(width, 128), 16):
+            for s in range(0, min(width, 128), 16):  # past 8 lines, the processor follows
                 prefetch(state.previous, origin + s)
             if mask != LATER:  # outside a grid, the other end lies anywhere
                 prefetch(state.previous, origin + width - 1)

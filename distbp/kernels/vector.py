@@ -34,7 +34,9 @@ from distbp.kernels.simd import Vector
 # An entry that falls when its state is already this far below the best has settled: e^-100 is
 # 4e-44, so it moves no belief in float64.
 _NEGLIGIBLE = -100.0
-# A hub has more factors than this. Their product fits float64 for spreads up to (700 - 37) / 17.
+# A hub has more factors than this. Their product fits float64 for spreads up to (700 - 37) / 17:
+# its range ends near e^-700, its precision is e^-37, and the unary is a 17th term. A higher limit
+# would allow less spread, and a lower one would send more variables through logarithms.
 HUB = 16
 
 
