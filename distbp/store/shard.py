@@ -75,10 +75,10 @@ class StoredShard:
     def accept(self) -> None:
         self._inner.keep(self._states)
 
-    def polish(self, upper: bool, descend: bool, seed: int) -> None:
-        """Improve the proposed states. Of a cut factor, only the `upper` or lowest shard moves."""
+    def polish(self, ranks: np.ndarray, descend: bool, seed: int) -> None:
+        """Improve the proposed states. Of a cut factor, only the highest in `ranks` moves."""
         graph, states, own = self._subgraph(), self._with_ghosts(), len(self._ids)
-        senior = np.append(np.zeros(own, bool), (self._owners > self._number) == upper)
+        senior = np.append(np.zeros(own, bool), ranks[self._owners] > ranks[self._number])
         fixed = np.arange(len(states)) >= own
         for group in graph.groups:
             fixed[group.scopes[senior[group.scopes].any(axis=1)]] = True

@@ -29,6 +29,7 @@ from distbp.store.result import ResultFolder, StoredResult
 from distbp.store.shard import StoredShard
 
 MOST_COLLECTED = 2**26  # numbers of a result that the driver will hold: 0.5 GB
+_POLISHINGS = 3  # orders of the shards: a variable between two others then moves 26 times in 27
 
 
 class StoreSource(Source):
@@ -128,9 +129,11 @@ class StoreSource(Source):
     def polish(self, pool: Pool, optimal: bool, descend: bool) -> float:
         small = 2 * self.slots / pool.shards <= search.MOST_ANNEALED
         if self._value == -math.inf or (not optimal and (descend or small)):
-            for upper in (True, False):
-                pool.broadcast(StoredShard.propose, DiscreteShard.best_states.__name__)
-                pool.round(StoredShard.polish, upper, descend, self.options.seed)
+            random = np.random.default_rng(self.options.seed)
+            for _ in range(_POLISHINGS if small else 1):
+                for ranks in (order := random.permutation(pool.shards), -order):
+                    pool.broadcast(StoredShard.propose, DiscreteShard.best_states.__name__)
+                    pool.round(StoredShard.polish, ranks, descend, int(random.integers(2**31)))
             self._value = -math.inf
             self.update_best(pool, DiscreteShard.best_states)
         return self._value
