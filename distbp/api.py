@@ -7,10 +7,9 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distbp.errors import InputError, MemoryLimitError, TimeLimitError
+from distbp.errors import InputError
 from distbp.io import models
 from distbp.methods import registry
-from distbp.methods.base import Method, ShardedMethod
 from distbp.methods.exact import elimination
 from distbp.model.evidence import Evidence, Observations
 from distbp.model.expansion import expand
@@ -152,12 +151,9 @@ class Solver:
                 )
             options["shards"] = graph.shards
         self.graph, (self.options, allowed) = graph, registry.checked(options)
-        self._source: Source = (
-            StoreSource(graph, self.options)
-            if isinstance(graph, Store)
-            else GraphSource(graph, self.options)
-        )
-        self._methods: list[Method] = [method(self._source) for method in allowed]
+        source: Any = StoreSource if isinstance(graph, Store) else GraphSource
+        self._source: Source = source(graph, self.options)
+        self._methods = [method(self._source) for method in allowed]
 
     def __repr__(self) -> str:
         return f"Solver({self.graph!r}, method={self.options.method!r})"
@@ -197,23 +193,8 @@ class Solver:
         self.close()
 
     def _solve(self, query: Query) -> Any:
-        run = Run(self.options)
         self._source.set_query(query)
-        for method in registry.candidates(self._methods, run):
-            for other in self._methods:  # a source divides its model for one method at a time
-                if other is not method and isinstance(method, ShardedMethod):
-                    other.close()
-            try:
-                return method.solve(run)
-            except BaseException as error:
-                method.close(healthy=False)
-                # An estimate can be too low. Then auto goes on, unless a rerun can resume.
-                late = isinstance(error, TimeLimitError) and self.options.checkpoint is None
-                if self.options.method != "auto" or not (
-                    late or isinstance(error, MemoryLimitError)
-                ):
-                    raise
-        raise AssertionError("candidates raises if there is none")
+        return registry.solve(self._methods, Run(self.options))
 
 
 def joint(

@@ -66,10 +66,6 @@ class Arithmetic:
         """Return a digest of what decides the layout of the messages."""
         return fingerprint([self.algebra, self.binary])
 
-    def like(self, other: "Arithmetic") -> bool:
-        """Whether the messages of one can start the other."""
-        return (self.algebra, self.binary) == (other.algebra, other.binary)
-
 
 def profile(structure: Structure) -> Profile:
     """Return what the choice of arithmetic needs to know about one shard."""

@@ -81,7 +81,7 @@ class ShardedMethod(Method, Generic[S]):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self._loaded: tuple[int, int] | None = None  # the source's version that the shards have
-        self.solves, self._last = 0, (-1, "", "")  # the number, task and model of a solve
+        self._last: tuple[str, str] | None = None  # the task and the model of the last solve
 
     # What a method may replace
 
@@ -90,9 +90,8 @@ class ShardedMethod(Method, Generic[S]):
         self.source.prepare(self.pool, DiscreteShard.prepare, warm)
         self.resume()
         while True:
-            yield Step(
-                Work.total(work for _, work in self.pool.round(DiscreteShard.advance)).residual
-            )
+            _, work = zip(*self.pool.round(DiscreteShard.advance), strict=True)
+            yield Step(Work.total(work).residual)
 
     def finish(self) -> Any:
         """Return the result, once the run has ended."""
@@ -113,7 +112,8 @@ class ShardedMethod(Method, Generic[S]):
         return False
 
     def report(self, **fields: Any) -> Report:
-        return self.run.report(self.name, cut=self._cut, **fields)
+        updates = round(self.run.iterations * self.source.slots)
+        return self.run.report(self.name, cut=self._cut, updates=updates, **fields)
 
     # What it builds on
 
@@ -133,13 +133,13 @@ class ShardedMethod(Method, Generic[S]):
             same_structure = self._loaded[0] == source.version[0]
             if not (same_structure and run.recovering(lambda _: self.renew())):
                 self.close()
-        if not self._loaded:
+        self.first = not self._loaded  # whether this solve has new shards
+        if self.first:
             self._load()
-        self._loaded, self.solves = source.version, self.solves + 1
-        before, task = self._last, source.query.task
-        if source.query.warm and self.remembers_queries():
-            self._last = (self.solves, task, source.fingerprint())
-        repeated = self._last == (self.solves, *before[1:]) and before[0] == self.solves - 1
+        self._loaded, before, task = source.version, self._last, source.query.task
+        remembers = source.query.warm and self.remembers_queries()
+        self._last = (task, source.fingerprint()) if remembers else None
+        repeated = remembers and self._last == before
         if task == "map" and not repeated:
             run.recovering(lambda _: source.forget_best(self.pool))
         try:
@@ -196,7 +196,7 @@ class ShardedMethod(Method, Generic[S]):
 
     def close(self, healthy: bool = True) -> None:
         if self._loaded:
-            self._loaded, self._last = None, (-1, "", "")
+            self._loaded = self._last = None
             self._finalizer.detach()
             self.pool.close(healthy)
 
@@ -207,7 +207,7 @@ class ShardedMethod(Method, Generic[S]):
             self.run.__exit__(BaseException)
             raise
         self._finalizer, self._loaded = weakref.finalize(self, self.pool.close), self.source.version
-        self._finalizer.atexit, self.solves = False, 0
+        self._finalizer.atexit = False
 
         def inspect(_: bool) -> None:
             self._cut = round(sum(self.pool.broadcast(DiscreteShard.cut_share)))

@@ -44,13 +44,10 @@ def improve(
     labels, small, cost = _small_components(graph, groups, unary)
     if not groups or (possible and not descend and not len(small)):
         return states
-    model, hard = _flatten(graph, groups, unary)
-    found = (
-        states.copy() if possible else _satisfy(graph, groups, model, hard, states, _BACKTRACKING)
-    )
+    found = states.copy() if possible else find_possible(graph, groups, unary, states, least=2)
     if found is None:
         return states
-    leads = np.zeros(len(found))
+    model, leads = _flatten(graph, groups, unary), np.zeros(len(found))
     _descend(model, np.arange(len(found)) if descend or not possible else small, found, leads)
     if not len(small):
         _require_success(groups, model)
@@ -60,9 +57,9 @@ def improve(
     random, best = np.random.default_rng(seed), found
     noise = random.gumbel(size=1 << 16)
     for heat in _HEATS[: int(_ANNEALING / cost / sweeps)]:
-        annealed = found.copy()
-        for temperature in np.geomspace(heat, 1 / 40, sweeps):
-            shift = random.integers(len(noise))
+        annealed, cooling = found.copy(), np.geomspace(heat, 1 / 40, sweeps).tolist()
+        shifts = random.integers(len(noise), size=sweeps).tolist()
+        for temperature, shift in zip(cooling, shifts, strict=True):
             kernels.resample(model, small, annealed, temperature, leads, noise, shift)
         _descend(model, small, annealed, leads.copy())
         best = fuse(graph, groups, unary, best, annealed)
@@ -96,20 +93,6 @@ def fuse(
         regions, np.nan_to_num(after, neginf=0) - np.nan_to_num(before, neginf=0), count
     )
     return np.where(((avoided > 0) | ((avoided == 0) & (gained >= 0)))[labels], new, old)
-
-
-def find_possible(
-    graph: FactorGraph,
-    groups: Sequence[FactorGroup],
-    unary: np.ndarray,
-    preferred: np.ndarray,
-    steps: float = _BACKTRACKING,
-) -> np.ndarray | None:
-    """Return an assignment of non-zero probability, or None if about `steps` steps find none.
-
-    Raises `ContradictionError` on proving that there is none.
-    """
-    return _satisfy(graph, groups, *_flatten(graph, groups, unary), preferred, steps, least=0)
 
 
 def _small_components(
@@ -158,19 +141,21 @@ def _descend(model: Flat, variables: np.ndarray, states: np.ndarray, leads: np.n
             break
 
 
-def _satisfy(
+def find_possible(
     graph: FactorGraph,
     groups: Sequence[FactorGroup],
-    model: Flat,
-    hard: np.ndarray,
+    unary: np.ndarray,
     preferred: np.ndarray,
-    steps: float,
-    least: float = 2,
+    steps: float = _BACKTRACKING,
+    least: float = 0,
 ) -> np.ndarray | None:
-    """Backtrack with restarts, each deciding first the variables that failed most.
+    """Return an assignment of non-zero probability, or None if about `steps` steps find none.
 
-    Beyond `steps`, it may take `least` times what one descent to an assignment can take.
+    It backtracks with restarts, each deciding first the variables that failed most. Beyond `steps`,
+    it may take `least` times what one descent to an assignment can take. Raises
+    `ContradictionError` on proving that there is no such assignment.
     """
+    model, hard = _flatten(graph, groups, unary), np.concatenate([g.has_zeros() for g in groups])
     count, total = graph.num_variables, len(model.unary)
     rings = components.rings(count, [group.scopes for group in groups])
     nearby = breadth_first(*rings).order.astype(np.int64)
@@ -205,10 +190,8 @@ def _satisfy(
     return None
 
 
-def _flatten(
-    graph: FactorGraph, groups: Sequence[FactorGroup], unary: np.ndarray
-) -> tuple[Flat, np.ndarray]:
-    """The model for the kernels, and which factors may have zeros.
+def _flatten(graph: FactorGraph, groups: Sequence[FactorGroup], unary: np.ndarray) -> Flat:
+    """Return the model for the kernels.
 
     Given fixed states, or for their support, a user's sum-product message serves as well.
     """
@@ -227,7 +210,7 @@ def _flatten(
     codes = [kernels.CALLBACK if g.has_message else _KINDS[g.kind] for g in groups]
     kinds = np.repeat(codes, [len(group) for group in groups])
     owners = np.arange(len(kinds), dtype=np.uint32).repeat(np.diff(scopes.member_start))
-    model = Flat(
+    return Flat(
         graph.offsets,
         unary,
         *scopes,
@@ -238,5 +221,3 @@ def _flatten(
         factors=sort_by(scopes.variable, owners)[0],
         workspace=np.empty(3 * max(widest, graph.states.max())) if widest else None,
     )
-    hard = np.logical_or.reduceat(np.isinf(given.values), given.row_start[:-1])[given.row]
-    return model, hard | (kinds == kernels.CALLBACK)

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError, OutputError
+from distbp.options import Options
 from distbp.runtime.locations import Location
 
 log = logging.getLogger(__name__)
@@ -85,24 +86,15 @@ class Stateful:
 class Checkpoints:
     """Keeps the last two generations of one run."""
 
-    def __init__(self, address: Any, run: dict[str, str], interval: float) -> None:
+    def __init__(self, options: Options, run: dict[str, str], state: Saveable) -> None:
         """`run` has what must be the same to resume, under the words for it."""
-        self.folder, self._run, self._interval = Location.of(address), run, interval
-        self.due = time.monotonic() + interval
-        self._whole: int | None = None  # the generation that was last written or restored
-        self._failing = False
+        self.folder, self._run, self._state = Location.of(options.checkpoint), run, state
+        self._interval, self._failing = options.checkpoint_interval, False
+        self.due = time.monotonic() + self._interval
+        self.latest: int | None = None  # the generation that was last written or restored
 
-    @property
-    def in_use(self) -> bool:
-        """Whether a checkpoint has been written or restored."""
-        return self._whole is not None
-
-    def restore(
-        self,
-        load: Callable[[Location, list[str]], bool],
-        accepts: Callable[[dict[str, str]], bool] = lambda _: False,
-    ) -> bool:
-        """Try load(generation, its files' fingerprints), newest first, until it succeeds.
+    def restore(self, accepts: Callable[[dict[str, str]], bool]) -> bool:
+        """Load the state from the newest generation that is whole. Return False if there is none.
 
         Nothing is deleted here, and a storage error that persists is raised.
         """
@@ -123,21 +115,21 @@ class Checkpoints:
                     f"{self.folder} holds a checkpoint of another {what if what in run else MODEL}"
                     "; repeat that run's options, or name another folder"
                 )
-            if load(generation, files):
+            if self._state.load(generation, files):
                 log.info("resuming from %s", generation)
-                self._whole = number
+                self.latest = number
                 return True
             log.warning("%s is torn; trying the checkpoint before it", generation)
         return False
 
-    def save(self, write: Callable[[Location], list[str]]) -> None:
-        """write(generation) stores the files and returns their fingerprints.
+    def save(self) -> None:
+        """Write the state as a new generation.
 
         If that fails, the earlier checkpoints stay, the failure is logged, and the run goes on.
         """
         start = time.monotonic()
         try:
-            self._add_generation(write)
+            self._add_generation()
         except (OutputError, InputError) as error:
             if not self._failing:
                 log.warning("no checkpoint was saved; the solve goes on and tries again: %s", error)
@@ -149,17 +141,16 @@ class Checkpoints:
         now = time.monotonic()
         self.due = now + max(self._interval, (now - start) / _SHARE)
 
-    def _add_generation(self, write: Callable[[Location], list[str]]) -> None:
+    def _add_generation(self) -> None:
         earlier = self._numbers(retry=False)
         generation = self._generation(number := max(earlier, default=0) + 1)
         try:
-            (generation / _MANIFEST).write_json(
-                _FORMAT, {"run": self._run, "files": write(generation)}
-            )
+            files = self._state.save(generation)
+            (generation / _MANIFEST).write_json(_FORMAT, {"run": self._run, "files": files})
         except BaseException:
             generation.remove()
             raise
-        kept, self._whole = self._whole, number
+        kept, self.latest = self.latest, number
         for old in earlier:
             if old != kept:
                 self._generation(old).remove()

@@ -70,8 +70,8 @@ class WorkerPool(abc.ABC, Generic[S]):
         raise NotImplementedError("only actors can be lost")
 
     def everywhere(self, function: Callable[[], R]) -> list[R]:
-        """Call a function once in each worker's process."""
-        return [function()]
+        """Call a function once on each worker."""
+        return self._everyone(Worker.apply, function)
 
     def broadcast(self, method: Callable[[S, *Ts], R], *arguments: *Ts) -> list[R]:
         """Call a method of every shard with the same arguments. Return the results by shard."""

@@ -192,22 +192,21 @@ class Run:
         """
         if self.options.checkpoint is None:
             return False
-        self._state, options = state, self.options
-        self._checkpoints = Checkpoints(options.checkpoint, identity(), options.checkpoint_interval)
+        self._checkpoints = Checkpoints(self.options, identity(), state)
         if self.pool:
             with locations.visible(self._checkpoints.folder) as probe:
                 locations.require_seen(self._checkpoints.folder, self.pool.everywhere(probe.exists))
-        return self._checkpoints.restore(state.load, accepts)
+        return self._checkpoints.restore(accepts)
 
     def save(self) -> None:
         """Write a checkpoint now, if the options name a folder and `resume` has been called."""
         if self._checkpoints and self.saving:
             with self.phase("checkpoint"):
-                self._checkpoints.save(self._state.save)
+                self._checkpoints.save()
 
     def save_again(self) -> None:
         """Write a checkpoint if there is an older one, from which a rerun would otherwise start."""
-        if self._checkpoints and self._checkpoints.in_use:
+        if self._checkpoints and self._checkpoints.latest is not None:
             self.save()
 
     # The report
@@ -228,9 +227,7 @@ class Run:
         if pool := self.pool:
             usage = self.recovering(lambda _: pool.usage())
             fields = {"shards": pool.shards, "workers": pool.workers, "usage": usage} | fields
-        own = {
-            name: getattr(self, name) for name in ("residual", "reason", "iterations", "restarts")
-        }
-        fields = own | fields
+        own = ("residual", "reason", "iterations", "restarts")
+        fields = {name: getattr(self, name) for name in own} | fields
         converged = fields["reason"] == "converged"
         return Report(method, exact, converged, seconds=dict(self.seconds), **fields)

@@ -70,6 +70,9 @@ class Worker:
             self.close_round()
         return [self._timed(number, method, *given) for number, given in arguments.items()]
 
+    def apply(self, function: Callable[[], Any]) -> Any:
+        return function()
+
     def usage(self) -> list[Usage]:
         own = (number for number, host in enumerate(self._hosts) if host == self._number)
         return [self._usage.pop(number, Usage(self._number)) for number in own]

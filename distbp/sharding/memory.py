@@ -1,6 +1,7 @@
 """A graph in memory as the source of shards."""
 
 import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -52,15 +53,16 @@ class GraphSource(Source):
     def set_query(self, query: Query) -> None:
         if query.out is not None:
             raise InputError("only a store's result is written to out; use write_result")
-        graph, before, self._seen = self._original, self._seen, list(self._original.groups)
+        graph = self._original
         size = (graph.num_variables, len(graph.groups))
-        altered = any(map(operator.is_not, before, graph.groups))
+        altered = any(map(operator.is_not, self._seen, graph.groups))
         if self._size != size or (altered and (self.graph is not graph or needs_expansion(graph))):
             self.graph, self._size, self.version = expand(graph), size, (self.version[0] + 1, 0)
         elif altered:
             self.version = (self.version[0], self.version[1] + 1)
         elif isinstance(self.graph, Expanded):
             self.graph.refresh()
+        self._seen = list(graph.groups)  # only now, since an expansion can fail
         self.query, self.observed = query, Observations(self.graph, query.evidence)
         self._parts: list[SolvedPart] = []
         self.log_constant = self.graph.log_constant
@@ -95,15 +97,11 @@ class GraphSource(Source):
     def load(self, run: Run, shard_class: type[S], arity: float, dense_cuts: bool) -> WorkerPool[S]:
         run.connect()
         with run.phase("partition"):
-            groups, self._places = merge(self.graph.groups)
+            (groups, self._places), offsets = merge(self.graph.groups), self.graph.offsets
             self._groups = [group for group in groups if group.arity <= arity]
             if arity <= 2:  # methods for pairs read tables, and never call a user's message
-                offsets = self.graph.offsets
-                self._groups = [
-                    p
-                    for g in self._groups
-                    for p in (g.as_tables(offsets) if g.has_message else [g])
-                ]
+                parts = (g.as_tables(offsets) if g.has_message else [g] for g in self._groups)
+                self._groups = list(itertools.chain(*parts))
             self._left_out = [group for group in groups if group.arity > arity]
             self._forest = None
             self._partition = placement.divide(self.graph, self._groups, self.options, dense_cuts)
@@ -125,7 +123,6 @@ class GraphSource(Source):
         return pool.scatter(method, lambda shard: (self._partition.take(unary, shard), settings))
 
     def left_out_value(self) -> float:
-        """Return the log value of the factors that `load` left out, which are all fixed."""
         states = np.zeros(self.graph.num_variables, np.int64)
         states[self.observed.variables] = self.observed.states
         return float(sum(group.log_values(states).sum() for group in self._left_out))
@@ -136,7 +133,7 @@ class GraphSource(Source):
         return fingerprint([self.graph.offsets, unary, self._partition.parts, *factors])
 
     def contradiction(self, shard: int, local: int) -> ContradictionError:
-        members = np.arange(self.graph.num_variables)[self._partition.members(shard)]
+        members = np.arange(self.graph.num_variables)[self._partition.members[shard]]
         return self.graph.contradiction(members[local])
 
     def marginals(
@@ -154,10 +151,9 @@ class GraphSource(Source):
             for part in self._parts:
                 assert part.marginals is not None
                 values[part.entries] = part.marginals.beliefs.values
-                exact = part.marginals.factor_beliefs or ()
-                for whole, rows, joint in zip(joints or (), part.rows, exact, strict=True):
-                    if len(rows) and whole is not None:
-                        put_padded(whole, rows, joint)
+                for number, joint in enumerate(part.marginals.factor_beliefs or ()):
+                    if joints and len(joint) and (whole := joints[number]) is not None:
+                        put_padded(whole, part.rows[number], joint)
         return Marginals.of(self.graph, values, log_z, report(), joints)
 
     def look_for_contradiction(self, beliefs: np.ndarray) -> None:
@@ -178,7 +174,7 @@ class GraphSource(Source):
     def update_best(self, pool: Pool, method: Callable[[DiscreteShard], np.ndarray]) -> None:
         states = np.empty(self.graph.num_variables, np.int64)
         for shard, part in enumerate(pool.broadcast(method)):
-            states[self._partition.members(shard)] = part
+            states[self._partition.members[shard]] = part
         if len(self._best):
             unary = self.observed.log_unary()
             states = search.fuse(self.graph, self._groups, unary, self._best, states)
@@ -186,7 +182,7 @@ class GraphSource(Source):
 
     def share_best(self, pool: Pool) -> None:
         if len(self._best):
-            pool.scatter(DiscreteShard.keep, lambda n: (self._best[self._partition.members(n)],))
+            pool.scatter(DiscreteShard.keep, lambda n: (self._best[self._partition.members[n]],))
 
     def polish(self, pool: Pool, optimal: bool, descend: bool) -> float:
         value = self.observed.log_value(states := self._best)

@@ -14,6 +14,7 @@ from distbp.runtime.pool import WorkerPool
 from distbp.runtime.report import Report
 from distbp.runtime.run import Run
 from distbp.sharding.shard import DiscreteShard
+from distbp.sharding.subgraphs import Subgraph
 
 Task = Literal["marginals", "map"]
 Pool = WorkerPool[Any]
@@ -77,6 +78,16 @@ class Source(abc.ABC):
 
         With `dense_cuts`, several threads pay even if most factors are cut.
         """
+
+    def renewed(self) -> Callable[[int], Subgraph] | None:  # noqa: B027
+        """Return the subgraphs with the present potentials, or None if `load` must be repeated."""
+
+    def left_out_value(self) -> float:
+        """Return the log value of the factors that `load` left out, which are all fixed."""
+        return 0.0
+
+    def look_for_contradiction(self, beliefs: np.ndarray) -> None:  # noqa: B027
+        """Raise `ContradictionError` if a short search proves that no assignment is possible."""
 
     @abc.abstractmethod
     def prepare(self, pool: Pool, method: Callable[[S, np.ndarray, T], R], settings: T) -> list[R]:

@@ -44,17 +44,13 @@ class Partition:
 
     def __init__(self, offsets: np.ndarray, parts: np.ndarray, shards: int) -> None:
         self.offsets, self.parts, self.shards = offsets, parts, shards
-        self._members: list[slice | np.ndarray]
+        self.members: list[slice | np.ndarray]  # by shard, an index of its ids in rising order
         if (parts[1:] >= parts[:-1]).all():
             bounds = np.searchsorted(parts, np.arange(shards + 1, dtype=parts.dtype)).tolist()
-            self._members = list(map(slice, bounds, bounds[1:]))
+            self.members = list(map(slice, bounds, bounds[1:]))
         else:
             (ids,) = sort_by(parts.view(np.uint32), np.arange(len(parts), dtype=np.uint32))
-            self._members = list(np.split(ids, np.cumsum(np.bincount(parts, minlength=shards))))
-
-    def members(self, shard: int) -> slice | np.ndarray:
-        """An index for the shard's variables, in rising order."""
-        return self._members[shard]
+            self.members = list(np.split(ids, np.cumsum(np.bincount(parts, minlength=shards))))
 
     def states(self, index: slice | np.ndarray) -> np.ndarray:
         counts = self.offsets[:-1][index]
@@ -63,7 +59,7 @@ class Partition:
 
     def take(self, column: np.ndarray, shard: int) -> np.ndarray:
         """The shard's rows of a per-state column."""
-        members = self._members[shard]
+        members = self.members[shard]
         if isinstance(members, slice):
             return column[self.offsets[members.start] : self.offsets[members.stop]]
         packed = np.empty(self.states(members).sum())
@@ -72,7 +68,7 @@ class Partition:
 
     def put(self, column: np.ndarray, shard: int, packed: np.ndarray) -> None:
         """The reverse of `take`, into a column of zeros."""
-        members = self._members[shard]
+        members = self.members[shard]
         if isinstance(members, slice):
             self.take(column, shard)[:] = packed
         else:
@@ -104,7 +100,7 @@ class Splitter:
 
     def subgraph(self, shard: int) -> Subgraph:
         parts = self._partition.parts
-        states = self._partition.states(self._partition.members(shard))
+        states = self._partition.states(self._partition.members[shard])
         ghosts, groups, count = [np.empty(0, np.uint32)], [], len(states)
         for number, (group, routes) in enumerate(zip(self._groups, self._routes, strict=True)):
             routed = routes[shard]

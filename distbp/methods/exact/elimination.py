@@ -38,7 +38,7 @@ def joint(
     """The posterior of `ids`; and the factors with zeros that it did not have to look at."""
     layout, apart = _pruned(graph, unary, ids, connected=True)
     layout.triangulate(options.memory_limit, seed=options.seed, late=ids, together=True)
-    engine = Propagator(layout, layout.require(options.memory_limit), options)
+    engine = Propagator(layout, options)
     ranks = engine.rank[ids][engine.rank[ids] >= 0]
     engine.collect(layout.unary, extra=int(engine.plan.states[ranks].prod()))
     table = engine.table(engine.tree.owners()[ranks.min()], ranks) if len(ranks) else np.ones(())
@@ -56,7 +56,7 @@ def require_possible(
     layout.triangulate(options.memory_limit, seed=options.seed)
     fits = layout.needed <= options.memory_limit
     if fits or search.find_possible(graph, constraints, unary, start) is None:
-        Propagator(layout, layout.require(options.memory_limit), options).collect(unary)
+        Propagator(layout, options).collect(unary)
 
 
 def with_fixed(layout: Layout, ids: np.ndarray, table: np.ndarray) -> np.ndarray:
@@ -74,7 +74,7 @@ def marginal_map(
     """The best states of `ids` with all else summed out, and the log of that sum."""
     layout, _ = _pruned(graph, unary, ids, connected=False)
     layout.triangulate(options.memory_limit, seed=options.seed, late=ids)
-    engine = Propagator(layout, layout.require(options.memory_limit), options)
+    engine = Propagator(layout, options)
     maximising = np.isin(engine.variables[engine.tree.residual_start[:-1]], ids)
     value = engine.collect(layout.unary, maximising, engine.largest_residual)
     return engine.descend()[0, ids], value

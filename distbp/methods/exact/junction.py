@@ -88,12 +88,12 @@ class JunctionTree:
         options = run.options
         if how not in _PROPAGATIONS:
             raise InputError(f"propagation must be {' or '.join(_PROPAGATIONS)}; got {how!r}")
-        self._tree, self._task = layout.require(options.memory_limit), _PROPAGATIONS[how]
         self.graph, self.width, self.memory = layout.graph.original, layout.width, layout.needed
         self._layout, self._options, self._run = layout, options, run
         self._lock = threading.Lock()  # queries share the pool
         with run.phase("build"):
-            self._engine = Propagator(layout, self._tree, options)
+            self._engine = Propagator(layout, options)
+        self._tree, self._task = self._engine.tree, _PROPAGATIONS[how]
 
     def __repr__(self) -> str:
         return f"JunctionTree({len(self._tree.parent):,} cliques, width {self.width})"
@@ -139,10 +139,8 @@ class JunctionTree:
             if factor_beliefs:
                 found = iter(joints)
                 groups = [
-                    next(found)
-                    if group.arity > 1 and len(group)
-                    else beliefs.at(group.scopes[:, 0])
-                    for group in solved.groups
+                    next(found) if g.arity > 1 and len(g) else beliefs.at(g.scopes[:, 0])
+                    for g in solved.groups
                 ]
             return Marginals.of(solved, values, log_z, self._report(), groups)
 

@@ -11,6 +11,7 @@ from distbp.methods.exact.junction import JunctionTree
 from distbp.methods.exact.layout import Layout
 from distbp.model import components, flat
 from distbp.model.graph import FactorGraph
+from distbp.model.groups import merge
 from distbp.options import Options
 from distbp.results import Assignment, Marginals
 from distbp.runtime.run import Run
@@ -20,6 +21,9 @@ from distbp.sharding.memory import GraphSource, SolvedPart
 # the first order that is tried is good enough.
 _HUGE, _FEW_LOOPS = 250_000, 64
 _ENTRY_SECONDS, _CLIQUE_SECONDS = 3e-9, 1.3e-6  # both passes, on the bnlearn networks and on chains
+# For each variable in each entry of a user's table: one factor of 26 binary variables took 9 s.
+_TABULATING_SECONDS = 5e-9
+_SLOW_TABULATING = 1.0  # seconds: about what compiling the user's message for loopy BP takes
 _ATTEMPTS = 12  # at an order: enough to find one hard component among 32 by halving
 
 
@@ -27,6 +31,13 @@ def is_huge(graph: FactorGraph, observed: int = 0) -> bool:
     """Return True if auto does not even look for an elimination order."""
     joins = sum(len(group) * (group.arity - 1) for group in graph.groups)
     return graph.num_variables - observed > _HUGE and joins > graph.num_variables + _FEW_LOOPS
+
+
+def _tabulating_seconds(layout: Layout) -> float:
+    """Return the time to make tables of the potentials whose messages loopy BP would call."""
+    called = (group for group in layout.groups if group.has_message)
+    states = sum(len(g.parameters) * g.arity * g.table_size(layout.offsets) for g in called)
+    return _TABULATING_SECONDS * states
 
 
 class Exact(Method):
@@ -44,13 +55,15 @@ class Exact(Method):
         if auto and is_huge(source.graph, len(source.observed.variables)):
             return Cost(math.inf, math.inf)
         layout = Layout(source.graph, source.observed.log_unary())
+        if auto and _tabulating_seconds(layout) > _SLOW_TABULATING and self._loopy_is_exact():
+            return Cost(math.inf, math.inf)
         if not (self._ordered == source.version[0] and layout.adopt(self._layout)):
             layout.triangulate(self.options.memory_limit, seed=self.options.seed, hurry=auto)
         self._layout, self._ordered = layout, source.version[0]
         if layout.tree is None:
             return Cost(math.inf, math.inf)
         seconds = _ENTRY_SECONDS * layout.needed / 8 + _CLIQUE_SECONDS * len(layout.tree.parent)
-        return Cost(seconds, layout.needed)
+        return Cost(seconds + _tabulating_seconds(layout), layout.needed)
 
     def solve(self, run: Run) -> Marginals | Assignment:
         tree, query = JunctionTree.of(self._layout, run), self.source.query
@@ -64,9 +77,9 @@ class Exact(Method):
         Trees are left to message passing, unless a wide factor in one would rule out TRW-S.
         """
         graph = self.source.graph
-        groups = [group for group in graph.groups if group.arity > 1]
+        groups = merge(graph.groups)[0]
         labels, count = components.label(graph.num_variables, [group.scopes for group in groups])
-        if count < 2:
+        if count < 2 or self._loopy_is_exact():
             return
         wanted = components.cycle_counts(labels, count, groups) > 0
         for group in groups:
@@ -87,6 +100,11 @@ class Exact(Method):
             elif len(chosen) > 1:
                 waiting += np.array_split(chosen, 2)[::-1]
 
+    def _loopy_is_exact(self) -> bool:
+        graph, summing = self.source.graph, self.source.query.task == "marginals"
+        valid = summing or all(group.kind.exact_maximum for group in graph.groups)
+        return valid and components.is_forest(graph.num_variables, graph.groups)
+
     def _solve_part(self, unary: np.ndarray, inside: np.ndarray) -> SolvedPart | None:
         graph, query, options = self.source.graph, self.source.query, self.options
         ids, local = np.flatnonzero(inside), np.cumsum(inside, dtype=np.uint32) - 1
@@ -102,16 +120,15 @@ class Exact(Method):
         try:
             layout = Layout(part, unary[entries])
             layout.triangulate(limit, seed=options.seed, hurry=True)
-            if layout.tree is None or layout.needed > limit:
+            if (
+                layout.tree is None
+                or layout.needed > limit
+                or _tabulating_seconds(layout) > seconds
+            ):
                 return None
             # The whole graph's factor beliefs are no smaller, so these need no limit of their own.
-            run = Run(
-                Options(
-                    memory_limit=math.inf,
-                    workers=options.workers,
-                    deterministic=options.deterministic,
-                )
-            )
+            threads = Options(workers=options.workers, deterministic=options.deterministic)
+            run = Run(dataclasses.replace(threads, memory_limit=math.inf))
             tree, joints = JunctionTree.of(layout, run), query.factor_beliefs
             found = tree.marginals(factor_beliefs=joints) if query.task == "marginals" else None
             return SolvedPart(ids, entries, rows, tree.map_assignment(), found)

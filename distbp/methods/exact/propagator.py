@@ -13,7 +13,7 @@ from distbp.kernels import contraction, rows
 from distbp.methods.exact import propagation as kernels
 from distbp.methods.exact.layout import Layout
 from distbp.methods.exact.propagation import COLLECT, CONTRACT, FINISH, PREPARE, QUERY, SPARE
-from distbp.methods.exact.trees import CliqueTree, group_by
+from distbp.methods.exact.trees import group_by
 from distbp.model import flat
 from distbp.model.groups import put_padded
 from distbp.model.potentials import LogTable
@@ -23,6 +23,7 @@ from distbp.runtime.cpus import cores
 from distbp.runtime.run import Run, Step
 
 _LARGE = 60_000  # entries from which a clique takes longer than waking a thread, about 0.1 ms
+_WHOLE = PREPARE | CONTRACT | FINISH  # the stages of a visit to a clique
 _MOST_THREADS = 8  # each needs its own copy of a clique's outputs, in `SPARE`
 _STEP = 1 << 24  # clique entries between two looks at the time: about 30 ms
 
@@ -32,7 +33,9 @@ class Propagator(Stateful):
 
     run: Run | None = None
 
-    def __init__(self, layout: Layout, tree: CliqueTree, options: Options) -> None:
+    def __init__(self, layout: Layout, options: Options) -> None:
+        """Raises `MemoryLimitError` unless the layout's tree fits."""
+        tree = layout.require(options.memory_limit)
         self.layout, self.tree = layout, tree
         self.variables = layout.free[tree.order]  # by rank
         self.rank = np.full(len(layout.states), -1)
@@ -102,10 +105,10 @@ class Propagator(Stateful):
         self, unary: np.ndarray, maximising: np.ndarray | bool = False, extra: int = 0
     ) -> float:
         """The pass up: returns the log of the total. Later steps may use `extra` entries."""
-        layout, plan = self.layout, self.plan
+        layout, plan, tables = self.layout, self.plan, self.plan.table_start[0]
         if (size := plan.table_start[-1] + SPARE + extra + 8) > len(self.arrays.pool):
             pool = np.zeros(size)
-            pool[: plan.table_start[0]] = self.arrays.pool[: plan.table_start[0]]
+            pool[:tables] = self.arrays.pool[:tables]
             self.arrays = self.arrays._replace(pool=pool)
         self.arrays.maximising[:] = maximising
         fixed = unary[layout.offsets[layout.fixed] + layout.fixed_states[layout.fixed]]
@@ -116,12 +119,7 @@ class Propagator(Stateful):
             raise layout.graph.contradiction(self.variables[rank])
         self._done = np.zeros(3)  # the steps up and down, and the log of the total so far
         if self.run:
-            model = [
-                unary,
-                *self._scopes,
-                plan.table_start,
-                self.arrays.pool[: plan.table_start[0]],
-            ]
+            model = [unary, *self._scopes, plan.table_start, self.arrays.pool[:tables]]
             self.run.resume(
                 lambda: {
                     "method or task": f"junction tree {maximising} {extra}",
@@ -149,10 +147,7 @@ class Propagator(Stateful):
         starts = flat.starts(sizes)
         beliefs = self.arrays.pool[origin : origin + starts[-1]]
         state = self.arrays._replace(belief_start=origin + starts)
-        everything = PREPARE | CONTRACT | FINISH
-        kernels.visit(
-            self.plan, state, self._operands[0], 0, len(self.tree.parent), task, everything, 0, 1
-        )
+        kernels.visit(self.plan, state, self._operands[0], 0, len(state.modes), task, _WHOLE, 0, 1)
         in_logs = np.append(state.modes != contraction.PROBABILITIES, False)[self._homes]
         beliefs[(self._homes < 0).repeat(sizes)] = 0
         beliefs[(starts[:-1] + self.plan.factor_shift)[self._homes < 0]] = 1
@@ -162,10 +157,7 @@ class Propagator(Stateful):
     def table(self, clique: int, ranks: np.ndarray) -> np.ndarray:
         """The joint of ranks of one clique: of a root after collecting, else after both passes."""
         state = self.arrays._replace(query=ranks)
-        everything = PREPARE | CONTRACT | FINISH
-        kernels.visit(
-            self.plan, state, self._operands[0], clique, clique + 1, QUERY, everything, 0, 1
-        )
+        kernels.visit(self.plan, state, self._operands[0], clique, clique + 1, QUERY, _WHOLE, 0, 1)
         shape, origin = self.plan.states[ranks], self.plan.table_start[-1] + SPARE
         values = state.pool[origin : origin + shape.prod()]
         kernels.normalise(values, state.modes[clique] != contraction.PROBABILITIES)
@@ -255,9 +247,8 @@ class Propagator(Stateful):
                 self.plan, self.arrays, self._operands[part], first, last, task, stages, part, parts
             )
             if failed >= 0:
-                raise self.layout.graph.contradiction(
-                    self.variables[self.tree.residual_start[failed]]
-                )
+                rank = self.tree.residual_start[failed]
+                raise self.layout.graph.contradiction(self.variables[rank])
             return scale
 
         large, down = set(self._large), int(task != COLLECT)
@@ -278,7 +269,7 @@ class Propagator(Stateful):
                         other.result()
                     scale = visit(*span, FINISH, self.threads)
                 else:
-                    scale = visit(*span, PREPARE | CONTRACT | FINISH)
+                    scale = visit(*span, _WHOLE)
                 self._done[down] += 1
                 self._done[2] += 0 if down else scale
         yield Step(0.0, 0.5 / max(len(spans), 1))

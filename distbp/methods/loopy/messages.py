@@ -23,7 +23,7 @@ class Messages(abc.ABC):
 
     def __init__(self, structure: Structure, arithmetic: Arithmetic) -> None:
         self.structure, self.layout = structure, structure.layout
-        self.arithmetic, self.algebra = arithmetic, arithmetic.algebra
+        self.algebra = arithmetic.algebra
         self._records: list[tuple[type, np.ndarray]] = []  # of the groups with a user's message
 
     @abc.abstractmethod
@@ -204,9 +204,8 @@ class VectorMessages(Messages):
 
     def log_messages(self, group: Factors) -> np.ndarray:
         slots, layout = self.structure.slots_of(group), self.layout
-        chunks = np.arange(len(layout.chunk_degree), dtype=np.uint32).repeat(
-            np.diff(layout.chunk_slot)
-        )[slots]
+        numbers = np.arange(len(layout.chunk_degree), dtype=np.uint32)
+        chunks = numbers.repeat(np.diff(layout.chunk_slot))[slots]
         shape = (*slots.T.shape, layout.chunk_states[chunks].max())
         out = np.full(shape, -np.inf if self.algebra.logarithmic else 0.0)
         joints.take_messages(layout, self.message_start, self.state.messages, slots, chunks, out)

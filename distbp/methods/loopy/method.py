@@ -13,7 +13,6 @@ from distbp.methods.loopy.shard import LoopyShard, Settings
 from distbp.runtime.report import Report
 from distbp.runtime.run import Step
 from distbp.runtime.shard import Work
-from distbp.sharding.memory import GraphSource
 
 _FIRST_DECODING = 30  # sweeps. Weakly coupled models converge in fewer, and are decoded only once
 _MOST_TIGHTENINGS = 50  # each costs a few sweeps, so more would cost as much as a fresh solve
@@ -31,7 +30,6 @@ class Loopy(ShardedMethod[LoopyShard]):
         self._unique: bool | None = None  # whether sum-product provably has one fixed point
 
     def renew(self) -> bool:
-        assert isinstance(self.source, GraphSource)
         if subgraphs := self.source.renewed():
             self.pool.scatter(LoopyShard.renew, lambda shard: (subgraphs(shard).groups,))
             self.loaded()
@@ -43,7 +41,7 @@ class Loopy(ShardedMethod[LoopyShard]):
     def answer(self, repeated: bool) -> Any:
         """Where there are several fixed points, a warm start would stay near the last one."""
         query = self.source.query
-        if repeated or not query.warm or self.solves == 1:
+        if repeated or not query.warm or self.first:
             return self.iterate(repeated)
         if query.task == "map":
             return self.iterate(self.source.is_forest())
@@ -95,13 +93,12 @@ class Loopy(ShardedMethod[LoopyShard]):
             optimal = forest and self.run.reason == "converged"
             return self.assignment(self.polish(optimal, descend=True), None)
         result = source.marginals(self.pool, self.run, self.report, self._log_z())
-        if self._has_zeros and not forest and isinstance(source, GraphSource):
+        if self._has_zeros and not forest:
             source.look_for_contradiction(result.beliefs.values)
         return result
 
     def report(self, **fields: Any) -> Report:
-        updates = round(self.run.iterations * self.source.slots)
-        return super().report(updates=updates, damping=max(c.damping for c in self._checks))
+        return super().report(damping=max(c.damping for c in self._checks))
 
     def _decode(self) -> None:
         plans = decoding.take_turns(self.pool.broadcast(LoopyShard.begin_decoding))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,7 @@ _PROBED_BLOCKS = 8
 _WARM_FLOOR = -10.0
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """How one solve runs."""
 
     arithmetic: Arithmetic
@@ -43,8 +42,7 @@ class Settings:
     warm: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     """One shard's account of a checking round."""
 
     work: Work  # with the true residual
@@ -54,13 +52,15 @@ class Check:
 
 
 class LoopyShard(DiscreteShard):
+    _messages: Messages
+    _state: Any
+
     def __init__(self, number: int, subgraph: Subgraph) -> None:
         super().__init__(number, subgraph)
         blocks = np.arange(self.structure.blocks, dtype=np.uint32)
         self._sweeps = (blocks[::-1].copy(), blocks)  # by direction: the leaves speak first
-        self._messages: Messages | None = None
-        self._state: Any = None
-        self._stale = False  # whether the form has older potentials
+        self._arithmetic: Arithmetic | None = None  # of `_messages`, if its potentials are current
+        self._fingerprint = ""  # of the layout of the last solve's messages
 
     def profile(self) -> arithmetic.Profile:
         return arithmetic.profile(self.structure)
@@ -73,32 +73,20 @@ class LoopyShard(DiscreteShard):
             )
             for old, new in zip(self.structure.factors, groups, strict=True)
         ]
-        self._stale = True
+        self._arithmetic = None
 
     def prepare(self, unary: np.ndarray, settings: Settings) -> None:
         """Get ready to solve with these log unaries, from the last messages if warm."""
-        warm, self.shared = settings.warm, None
-        if (
-            self._messages is None
-            or self._stale
-            or self._messages.arithmetic != settings.arithmetic
-        ):
-            warm = (
-                warm
-                and self._messages is not None
-                and self._messages.arithmetic.like(settings.arithmetic)
-            )
-            messages = self._state.messages if warm else None
-            self._messages = self._state = None  # free the old arrays first
-            self._messages, self._stale = self._new_messages(settings.arithmetic), False
-            if warm:
-                self._messages.state.messages[:] = messages
-        self._algebra, self._state = self._messages.algebra, self._messages.state
-        self._log_scale, impossible = self._messages.set_unary(writeable(unary))
+        chosen, before, self.shared = settings.arithmetic, self._fingerprint, None
+        self._fingerprint = chosen.fingerprint()
+        self.warm = settings.warm and before == self._fingerprint
+        if chosen != self._arithmetic:
+            self._build(chosen)
+        removed, impossible = self._messages.set_unary(writeable(unary))
         if impossible >= 0:
             raise LocalContradiction(self.number, impossible)
-        self.warm = warm
-        if not warm:
+        self._log_scale = removed + self._messages.log_scale
+        if not self.warm:
             self._messages.start_messages()
             self._messages.reset_ghosts()
         elif self._algebra.logarithmic:
@@ -113,14 +101,19 @@ class LoopyShard(DiscreteShard):
         self._updates = self._steps = 0
         self._residual = self._window_residual = 0.0
 
-    def _new_messages(self, chosen: Arithmetic) -> Messages:
+    def _build(self, chosen: Arithmetic) -> None:
+        kept = self._state.messages if self.warm else None
+        self._messages = self._state = None  # type: ignore[assignment]  # free the old arrays first
         form = (BinaryMessages if chosen.binary else VectorMessages)(self.structure, chosen)
+        self._messages, self._state = form, form.state
+        self._arithmetic, self._algebra = chosen, chosen.algebra
+        if self.warm:
+            form.state.messages[:] = kept
         self._block_message = form.message_start[self.layout.block_chunk]
         self._exports = {}
         for neighbour, link in self.structure.links.items():
             starts, widths, _ = form.locate(link.exports)
             self._exports[neighbour] = (starts, widths, int(widths.sum()))
-        return form
 
     def state(self) -> list[np.ndarray]:
         return [self._state.messages, *[self.best] * self._algebra.maximising]
@@ -174,13 +167,13 @@ class LoopyShard(DiscreteShard):
         _, residual, log_z = self._sweep(self._state, self._sweeps[True], True, -1.0, True)
         self._pending[self.structure.blocks :] = 0
         self._residual, self._threshold = residual, threshold
-        log_z += self._log_scale + self._ready.log_scale
-        return Check(self.work(), log_z, self._damper.damping, self._stop_reason())
+        return Check(
+            self.work(), log_z + self._log_scale, self._damper.damping, self._stop_reason()
+        )
 
     def log_z_bounds(self) -> tuple[float, float]:
-        low, high = self._ready.log_z_bounds()
-        scale = self._log_scale + self._ready.log_scale
-        return low + scale, high + scale
+        low, high = self._messages.log_z_bounds()
+        return low + self._log_scale, high + self._log_scale
 
     def begin_distances(self) -> None:
         self._distances = DistanceBounds(self.structure)
@@ -190,17 +183,17 @@ class LoopyShard(DiscreteShard):
         return self._distances.tighten()
 
     def allow(self, iterations: float) -> None:
-        self._settings = dataclasses.replace(self._settings, allowed=iterations)
+        self._settings = self._settings._replace(allowed=iterations)
 
     def beliefs(self) -> np.ndarray:
-        return self._ready.beliefs()
+        return self._messages.beliefs()
 
     def log_messages(self) -> dict[int, np.ndarray]:
         """By group, what the variables send to the factors."""
-        return {f.number: self._ready.log_messages(f) for f in self.structure.factors}
+        return {f.number: self._messages.log_messages(f) for f in self.structure.factors}
 
     def begin_decoding(self) -> Fragments:
-        self._decoder = Decoder(self._ready)
+        self._decoder = Decoder(self._messages)
         return self._decoder.fragments
 
     def plan_decoding(self, turns: np.ndarray, entries: np.ndarray) -> None:
@@ -212,13 +205,8 @@ class LoopyShard(DiscreteShard):
     def decoding(self) -> np.ndarray:
         decoder = self._decoder
         del self._decoder
-        self._ready.require_success()
+        self._messages.require_success()
         return decoder.finish()
-
-    @property
-    def _ready(self) -> Messages:
-        assert self._messages is not None
-        return self._messages
 
     def _budget(self) -> int:
         return int(self._settings.allowed * self.structure.slots) - self._updates
@@ -233,13 +221,13 @@ class LoopyShard(DiscreteShard):
     ) -> tuple[int, float, float]:
         budget = 2**62 if check else min(max(self._budget(), 1), 2**62)
         how = (forward, threshold, budget, self._damper.damping, check)
-        *outcome, failed = sweep.sweep(
+        updates, residual, log_z, failed = sweep.sweep(
             self._algebra, self.layout, state, self._pending, self._unsent, blocks, *how
         )
         if failed >= 0:
-            self._ready.require_success()
+            self._messages.require_success()
             raise self.contradiction(failed)
-        return outcome[0], outcome[1], outcome[2]
+        return updates, residual, log_z
 
     def _most_pending(self, blocks: np.ndarray) -> np.ndarray:
         waiting = blocks[self._own_pending[blocks] > self._threshold]
@@ -259,5 +247,5 @@ class LoopyShard(DiscreteShard):
         busiest = np.argsort(-self._own_pending, kind="stable")[:_PROBED_BLOCKS]
         entries = np.concatenate([np.arange(*self._block_message[b : b + 2]) for b in busiest])
         entries = entries[:: 1 + len(entries) // 4096 * 2]
-        form = self._ready
+        form = self._messages
         return lambda: np.maximum(form.logarithms(form.state.messages[entries]), -700)

@@ -11,10 +11,9 @@ from distbp.methods.base import ShardedMethod
 from distbp.methods.trws.gaps import Gaps
 from distbp.methods.trws.shard import Settings, TrwsShard
 from distbp.runtime.locations import Location
-from distbp.runtime.report import STOPPED_IMPROVING, Report
+from distbp.runtime.report import STOPPED_IMPROVING
 from distbp.runtime.run import Step
 from distbp.sharding import fragments
-from distbp.sharding.memory import GraphSource
 from distbp.sharding.shard import DiscreteShard
 
 _ROUNDING = 1e-3  # the share of the energy that float32 may add to the bound: three digits stay
@@ -89,9 +88,6 @@ class Trws(ShardedMethod[TrwsShard]):
         self.source.update_best(self.pool, DiscreteShard.decoding)
         return super().save(generation)
 
-    def report(self, **fields: Any) -> Report:
-        return super().report(updates=round(self.run.iterations * self.source.slots))
-
     def _begin(self, warm: bool, hardness: float) -> tuple[float, float]:
         """Prepare the shards and make the first iteration.
 
@@ -112,8 +108,7 @@ class Trws(ShardedMethod[TrwsShard]):
             self._precise = True
             return self._begin(warm, hardness)
         self.resume(chosen.fingerprint())
-        fixed = source.left_out_value() if isinstance(source, GraphSource) else 0.0
-        return source.log_constant + fixed + sum(scales) + self._margin, min(caps)
+        return source.log_constant + source.left_out_value() + sum(scales) + self._margin, min(caps)
 
     def _check(self) -> None:
         self._gaps.add_bounds(self._by_component(self.pool.round(TrwsShard.iterate, True)))

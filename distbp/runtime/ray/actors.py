@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -42,12 +42,6 @@ class ShardActor:
         self._peers = peers
         if anew:
             self._worker = Worker(hosts, number, self._transport)
-
-    def apply(self, function: Callable[[], Any]) -> Any:
-        try:
-            return function()
-        except DistbpError as error:
-            return error
 
     def unload(self) -> None:
         self._worker = None
@@ -104,20 +98,10 @@ class ActorPool(WorkerPool[S]):
             healthy = False
         self._cluster.release(self._lease, healthy)
 
-    def everywhere(self, function: Callable[[], Any]) -> list[Any]:
-        return self._wait(
-            [self._note(a.apply.remote(function), n) for n, a in enumerate(self._actors)]
-        )
-
     def _fill(self) -> None:
         """Each new worker builds one shard while its next is cut, so few pieces exist at once."""
-        numbered = enumerate(self._actors)
-        self._wait(
-            [
-                self._note(a.configure.remote(self.hosts, n, self._actors, n in self._new), n)
-                for n, a in numbered
-            ]
-        )
+        given = ((self.hosts, n, self._actors, n in self._new) for n in range(self.workers))
+        self._wait([self._call(n, "configure", *own) for n, own in enumerate(given)])
         build, rows = self._source
         turn = [shard - self.hosts.index(host) for shard, host in enumerate(self.hosts)]
         building: dict[int, Any] = {}
@@ -135,24 +119,25 @@ class ActorPool(WorkerPool[S]):
             epoch = next(epochs)
             with contextlib.suppress(ActorLostError):
                 alive = [worker for worker in range(self.workers) if worker not in self._lost]
-                halts = [self._note(self._actors[w].invoke.remote("halt", epoch), w) for w in alive]
+                halts = [self._start(worker, Worker.halt, epoch) for worker in alive]
                 calls = [call for call, worker in self._open.items() if worker in alive]
                 self._wait(halts + calls, strict=False)
                 break
         self._open.clear()
         log.warning("replacing %d lost of %d actors", len(self._lost), self.workers)
-        self._cluster.replace(self._lease, ShardActor, sorted(self._lost), self._timeout)
+        self._cluster.replace(self._lease, sorted(self._lost), self._timeout)
         self._actors = self._lease.actors[: self.workers]
         self._new |= self._lost
         self._lost.clear()
         self._fill()
 
     def _start(self, worker: int, method: Callable[..., Any], *arguments: Any) -> Any:
+        return self._call(worker, "invoke", method.__name__, *arguments)
+
+    def _call(self, worker: int, name: str, *arguments: Any) -> Any:
         if not self._cluster.connected:
             raise ClusterError("Ray was shut down while the shards were in use")
-        return self._note(self._actors[worker].invoke.remote(method.__name__, *arguments), worker)
-
-    def _note(self, call: Any, worker: int) -> Any:
+        call = getattr(self._actors[worker], name).remote(*arguments)
         self._open[call] = worker
         return call
 
@@ -164,22 +149,19 @@ class ActorPool(WorkerPool[S]):
             for call in done:
                 results[call] = self._result(call, self._open.pop(call), strict)
             if not done:
-                self._listen(pings, (w for w in range(self.workers) if w not in self._lost))
+                self._listen(pings)
         return [results[call] for call in calls]
 
-    def _listen(self, pings: dict[int, tuple[Any, float]], workers: Iterable[int]) -> None:
+    def _listen(self, pings: dict[int, tuple[Any, float]]) -> None:
         """Keep one question open with each actor, to notice silence, loss and compiling."""
-        for worker in workers:
+        for worker in set(range(self.workers)) - self._lost:
             if worker in pings and ray.wait([pings[worker][0]], timeout=0)[0]:
                 if self._result(pings.pop(worker)[0], worker, True):
                     jit.announce()
             elif worker in pings and time.monotonic() > pings[worker][1]:
                 raise self._loss(worker, f"it gave no answer for {SILENCE:g} s")
             if worker not in pings:
-                pings[worker] = (
-                    self._actors[worker].compiling.remote(),
-                    time.monotonic() + SILENCE,
-                )
+                pings[worker] = self._actors[worker].compiling.remote(), time.monotonic() + SILENCE
 
     def _result(self, call: Any, worker: int, strict: bool) -> Any:
         try:

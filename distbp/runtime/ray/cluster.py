@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ray
@@ -31,6 +31,11 @@ class Lease:
 
     actors: list[Any]
     memory: int  # bytes reserved by each
+    new_actor: Callable[[], Any]
+
+    def restart(self, number: int) -> None:
+        ray.kill(self.actors[number])
+        self.actors[number] = self.new_actor()
 
 
 class Cluster:
@@ -75,7 +80,7 @@ class Cluster:
         with _lock:
             idle, self._idle = self._idle, None
         if idle and len(idle.actors) >= count and idle.memory >= memory and _alive(idle):
-            return Lease(idle.actors, idle.memory)  # a new one, which no old timer can expire
+            return dataclasses.replace(idle)  # a new one, which no old timer can expire
         self._end(idle)
         memory = -(-memory // _MEMORY_STEP) * _MEMORY_STEP
         cpu = "" if self.embedded else "1 CPU and "
@@ -85,24 +90,23 @@ class Cluster:
                 f"this solve needs {request}, and the embedded Ray has {room / 2**30:.2f} GiB: "
                 "use fewer workers, a cluster, or no shards"
             )
-        lease = Lease([self._new_actor(kind, memory) for _ in range(count)], memory)
+        # An embedded Ray has the machine to itself, and must not block the user's own tasks.
+        new = _actor_class(kind).options(num_cpus=0 if self.embedded else 1, memory=memory).remote
+        lease = Lease([new() for _ in range(count)], memory, new)
         try:
-            self._place(lease, kind, range(count), request, timeout)
+            self._place(lease, range(count), request, timeout)
         except BaseException:
             self._end(lease)
             raise
         return lease
 
-    def replace(self, lease: Lease, kind: type, numbers: list[int], timeout: float) -> None:
+    def replace(self, lease: Lease, numbers: list[int], timeout: float) -> None:
         """End these of the lease's actors, and start others wherever there is room."""
         for number in numbers:
-            ray.kill(lease.actors[number])
-            lease.actors[number] = self._new_actor(kind, lease.memory)
-        self._place(lease, kind, numbers, f"{len(numbers)} replacement actors", timeout)
+            lease.restart(number)
+        self._place(lease, numbers, f"{len(numbers)} replacement actors", timeout)
 
-    def _place(
-        self, lease: Lease, kind: type, numbers: Iterable[int], request: str, timeout: float
-    ) -> None:
+    def _place(self, lease: Lease, numbers: Iterable[int], request: str, timeout: float) -> None:
         """Wait until these actors run. One sent to a node that has just died is started again."""
         start, notice, failures = time.monotonic(), min(_FIRST_NOTICE, timeout / 2), 0
         waiting = {lease.actors[number].ready.remote(): number for number in numbers}
@@ -118,17 +122,11 @@ class Cluster:
                         raise ClusterError(
                             f"an actor could not start; is distbp installed on every node? {error}"
                         ) from error
-                    ray.kill(lease.actors[number])
-                    lease.actors[number] = self._new_actor(kind, lease.memory)
+                    lease.restart(number)
                     waiting[lease.actors[number].ready.remote()] = number
             if not done:
                 _report_pending(f"{len(waiting)} of {request}", timeout, final=notice >= timeout)
                 notice *= 2
-
-    def _new_actor(self, kind: type, memory: int) -> Any:
-        # An embedded Ray has the machine to itself, and must not block the user's own tasks.
-        cpus = 0 if self.embedded else 1
-        return _actor_class(kind).options(num_cpus=cpus, memory=memory).remote()
 
     def release(self, lease: Lease, healthy: bool) -> None:
         """Keep healthy actors for the next solve, and end others."""
