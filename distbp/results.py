@@ -1,6 +1,5 @@
 """What a solve returns."""
 
-import copy
 import dataclasses
 from typing import Any
 
@@ -151,11 +150,8 @@ class States(np.ndarray):
     def astype(self, *args: Any, **options: Any) -> Any:
         return self.of(self._graph, self.view(np.ndarray).astype(*args, **options), self._ids)
 
-    def __copy__(self) -> Any:
-        return self.copy()
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self.of(copy.deepcopy(self._graph, memo), self.view(np.ndarray).copy(), self._ids)
+    __copy__ = copy
+    __deepcopy__: Any = None  # so that a deep copy is made as a pickle is, and not as an array's
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return States.of, (self._graph, self.view(np.ndarray), self._ids)

@@ -18,19 +18,19 @@ _BY_POSITION = "to go by position instead, pass a plain array"
 
 def axes_of(values: Any) -> Axes:
     """Return the keys of a Series or table, or () if it has none. A default index has none."""
-    if type(values) in (np.ndarray, list):
-        return ()
-    axes: Axes = ()
     if is_pandas(values):
-        axes = tuple(None if is_default(index) else index.tolist() for index in values.axes)
+        axes = tuple(map(_keys, values.axes))
     elif hasattr(values, "schema") and hasattr(values, "columns"):  # Arrow or Polars
         axes = (None, list(getattr(values, "column_names", values.columns)))
+    else:
+        return ()
     return axes if any(axes) else ()
 
 
-def is_default(index: Any) -> bool:
-    """Whether a pandas index is 0, 1, 2, ..., which it also is if nobody gave one."""
-    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+def _keys(index: Any) -> list[Any] | None:
+    """Return a pandas index as a list, or None for 0, 1, 2, ..., which is also the default."""
+    default = index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+    return None if default else index.tolist()
 
 
 def label_index(key: Any, labels: Sequence[str]) -> int | None:
@@ -49,10 +49,7 @@ def _spelled(text: str, labels: tuple[str, ...]) -> int | None:
 
 def state_order(keys: list[Any] | None, labels: Sequence[str] | None, title: str) -> Any:
     """Return the index that puts an axis with these keys in the order of a variable's states."""
-    if keys is None:
-        return slice(None)
-    numbered = all(isinstance(key, numbers.Real) for key in keys)
-    if not (labels or numbered):
+    if keys is None or not (labels or all(isinstance(key, numbers.Real) for key in keys)):
         return slice(None)  # headings such as p0 and p1 say nothing about unlabelled states
     for states in ([label_index(key, labels or ()) for key in keys], keys):
         if set(states) == set(range(len(keys))):
@@ -84,6 +81,6 @@ def in_order_of(names: Any, values: Any) -> Any:
     return [items[row] for row in row_order(keys, np.ravel(np.array(names, object)).tolist())]
 
 
-def has_index(values: Any, keys: list[Any]) -> bool:
+def has_index(values: Any, keys: list[Any] | None) -> bool:
     """Whether `values` is a column of a table with this index, so that their rows correspond."""
     return is_pandas(values) and bool(values.index.tolist() == keys)

@@ -32,8 +32,8 @@ def with_mask(values: Any, what: str) -> Masked:
     a row of missing entries. The array holds anything under the mask, and may share memory with
     `values`. Text in a list gives an array of objects.
     """
-    if type(values) is np.ndarray and values.dtype.kind != "O":
-        return values, None
+    if type(values) in _NUMBERS or (type(values) is np.ndarray and values.dtype.kind != "O"):
+        return np.asarray(values), None
     try:
         array, mask = _convert(values)
     except (ValueError, RecursionError):
@@ -43,28 +43,30 @@ def with_mask(values: Any, what: str) -> Masked:
     return array, mask if mask is not None and mask.any() else None
 
 
+def with_gaps(values: Any, what: str) -> Masked:
+    """Like `with_mask`, but every NaN is missing too."""
+    array, mask = with_mask(values, what)
+    if array.dtype.kind == "f" and (gaps := np.isnan(array)).any():
+        return array, gaps if mask is None else gaps | mask
+    return array, mask
+
+
 def _convert(values: Any) -> Masked:
-    if type(values) in _NUMBERS:
-        return np.asarray(values), None
     if isinstance(values, (list, tuple)):
         return _from_lists(values)
     if isinstance(values, str):
         return np.array(values, object), None
-    mask: np.ndarray | None
-    from_pandas = hasattr(values, "isna")
+    if isinstance(values, pa.Scalar):
+        return _convert(values.as_py())
+    if _is_arrow(values):
+        return _convert(unpacked(values))
     if hasattr(values, "detach") and hasattr(values, "cpu"):  # a tensor that may track gradients
         values = values.detach().cpu()
-    elif isinstance(values, pa.Scalar):
-        return _convert(values.as_py())
-    elif not from_pandas and (
-        isinstance(values, pa.Array) or hasattr(values, "__arrow_c_stream__")
-    ):
-        return _convert(unpacked(values))
+    array, mask = np.asarray(values), None
     if isinstance(values, np.ma.MaskedArray):
-        array, mask = np.asarray(values.data), np.ma.getmaskarray(values)
-    else:
-        array = np.asarray(values)
-        mask = np.isnan(array) if from_pandas and array.dtype.kind == "f" else None
+        mask = np.ma.getmaskarray(values)
+    elif hasattr(values, "isna") and array.dtype.kind == "f":
+        mask = np.isnan(array)
     if array.dtype.kind not in "OT" or not array.size:
         return array, mask
     items = (array if mask is None else np.where(mask, None, array)).ravel().tolist()  # type: ignore[call-overload]
@@ -82,9 +84,15 @@ def unpacked(values: Any) -> Any:
     """Return a column of objects or of lists as a list, which may be ragged; else `values`."""
     if getattr(getattr(values, "dtype", None), "kind", None) == "O" and values.ndim == 1:
         return list(values)
-    if hasattr(values, "__arrow_c_stream__") and not hasattr(values, "isna"):  # such as Polars
-        return to_masked(pa.chunked_array(values))
-    return to_masked(values) if isinstance(values, pa.Array) else values
+    if not _is_arrow(values):
+        return values
+    return to_masked(values if isinstance(values, pa.Array) else pa.chunked_array(values))
+
+
+def _is_arrow(values: Any) -> bool:
+    """Whether `values` is a column or table of Arrow or Polars. Those of pandas go by NumPy."""
+    streamed = hasattr(values, "__arrow_c_stream__") and not hasattr(values, "isna")
+    return streamed or isinstance(values, pa.Array)
 
 
 def _from_lists(items: Any) -> Masked:
@@ -138,8 +146,6 @@ def _from_items(items: Any, kinds: set[type]) -> Masked:
 
 def rectangular(values: Any, what: str) -> np.ndarray:
     """Return `values` as a plain array, refusing missing entries."""
-    if type(values) in _NUMBERS or (type(values) is np.ndarray and values.dtype.kind != "O"):
-        return np.asarray(values)
     array, mask = with_mask(values, what)
     if mask is not None:
         where = f" at {np.argwhere(mask)[0].tolist()}" if mask.ndim else ""
@@ -161,22 +167,19 @@ def states_or_missing(values: Any, what: str, missing: int = -1) -> np.ndarray:
 
     Booleans and whole floats count as integers, since a column with gaps often arrives as floats.
     """
-    array, mask = with_mask(values, what)
-    if mask is not None and mask.all():
-        return np.full(array.shape, missing, np.int64)
+    array, mask = with_gaps(values, what)
     if mask is not None:
-        array = np.where(mask, np.zeros((), array.dtype), array)
-        array = rectangular(array, what)  # objects may all be numbers now
+        states = np.full(array.shape, missing, np.int64)
+        present = np.flatnonzero(~mask)
+        states.ravel()[present] = states_or_missing(array.take(present), what, missing)
+        return states
     if array.dtype.kind == "f":
-        mask = np.isnan(array) if mask is None else mask | np.isnan(array)
-        array = np.where(mask, 0, array)
         wrong = (array != np.rint(array)) | (np.abs(array) >= np.float64(2**63))
         if wrong.any():
             raise InputError(f"{what} must be integers, not {array[wrong][0]}")
     elif array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
         raise InputError(f"{what} must be below 2^63, not {array.max()}")
-    states = array.astype(np.int64) if array.dtype.kind in "bf" else integers(array, what)
-    return states if mask is None else np.where(mask, missing, states)
+    return array.astype(np.int64) if array.dtype.kind in "bf" else integers(array, what)
 
 
 def real(values: Any, what: str, copy: bool = True, missing: float | None = None) -> np.ndarray:

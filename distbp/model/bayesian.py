@@ -220,11 +220,11 @@ class BayesianNetwork(FactorGraph):
         """Return the table of a variable with these `count` labels, in the order of the states."""
         if len(set(parents)) < len(parents):
             raise InputError(f"the parents of {title} repeat a variable")
-        shape = [*map(self._count_of, parents), count]
+        shape = (*map(self._count_of, parents), count)
         probabilities = real(table, "potentials", copy=False)
-        if probabilities.shape != tuple(shape) or not probabilities.size:
+        if probabilities.shape != shape or not probabilities.size:
             raise InputError(
-                f"the table of {title} needs the shape {tuple(shape)}, parents first; "
+                f"the table of {title} needs the shape {shape}, parents first; "
                 f"got {probabilities.shape}"
             )
         for axis, keys in enumerate(axes_of(table)):

@@ -56,7 +56,7 @@ class Observations:
         for ids, tables in self.likelihoods:
             rows.add_rows(unary, offsets, ids, tables.ravel())
         if len(self.variables):
-            counts = offsets[self.variables + 1] - offsets[self.variables]
+            counts = self._solved.states_of(self.variables)
             indicators = np.full(counts.sum(), -np.inf)
             indicators[np.cumsum(counts) - counts + self.states] = 0
             rows.add_rows(unary, offsets, self.variables.astype(np.uint32), indicators)
@@ -70,24 +70,23 @@ class Observations:
         return self._solved.log_value(states) + float(sum(weights))
 
     def _checked(
-        self, found: findings.Findings, ids: np.ndarray, given: np.ndarray
+        self, found: findings.Findings, ids: np.ndarray, given: Any
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the observed variables, and their states as numbers."""
-        graph, numbered = self._solved.original, given
+        graph = self._solved.original
         if given.dtype.kind in "UO" or (found.by_key and graph.has_labels):
             # A named variable that is given by its id has its state given by position.
-            by_id = found.given_as_numbers() if found.by_key and not graph.numbers_are_nodes else ()
-            numbered = [  # type: ignore[assignment]
-                findings.state_index(
-                    s, graph, v, found.by_key and not (v in by_id and graph.name(v))
-                )
-                for v, s in zip(ids.tolist(), given.tolist(), strict=True)
+            keys = found.variables if found.by_key and not graph.numbers_are_nodes else ()
+            numbers = {int(key) for key in keys if isinstance(key, int | np.integer)}
+            by_id = set(filter(graph.name, numbers)).difference(found.were_names)
+            given = [
+                findings.state_index(state, graph, v, found.by_key and v not in by_id)
+                for v, state in zip(ids.tolist(), given.tolist(), strict=True)
             ]
-        states = states_or_missing(numbered, "observed states")
+        states = states_or_missing(given, "observed states")
         if found.unobserved:
             ids, states = ids[states != -1], states[states != -1]
-        offsets = graph.offsets
-        counts = offsets[1:][ids] - offsets[ids]
+        counts = graph.states_of(ids)
         if np.count_nonzero(wrong := (states < 0) | (states >= counts)):
             row = wrong.argmax()
             raise InputError(

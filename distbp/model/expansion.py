@@ -73,8 +73,7 @@ class Expanded(FactorGraph):
             return first
         joint = np.zeros((len(group), *group.shape(self.offsets)))
         for number, rows in enumerate(group.shape_rows(self.states)):
-            part = next(further) if number else first
-            put_padded(joint, rows, part)
+            put_padded(joint, rows, next(further) if number else first)
         return joint
 
 

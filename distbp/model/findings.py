@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from distbp.errors import InputError
 from distbp.model.alignment import axes_of, has_index, label_index
-from distbp.model.arrays import is_pandas, real, states_or_missing, with_mask
+from distbp.model.arrays import is_pandas, real, states_or_missing, with_gaps, with_mask
 from distbp.model.potentials import LogTable, Table
 from distbp.model.variables import Variables
 
@@ -43,11 +44,6 @@ class Findings:
     unobserved: bool = False  # whether -1 means missing
     were_names: Collection[int] = ()  # ids among `variables` that the user gave as names
 
-    def given_as_numbers(self) -> set[int]:
-        """Return the variables of states that the user gave as numbers, if they came `by_key`."""
-        numbers = {key for key in self.variables if isinstance(key, (int, np.integer))}
-        return numbers.difference(self.were_names)  # type: ignore[return-value]
-
     @property
     def keys(self) -> list[Any]:
         """The variables of states and of likelihoods, if they came `by_key`."""
@@ -62,7 +58,12 @@ def split(evidence: Any, count: int) -> Findings:
     if isinstance(evidence, tuple):
         if len(evidence) != 2:
             raise InputError("evidence given as a tuple must be (variables, states)")
-        return _from_pair(*evidence)
+        variables, values = evidence
+        if isinstance(values, LogTable):
+            return Findings(likelihoods=[evidence])
+        if len(axes := axes_of(values)) == 1 and not has_index(variables, axes[0]):
+            return Findings(variables, values, index=axes[0])
+        return Findings(variables, values)
     if is_pandas(evidence) and evidence.ndim == 1:
         return _from_series(evidence)
     if axes_of(evidence) and (found := _from_table(evidence)):
@@ -76,14 +77,14 @@ def split(evidence: Any, count: int) -> Findings:
     return Findings(np.flatnonzero(states != -1), states[states != -1], by_id=True)
 
 
-def _from_items(keys: list[Any], values: list[Any]) -> Findings:
+def _from_items(keys: list[Any], values: list[Any], unobserved: bool = False) -> Findings:
     if values and isinstance(values[0], Entry):
-        found = _from_items(list(np.array(keys)), [entry.value for entry in values])
-        named = [key for key, entry in zip(keys, values, strict=True) if entry.was_name]
-        return dataclasses.replace(found, unobserved=values[0].unobserved, were_names=named)
+        found = _from_items(list(np.array(keys)), [e.value for e in values], values[0].unobserved)
+        found.were_names = [key for key, entry in zip(keys, values, strict=True) if entry.was_name]
+        return found
     if set(map(type, values)) <= _PLAIN:
-        return Findings(keys, values, by_key=True)
-    found = Findings([], [], by_key=True)
+        return Findings(keys, values, by_key=True, unobserved=unobserved)
+    found = Findings([], [], by_key=True, unobserved=unobserved)
     for key, value in zip(keys, values, strict=True):
         if isinstance(value, LogTable):
             found.likelihoods.append((key, value))
@@ -117,29 +118,20 @@ def each_row(table: LogTable, order: Any) -> list[Any]:
     return rows
 
 
-def _from_pair(variables: Any, values: Any) -> Findings:
-    if isinstance(values, LogTable):
-        return Findings(likelihoods=[(variables, values)])
-    axes = axes_of(values)
-    index = axes[0] if len(axes) == 1 and axes[0] and not has_index(variables, axes[0]) else None
-    return Findings(variables, values, index=index)
-
-
 def _from_series(series: Any) -> Findings:
-    keys, objects = series.index.tolist(), series.dtype.kind == "O"
-    found = _from_items(keys, series.tolist()) if objects else Findings(keys, series, by_key=True)
-    return dataclasses.replace(found, unobserved=True)
+    if series.dtype.kind == "O":
+        return _from_items(series.index.tolist(), series.tolist(), unobserved=True)
+    return Findings(series.index.tolist(), series, by_key=True, unobserved=True)
 
 
 def _from_table(table: Any) -> Findings | None:
     """Read one row or column of states, or a row of likelihoods for each variable; else None."""
     (rows, columns), (height, width) = axes_of(table), table.shape
     if not is_pandas(table):
-        if height != 1 or not columns:
+        if height != 1:
             return None
-        cells = [with_mask(table[name], "evidence") for name in columns]
-        states = [None if mask is not None else cell.tolist()[0] for cell, mask in cells]
-        return dataclasses.replace(_from_items(columns, states), unobserved=True)
+        (case,) = pa.chunked_array(table).to_pylist()
+        return _from_items(list(case), list(case.values()), unobserved=True)
     if height == 1 and (columns or width > 1):
         named = rows and isinstance(rows[0], str)
         if not (named and (width == 1 or _has_fractions(table))):
@@ -158,9 +150,7 @@ def _has_fractions(table: Any) -> bool:
 
 def observed(found: Findings, ids: np.ndarray, rows: Any = None) -> tuple[np.ndarray, np.ndarray]:
     """Return the flat ids and states without the missing ones. `rows` reorders the states."""
-    states, mask = with_mask(found.states, "observed states")
-    if states.dtype.kind == "f":
-        mask = np.isnan(states) if mask is None else mask | np.isnan(states)
+    states, mask = with_gaps(found.states, "observed states")
     if found.by_key and isinstance(found.states, list) and bool in set(map(type, found.states)):
         states = np.array(found.states, object)  # True may spell a label that 1 does not
     if rows is not None:

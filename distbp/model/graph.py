@@ -143,13 +143,13 @@ class FactorGraph(Variables):
         parameters = writeable(potential.rows(shape, ids.shape[1]))
         if isinstance(potential, LogTable):
             return FactorGroup(ids, LogTable, self._fitted(ids, parameters, potential.axes))
-        if kind is Parity and len(wrong := ids[self._states_of(ids) != 2]):
+        if kind is Parity and len(wrong := ids[self.states_of(ids) != 2]):
             raise InputError(f"Parity joins binary variables; {self.title(wrong[0])} is not")
         if isinstance(potential, Truncated):
-            states = self.uniform_states or self._states_of(ids).max(initial=1)
+            states = self.uniform_states or self.states_of(ids).max(initial=1)
             parameters = potential.within(parameters, int(states))
         if kind.message is not None and len(ids):
-            compiled.check_message(kind, parameters[0], self._states_of(ids[0]))
+            compiled.check_message(kind, parameters[0], self.states_of(ids[0]))
         return FactorGroup(ids, kind, parameters)
 
     def log_value(self, states: Any) -> float:

@@ -47,20 +47,15 @@ def grid_edges(
         if chosen.dtype != bool or unknown is not None:
             chosen = np.abs(real(mask, "the mask", missing=0)) > 0  # NaN is left out too
         inside = chosen if inside is None else inside & chosen
-    pairs = []
+    firsts, seconds = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     for step in _steps(ids.ndim, neighbours):
         here, there = (tuple(_SPANS[sign * move] for move in step) for sign in (1, -1))
-        first, second = ids[here], ids[there]
-        if inside is not None:
-            kept = inside[here] & inside[there]
-            first, second = first[kept], second[kept]
-        pairs.append((first, second))
-    edges = np.empty((sum(first.size for first, _ in pairs), 2), np.int64)
-    start = 0
-    for first, second in pairs:
-        stop = start + first.size
-        np.stack((first, second), axis=-1, out=edges[start:stop].reshape(*first.shape, 2))
-        start = stop
+        kept = ... if inside is None else inside[here] & inside[there]
+        firsts.append(ids[here][kept])
+        seconds.append(ids[there][kept])
+    edges = np.empty((sum(map(np.size, firsts)), 2), np.int64)
+    np.concatenate(firsts, axis=None, out=edges[:, 0])
+    np.concatenate(seconds, axis=None, out=edges[:, 1])
     return edges
 
 
@@ -76,11 +71,10 @@ def _steps(dimensions: int, neighbours: int | None) -> list[list[int]]:
                 moves = dict(zip(axes, (1, *signs), strict=True))
                 steps.append([moves.get(axis, 0) for axis in range(dimensions)])
         counts.append(2 * len(steps))
-        if neighbours in (None, counts[-1]):
-            return steps
-        if counts[-1] > 1000:  # past six dimensions, the steps are too many to list
+        # Past six dimensions, the steps are too many to list.
+        if neighbours in (None, counts[-1]) or counts[-1] > 1000:
             break
-    if neighbours is None:
+    if neighbours in (None, *counts):
         return steps
     listed = " or ".join(map(str, counts))
     raise InputError(f"a cell in {dimensions} dimensions has {listed} neighbours, not {neighbours}")

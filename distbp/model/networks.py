@@ -75,7 +75,7 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
         raise InputError(f"expected a networkx graph, not {type(network).__name__}")
     factors = {node: data for node, data in network.nodes(data=True) if "scope" in data}
     nodes = [node for node in network if node not in factors]
-    if set(nodes) == set(range(len(nodes))):
+    if counted := set(nodes) == set(range(len(nodes))):
         nodes = list(range(len(nodes)))
     graph = FactorGraph()
     graph.log_constant = float(real(network.graph.get("log_constant", 0.0), "log_constant"))
@@ -88,7 +88,7 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
         numbered = not keyed and node == ids[node]
         return numbered, list(labels) if hasattr(labels, "__iter__") else labels
 
-    names = [] if nodes == list(range(len(nodes))) else node_names(nodes)
+    names = [] if counted else node_names(nodes)
     for (numbered, labels), alike in itertools.groupby(nodes, kind):
         default = len(labels) if isinstance(labels, list) else states
         counts = [attributes[node].get("states", default) for node in alike]

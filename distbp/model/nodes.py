@@ -1,7 +1,7 @@
 """The nodes of a networkx graph as keys of variables."""
 
-import numbers
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,10 @@ class Nodes:
     def __init__(self, nodes: Sequence[Hashable]) -> None:
         self.nodes = list(nodes)
         self._ids = {node: variable for variable, node in enumerate(nodes)}
-        self.numbered = any(_is_number(node) and node != at for at, node in enumerate(nodes))
+        numbers: list[Any] = [node for node in nodes if isinstance(node, Real)]
+        self.numbered = any(node != self._ids[node] for node in numbers)
         self._has_tuples = any(isinstance(node, tuple) for node in nodes)
-        whole = (int(node) for node in nodes if _is_number(node) and abs(node) < 2**62)  # type: ignore[arg-type, call-overload]
+        whole = (int(node) for node in numbers if abs(node) < 2**62)
         # A later variable with the id v goes by the number v + shift, which no node has.
         self.shift = max(max(whole, default=0) + 1 - len(nodes), 0) if self.numbered else 0
 
@@ -32,39 +33,32 @@ class Nodes:
         except TypeError:
             return False
 
-    def ids(self, given: Any, names: Mapping[str, int], count: int, in_tuple: bool = False) -> Any:
-        """Return the ids of nodes or names, nested as they were given, among `count` variables."""
+    def ids(self, given: Any, count: int, in_tuple: bool = False) -> Any:
+        """Replace each node by its id among `count` variables. Names and nesting stay."""
         if self.is_key(given):
             return self._ids[given]
         if isinstance(given, str):
-            if given not in names:
-                raise InputError(f"no variable is named {given!r}")
-            return names[given]
+            return given
         if isinstance(given, list | tuple):
             # (5, 7) may be a mistyped node, so it must not pass for two ids.
             inside = self._has_tuples and isinstance(given, tuple)
-            return [self.ids(item, names, count, inside) for item in given]
-        if _is_number(given):
+            return [self.ids(item, count, inside) for item in given]
+        if isinstance(given, Real):
             if not (self.numbered or in_tuple):
                 return given
-            if not in_tuple and len(self.nodes) <= given - self.shift < count:
-                return given - self.shift
+            later: Any = given - self.shift
+            if not in_tuple and len(self.nodes) <= later < count:
+                return later
             raise InputError(
                 f"the graph has no such {'tuple' if in_tuple else 'node'}: {given} is not a node. "
                 f"Its variables go by node; the one at position {given} is graph.node({given})"
             )
         if type(given) is np.ndarray and given.dtype.kind in "iu" and not self.numbered:
             return given
-        listed = (
-            given.tolist() if hasattr(given, "tolist") else rectangular(given, "nodes").tolist()
-        )
+        listed = (given if hasattr(given, "tolist") else rectangular(given, "nodes")).tolist()
         if type(listed) is type(given):
             raise InputError(f"the graph has no node {given!r}")
-        return self.ids(listed, names, count)
-
-
-def _is_number(node: Any) -> bool:
-    return isinstance(node, numbers.Real)
+        return self.ids(listed, count)
 
 
 def node_names(nodes: Sequence[Hashable]) -> list[str]:

@@ -132,9 +132,8 @@ class Potential:
 
     def __repr__(self) -> str:
         kind = "LogTable" if isinstance(self, LogTable) else type(self).__name__
-        return (
-            f"{kind}({np.array2string(np.asarray(self.parameters), threshold=20, separator=', ')})"
-        )
+        shown = np.array2string(np.asarray(self.parameters), threshold=20, separator=", ")
+        return f"{kind}({shown})"
 
     def _rows(self, factors: tuple[int, ...], own_axes: int) -> np.ndarray:
         parameters = np.asarray(self.parameters)
@@ -151,9 +150,11 @@ class Potential:
         return parameters.reshape(math.prod(shape[:lead]), *shape[lead:])
 
 
-def _refuse(values: np.ndarray, valid: np.ndarray, rule: str) -> InputError:
-    place = tuple(int(index) for index in np.argwhere(~valid)[0])
-    return InputError(f"{rule}; found {values[place]}" + (f" at {place}" if place else ""))
+def _require(valid: np.ndarray, values: np.ndarray, rule: str) -> None:
+    """Raise InputError with the `rule` and the first of the `values` that is not valid."""
+    if not valid.all():
+        place = tuple(np.argwhere(~valid)[0].tolist())
+        raise InputError(f"{rule}; found {values[place]}" + (f" at {place}" if place else ""))
 
 
 def _logarithms(values: ArrayLike, what: str, sign: int = 1) -> np.ndarray:
@@ -164,7 +165,7 @@ def _logarithms(values: ArrayLike, what: str, sign: int = 1) -> np.ndarray:
         low, high = -high, -low
     if not high <= -LOG_FLOOR:
         rule = f"{what} must not be NaN, {sign * np.inf:+} or past {-sign * LOG_FLOOR:+g}"
-        raise _refuse(array, sign * array <= -LOG_FLOOR, rule)
+        _require(sign * array <= -LOG_FLOOR, array, rule)
     if low < LOG_FLOOR:
         array[np.isfinite(array) & (sign * array < LOG_FLOOR)] = sign * LOG_FLOOR
     return array
@@ -223,7 +224,7 @@ class Table(LogTable):
         low, high = extremes(array)
         if not 0 <= low <= high < np.inf:
             rule = "potentials must be finite and not negative (LogTable takes logarithms)"
-            raise _refuse(array, (array >= 0) & (array < np.inf), rule)
+            _require((array >= 0) & (array < np.inf), array, rule)
         with np.errstate(divide="ignore"):
             self.parameters, self.axes = np.asarray(np.log(array)), axes_of(values)
 
@@ -260,10 +261,9 @@ class Truncated(Potential):
 
     def __init__(self, weight: ArrayLike, cap: ArrayLike = np.inf) -> None:
         weights, caps = real(weight, "weights", copy=False), real(cap, "caps", copy=False)
-        if not (valid := np.abs(weights) <= 1e200).all():  # times 2^40, still above LOG_FLOOR
-            raise _refuse(weights, valid, "weights must be finite (Potts takes an infinite one)")
-        if not (caps >= 0).all():
-            raise _refuse(caps, caps >= 0, "caps must not be negative")
+        finite = np.abs(weights) <= 1e200  # times 2^40, still above LOG_FLOOR
+        _require(finite, weights, "weights must be finite (Potts takes an infinite one)")
+        _require(caps >= 0, caps, "caps must not be negative")
         super().__init__(weights, caps)
 
     @classmethod
@@ -319,8 +319,7 @@ class Parity(Potential):
 
     def __init__(self, odd: ArrayLike = False) -> None:
         self.parameters = real(odd, "odd")
-        if not (valid := np.isin(self.parameters, (0, 1))).all():
-            raise _refuse(self.parameters, valid, "a parity must be 0 or 1")
+        _require(np.isin(self.parameters, (0, 1)), self.parameters, "a parity must be 0 or 1")
 
     @classmethod
     def log_values(cls, parameters: np.ndarray, *states: np.ndarray) -> np.ndarray:

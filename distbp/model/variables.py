@@ -178,7 +178,7 @@ class Variables:
 
     def state_titles(self, variable: int) -> tuple[str, ...]:
         """Return the labels of the `variable` with this id, or else its states' numbers as text."""
-        return self.labels(variable) or tuple(map(str, range(self._states_of(variable))))
+        return self.labels(variable) or tuple(map(str, range(self.states_of(variable))))
 
     def labels(self, variable: int | str) -> tuple[str, ...] | None:
         """Return the names of the states of a `variable`, given by id or name, or None.
@@ -195,7 +195,7 @@ class Variables:
         """Raise InputError unless tables of this `shape` fit `scopes`, ids (factors, arity)."""
         if set(shape) == self._state_counts and len(self._state_counts) == 1:
             return
-        if (wrong := self._states_of(scopes) != shape).any():
+        if (wrong := self.states_of(scopes) != shape).any():
             row, axis = np.argwhere(wrong)[0]
             variable = scopes[row, axis]
             raise InputError(
@@ -203,7 +203,8 @@ class Variables:
                 f"but axis {axis} of its table, of shape {shape}, has {shape[axis]}"
             )
 
-    def _states_of(self, ids: Any) -> Any:
+    def states_of(self, ids: Any) -> Any:
+        """Return the state counts of the variables with these `ids`, in the same shape."""
         return self._offsets[1:].take(ids) - self._offsets.take(ids)
 
     def _fitted(self, scopes: np.ndarray, tables: np.ndarray, axes: Axes) -> np.ndarray:
@@ -234,14 +235,15 @@ class Variables:
         """Like `ids`, without checking that numbers are in range."""
         variables = _listed(variables)
         if self.nodes is not None:
-            variables = self.nodes.ids(variables, self._ids, self.num_variables)
-        elif (variables := rectangular(variables, "variables")).dtype.kind in "UO":
-            try:
-                ids = [self._ids[key] if isinstance(key, str) else key for key in variables.flat]
-            except KeyError as error:
-                raise InputError(f"no variable is named {str(error.args[0])!r}") from None
-            return integers(ids, "variable ids").reshape(variables.shape)
-        return integers(variables, "variable ids")
+            variables = self.nodes.ids(variables, self.num_variables)
+        keys = rectangular(variables, "variables")
+        if keys.dtype.kind not in "UO":
+            return integers(keys, "variable ids")
+        try:
+            ids = [self._ids[key] if isinstance(key, str) else key for key in keys.flat]
+        except KeyError as error:
+            raise InputError(f"no variable is named {str(error.args[0])!r}") from None
+        return integers(ids, "variable ids").reshape(keys.shape)
 
     def _unknown(self, variable: int | np.integer) -> InputError:
         hint = f"; for the one named '{variable}', give a string" * (str(variable) in self._ids)
