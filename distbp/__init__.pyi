@@ -42,7 +42,6 @@ from distbp.model.potentials import TruncatedLinear as TruncatedLinear
 from distbp.model.potentials import TruncatedQuadratic as TruncatedQuadratic
 from distbp.options import Options as Options
 from distbp.options import Progress as Progress
-from distbp.options import SolveOptions as SolveOptions
 from distbp.results import Assignment as Assignment
 from distbp.results import Beliefs as Beliefs
 from distbp.results import Marginals as Marginals

@@ -14,7 +14,11 @@ import pytest
 import distbp
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ["distbp", *(f"distbp.{name}" for name in distbp._PACKAGES), "partitioner"]
+PACKAGES = [
+    "distbp",
+    *(f"distbp.{name}" for name in dir(distbp) if inspect.ismodule(getattr(distbp, name))),
+    "partitioner",
+]
 
 
 def is_ours(thing):
