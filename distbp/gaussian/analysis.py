@@ -44,38 +44,44 @@ class Analysis:
 
         Raises `MemoryLimitError` if the factorisation passes the limit of all shards together.
         """
-        self.sizes, self._graph = sizes, graph
-        self._adopt(ordering.minimum_degree(*graph))
+        self.sizes = sizes
+        self._adopt(graph, ordering.minimum_degree(*graph), options)
         threads = 1 + int(self.work.sum() // _THREAD)
         wanted = options.shards or min(options.workers or cores(), threads)
         self._cut(wanted)
+        # Nested dissection is tried unless it would have to save a factor of 200 in memory. It is
+        # assumed to save a third of the work and half of the serial part. With a serial quarter, no
+        # number of shards gains more than a factor of 4 (Amdahl's law).
         if self.bytes < 200 * options.memory_limit:
             serial = self.work[self.level > 0].sum() * (1 - 1 / wanted)
-            lopsided = options.shards and serial > self.work.sum() / 4
-            if lopsided or uses * (self.work.sum() / 3 + serial / 2) > _DISSECTION * len(sizes):
+            unbalanced = options.shards and serial > self.work.sum() / 4
+            if unbalanced or uses * (self.work.sum() / 3 + serial / 2) > _DISSECTION * len(sizes):
                 before, time = dict(vars(self)), self.critical_work()
-                self._adopt(ordering.dissection(*graph, options.seed))
+                self._adopt(graph, ordering.dissection(*graph, options.seed), options)
                 self._cut(wanted)
-                if self.critical_work() > time and not lopsided:
+                if self.critical_work() > time and not unbalanced:
                     vars(self).update(before)
-        del self._graph
         if self.bytes > (limit := options.memory_limit * (options.shards or 1)):
             raise MemoryLimitError(self.bytes, limit)
 
-    def _adopt(self, order: np.ndarray) -> None:
-        tree = trees.clique_tree(self._graph, order, widest=_WIDEST, slack=_SLACK)
+    def _adopt(self, graph: trees.Graph, order: np.ndarray, options: Options) -> None:
+        tree = trees.clique_tree(graph, order, widest=_WIDEST, slack=_SLACK)
         if tree is None:
-            raise MemoryLimitError(8.0 * _WIDEST**2, Options.memory_limit, at_least=True)
+            raise MemoryLimitError(8.0 * _WIDEST**2, options.memory_limit, at_least=True)
         self.tree: CliqueTree = tree
         self.rank = trees.inverse(tree.order)
         self._clique = tree.owners()  # by rank
         pivots, rest = tree.sums(self.sizes)
         size = pivots + rest
         self.work = (size**3 - rest**3) / 6 + _ENTRY * size**2 + _CLIQUE
+        # The rows of R, and four of the largest front for scratch and for waiting messages.
         self.bytes = 8 * float(pivots @ size + 4 * size.max(initial=0) ** 2)
 
     def _cut(self, shards: int) -> None:
-        """Give the shards equal work at level 0, where all shards run at once."""
+        """Give the shards equal work at level 0, where all shards run at once.
+
+        A cut changes the levels, so it is corrected twice, unless level 0 has under half the work.
+        """
         self.shards, weights = shards, self.work
         for _ in range(1 if shards == 1 else 3):
             passed = np.cumsum(weights)
@@ -108,9 +114,13 @@ class Analysis:
         separators = tree.separators[tree.separator_start[first] : tree.separator_start[last]]
         ranks = np.concatenate((np.arange(low, high), np.unique(separators[separators >= high])))
         residuals = np.diff(tree.residual_start)[chosen] * (chosen >= first)
-        member_start = flat.starts(residuals + np.diff(tree.separator_start)[chosen])
-        members = np.empty(member_start[-1], np.int64)
-        _list_members(tree, chosen, residuals, members)
+        widths = np.diff(tree.separator_start)[chosen]
+        incoming = tree.separators[flat.runs(tree.separator_start[foreign], widths[: len(foreign)])]
+        member_start = flat.starts(residuals + widths)
+        members, shared = np.empty(member_start[-1], np.int64), np.ones(member_start[-1], bool)
+        pivots = flat.runs(member_start[:-1], residuals)
+        members[pivots], shared[pivots] = ranks[: high - low], False
+        members[shared] = np.append(incoming, separators)
         parents = tree.parent[chosen]
         inside = (parents >= first) & (parents < last)
         starts = np.zeros(len(chosen) + 1, np.int64)
@@ -140,16 +150,3 @@ def _find_levels(parent: np.ndarray, owner: np.ndarray, level: np.ndarray) -> No
         if parent[clique] >= 0:
             reached = level[clique] + (owner[clique] != owner[parent[clique]])
             level[parent[clique]] = max(level[parent[clique]], reached)
-
-
-@kernel
-def _list_members(
-    tree: CliqueTree, chosen: np.ndarray, residuals: np.ndarray, members: np.ndarray
-) -> None:
-    at = 0
-    for number in range(len(chosen)):
-        clique = chosen[number]
-        for step in range(residuals[number]):
-            members[at], at = tree.residual_start[clique] + step, at + 1
-        for entry in range(tree.separator_start[clique], tree.separator_start[clique + 1]):
-            members[at], at = tree.separators[entry], at + 1

@@ -56,6 +56,7 @@ class Balance:
     def dominant(self) -> bool:
         """Return True if no row outweighs its diagonal and each component has slack: definite."""
         shares = self._coupling / self._diagonal
+        # A sum of 100 entries rounds by up to 1e-14, and slack must be 100 times that to count.
         return bool(shares.max(initial=0) <= 1 + 1e-14 and self.sums(shares < 1 - 1e-12).all())
 
     def least_slack(self) -> float:
@@ -69,30 +70,33 @@ class Balance:
         """
         if self._coupling.max() <= (limit := _STIFF * self._light):
             return np.ones(len(norms))
+        # Rows up to _STIFF / 100 = 10 times the light ones count fully, and others as if they were.
         light = self.norms(side * np.minimum(limit / 100 / self._diagonal, 1))
         stiff = (largest(self._coupling, self.component, self.count) > limit) & (norms > 0)
+        # The lower bound keeps the squares of the reciprocals finite.
         return np.maximum(np.divide(light, norms, np.ones(len(norms)), where=stiff), 1e-100)
 
     @functools.cached_property
     def _light(self) -> float:
-        """The coupling of the light rows or, if less, the weakest hold on a stiff cluster."""
+        """The coupling of the light rows or, if less, the weakest link of a stiff cluster."""
         if self._coupling.max() <= _STIFF * self._weakest:
             return math.inf
+        # The lightest tenth of 10,000 rows, found to sqrt(0.1 * 0.9 / 10,000) = 0.3% of the rows.
         sample = self._coupling[:: 1 + len(self._coupling) // 9973]
         light = np.quantile(sample[sample > 0], 0.1) if sample.any() else math.inf
         links = self.matrix.tocoo()
         upper = (links.row < links.col) & (links.data != 0)
         weights = np.abs(links.data[upper])
-        falling = (1024 - np.frexp(weights)[1]).astype(np.uint32)
+        falling = (1024 - np.frexp(weights)[1]).astype(np.uint32)  # exponents end at 1024
         edges = sort_by(falling, links.row[upper], links.col[upper], weights)
         slack = np.maximum(self._diagonal - self._coupling, 0)
         parent = np.arange(len(slack), dtype=np.uint32)
-        return float(min(light, _weakest_hold(*edges, self._diagonal.copy(), slack, parent)))
+        return float(min(light, _bottleneck(*edges, self._diagonal.copy(), slack, parent)))
 
 
-def largest(values: np.ndarray, component: np.ndarray | None, count: int) -> np.ndarray:
+def largest(values: np.ndarray, component: np.ndarray, count: int) -> np.ndarray:
     """Return the largest absolute value in each of `count` components."""
-    if component is None or count <= 1:
+    if count <= 1:
         return np.array([max(values.max(initial=0), -values.min(initial=0))])
     out = np.zeros(count)
     np.maximum.at(out, component, np.abs(values))
@@ -120,7 +124,7 @@ def _weigh(
 
 
 @kernel
-def _weakest_hold(
+def _bottleneck(
     rows: np.ndarray,
     columns: np.ndarray,
     weights: np.ndarray,
@@ -128,15 +132,18 @@ def _weakest_hold(
     slack: np.ndarray,
     parent: np.ndarray,
 ) -> float:
-    """Merge clusters along falling weights. Two are held together by the link and their slack."""
+    """Merge clusters along falling weights. Returns the weakest link between stiff ones.
+
+    A link's strength is its weight plus the lesser diagonal excess (slack) of its two clusters.
+    """
     weakest = math.inf
     for link in range(len(weights)):
         a, b = root_of(parent, int64(rows[link])), root_of(parent, int64(columns[link]))
         if a == b:
             continue
-        hold = weights[link] + min(slack[a], slack[b])
-        if _STIFF * hold < min(heaviest[a], heaviest[b]):
-            weakest = min(weakest, hold)
+        strength = weights[link] + min(slack[a], slack[b])
+        if _STIFF * strength < min(heaviest[a], heaviest[b]):
+            weakest = min(weakest, strength)
         unite(parent, a, b)
         heaviest[max(a, b)], slack[max(a, b)] = max(heaviest[a], heaviest[b]), slack[a] + slack[b]
     return weakest

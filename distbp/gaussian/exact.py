@@ -118,17 +118,14 @@ class Factorisation:
         else:
             given = given._replace(variable=analysis.rank[given.variable])
             lowest = np.minimum.reduceat(given.variable, given.member_start[:-1])
-            (factor_start, factors), size = (
-                analysis.group_by_clique(lowest),
-                2 * given.values.nbytes,
-            )
+            factor_start, factors = analysis.group_by_clique(lowest)
+            size = 2 * given.values.nbytes
 
         def contents(shard: int, subtree: Subtree, ranks: np.ndarray) -> tuple[Any, ...]:
             rows, entries = NO_ROWS, NO_ENTRIES
             if given is not None and factor_start is not None:
-                rows = _take(
-                    given, factors[slice(*factor_start[analysis.bounds[shard : shard + 2]])]
-                )
+                first, last = factor_start[analysis.bounds[shard : shard + 2]]
+                rows = _take(given, factors[first:last])
                 rows = rows._replace(variable=localise(rows.variable, ranks, subtree.own))
             elif subtree.own:
                 unknowns = flat.runs(offsets[ranks], sizes[ranks])
@@ -172,9 +169,8 @@ def _upper(precision: Any, unknowns: np.ndarray) -> Any:
     matrix = precision[unknowns]
     places = trees.inverse(unknowns)[matrix.indices]
     kept = places >= np.arange(len(unknowns)).repeat(np.diff(matrix.indptr))
-    return sparse.csr_array(
-        (matrix.data[kept], places[kept], flat.starts(kept)[matrix.indptr]), matrix.shape
-    )
+    starts = flat.starts(kept)[matrix.indptr]
+    return sparse.csr_array((matrix.data[kept], places[kept], starts), matrix.shape)
 
 
 def _take(rows: Rows, factors: np.ndarray) -> Rows:

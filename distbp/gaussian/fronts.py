@@ -70,22 +70,20 @@ class Fronts(NamedTuple):
 def place_slots(
     cliques: Cliques,
     schedule: np.ndarray,
-    lasting: np.ndarray,
+    persistent: np.ndarray,
     sizes: np.ndarray,
     slots: np.ndarray,
 ) -> int:
-    """Messages that are not `lasting` share a stack, up and down. Returns the room needed."""
+    """Messages that are not `persistent` share a stack, up and down. Returns the room needed."""
     top = 0
     for clique in range(len(sizes)):
         slots[clique] = top
-        top += sizes[clique] * lasting[clique]
+        top += sizes[clique] * persistent[clique]
     room = top
     for clique in schedule:
-        for child in cliques.children[
-            cliques.child_start[clique] : cliques.child_start[clique + 1]
-        ]:
-            top -= 0 if lasting[child] else sizes[child]
-        if not lasting[clique]:
+        for at in range(cliques.child_start[clique], cliques.child_start[clique + 1]):
+            top -= sizes[cliques.children[at]] * (not persistent[cliques.children[at]])
+        if not persistent[clique]:
             slots[clique], top = top, top + sizes[clique]
         room = max(room, top)
     return room
@@ -108,10 +106,8 @@ def _open(cliques: Cliques, f: Fronts, clique: int) -> tuple[int, int]:
 @inline
 def _list_separator(cliques: Cliques, f: Fronts, child: int, size: int) -> int:
     """List where a child's separator, then the right sides, lie in the front. Returns its size."""
-    count = 0
-    for member in range(
-        cliques.member_start[child] + cliques.residuals[child], cliques.member_start[child + 1]
-    ):
+    count, first = 0, cliques.member_start[child] + cliques.residuals[child]
+    for member in range(first, cliques.member_start[child + 1]):
         variable = uint64(cliques.members[uint64(member)])
         for unknown in range(f.offsets[variable], f.offsets[variable + uint64(1)]):
             f.listed[uint64(count)] = f.position[uint64(unknown)]
@@ -122,10 +118,8 @@ def _list_separator(cliques: Cliques, f: Fronts, child: int, size: int) -> int:
 
 
 @inline
-def _copy(
-    target: np.ndarray, at: int, source: np.ndarray, start: int, first: int, last: int
-) -> None:
-    for j in range(first, last, 8):
+def _copy(target: np.ndarray, at: int, source: np.ndarray, start: int, count: int) -> None:
+    for j in range(0, count, 8):
         simd.store(target, at + j, simd.load(DOUBLES, source, start + j))
 
 
@@ -146,10 +140,8 @@ def _add_children(
         target = f.incoming if merging else f.front
         _clear(f.incoming, 0, count * ld * merging)
         for i in range(count):
-            row, source = (
-                (i if merging else f.listed[i]) * ld,
-                f.slot[child] + i * (count + f.sides),
-            )
+            row = (i if merging else f.listed[i]) * ld
+            source = f.slot[child] + i * (count + f.sides)
             for j in range(i, count + f.sides):
                 target[uint64(row + f.listed[uint64(j)])] += f.messages[uint64(source + j)]
         if merging:
@@ -161,17 +153,14 @@ def _add_factor(rows: Rows, f: Fronts, factor: int, size: int, ld: int, rooted: 
     place, height, width = rows.place[factor], rows.height[factor], rows.width[factor]
     spare, lead = (size + 3) * ld, size  # columns that count for nothing go to a spare row
     for column in range(width):
-        f.listed[uint64(column)] = (
-            size + column - (width - f.sides) if column >= width - f.sides else -1
-        )
+        side = column - (width - f.sides)
+        f.listed[uint64(column)] = size + side if side >= 0 else -1
     for member in range(rows.member_start[factor], rows.member_start[factor + 1]):
         variable = rows.variable[uint64(member)]
         for step in range(f.offsets[variable + 1] - f.offsets[variable] if variable >= 0 else 0):
             position = f.position[uint64(f.offsets[variable] + step)]
-            f.listed[uint64(rows.column[uint64(member)] + step)], lead = (
-                position,
-                min(lead, position),
-            )
+            f.listed[uint64(rows.column[uint64(member)] + step)] = position
+            lead = min(lead, position)
     _clear(f.incoming, 0, height * ld * rooted)
     for a in range(width):
         position, square = f.listed[uint64(a)], 0.0
@@ -188,10 +177,8 @@ def _add_factor(rows: Rows, f: Fronts, factor: int, size: int, ld: int, rooted: 
             products = simd.splat(DOUBLES, 0.0)
             for m in range(height):
                 row = place + m * width
-                products = (
-                    products
-                    + simd.load(DOUBLES, rows.values, row + b) * rows.values[uint64(row + a)]
-                )
+                value = rows.values[uint64(row + a)]
+                products = products + simd.load(DOUBLES, rows.values, row + b) * value
             simd.store(f.incoming, b, products)
         for b in range(0 if rooted else width):
             other = f.listed[uint64(b)]
@@ -218,10 +205,9 @@ def _add_own(
                 f.front[position * ld + position] += f.ridge[variable]
             if len(entries.start):
                 for entry in range(entries.start[unknown], entries.start[unknown + 1]):
-                    f.front[position * ld + f.position[entries.column[entry]]] += entries.value[
-                        entry
-                    ]
-                    f.diagonal[unknown] += entries.value[entry] * (entries.column[entry] == unknown)
+                    column, value = entries.column[entry], entries.value[entry]
+                    f.front[position * ld + f.position[column]] += value
+                    f.diagonal[unknown] += value * (column == unknown)
                 for side in range(f.sides):
                     f.front[position * ld + size + side] += entries.information[unknown, side]
 
@@ -247,19 +233,12 @@ def eliminate(
             if i == failed or not 0 < pivot < math.inf:
                 return log_det, gain, f.leads[i]
             product, gain = product * pivot, gain + f.front[uint64(i * ld + size)] ** 2
-            if not 1e-100 < product < 1e100:
+            if not 1e-100 < product < 1e100:  # a pivot, within 1e-162 to 1e154, cannot overflow it
                 log_det, product = log_det + 2 * math.log(product), 1.0
-            _copy(f.factor, f.factor_place[clique] + i * width, f.front, i * ld, i, width)
-        for i in range(size - pivots):
-            source = (pivots + i) * ld + pivots
-            _copy(
-                f.messages,
-                f.slot[clique] + i * (width - pivots),
-                f.front,
-                source,
-                i,
-                width - pivots,
-            )
+            _copy(f.factor, f.factor_place[clique] + i * width + i, f.front, i * ld + i, width - i)
+        for i in range(pivots, size):
+            place = f.slot[clique] + (i - pivots) * (width - pivots + 1)  # on the diagonal
+            _copy(f.messages, place, f.front, i * ld + i, width - i)
     return log_det + 2 * math.log(product), gain, -1
 
 
@@ -271,18 +250,17 @@ def substitute(cliques: Cliques, f: Fronts, schedule: np.ndarray) -> None:
         size, pivots = _open(cliques, f, clique)
         width, count = size + f.sides, size - pivots
         for side in range(f.sides + 1):
-            x = f.front[side * size :]
-            _copy(x, pivots, f.vectors, f.vector_slot[clique] + side * count, 0, count)
+            source = f.vector_slot[clique] + side * count
+            _copy(f.front, side * size + pivots, f.vectors, source, count)
         for i in range(pivots - 1, -1, -1):
             r = f.factor_place[clique] + i * width
             inverse = 1 / f.factor[uint64(r + i)]
+            # A pseudo-random sign, from Knuth's multiplicative hash: 2^32 over the golden ratio.
             sign = 1.0 - 2 * ((f.leads[i] * 2654435761 >> 13 ^ f.leads[i] >> 3) & 1)
             for side in range(f.sides + 1):
-                given, own = (
-                    f.factor[uint64(r + size + side)] if side < f.sides else sign,
-                    side * size,
-                )
-                near = min(i + 9, pivots)  # entries just written are read one by one
+                given = f.factor[uint64(r + size + side)] if side < f.sides else sign
+                # A vector load would stall on the 8 entries just written, so they are read singly.
+                own, near = side * size, min(i + 9, pivots)
                 given -= dense.dot(f.factor, r + near, f.front, own + near, size - near)
                 for k in range(i + 1, near):
                     given -= f.factor[uint64(r + k)] * f.front[uint64(own + k)]
@@ -290,9 +268,8 @@ def substitute(cliques: Cliques, f: Fronts, schedule: np.ndarray) -> None:
         for side in range(f.sides + 1):
             for i in range(size):
                 f.solution[side, uint64(f.leads[i])] = f.front[uint64(side * size + i)]
-        for child in cliques.children[
-            cliques.child_start[clique] : cliques.child_start[clique + 1]
-        ]:
+        for at in range(cliques.child_start[clique], cliques.child_start[clique + 1]):
+            child = cliques.children[at]
             count = _list_separator(cliques, f, child, size)
             for side in range(f.sides + 1):
                 for i in range(count):
@@ -317,9 +294,8 @@ def invert(
         _clear(f.front, 0, size * ld)
         for i in range(count):
             for j in range(count):
-                f.front[uint64((pivots + i) * ld + pivots + j)] = f.messages[
-                    uint64(f.slot[clique] + i * count + j)
-                ]
+                value = f.messages[uint64(f.slot[clique] + i * count + j)]
+                f.front[uint64((pivots + i) * ld + pivots + j)] = value
         dense.invert(f.front, ld, size, pivots, f.factor, f.factor_place[clique], size + f.sides)
         for request in range(request_start[clique], request_start[clique + 1]):
             a, b = pairs[request, 0], pairs[request, 1]
@@ -327,9 +303,8 @@ def invert(
                 row = (f.position[f.offsets[a]] + i) * ld + f.position[f.offsets[b]]
                 for j in range(f.offsets[b + 1] - f.offsets[b]):
                     out[request, i, j] = f.front[row + j]
-        for child in cliques.children[
-            cliques.child_start[clique] : cliques.child_start[clique + 1]
-        ]:
+        for at in range(cliques.child_start[clique], cliques.child_start[clique + 1]):
+            child = cliques.children[at]
             count = _list_separator(cliques, f, child, size)
             for i in range(count):
                 for j in range(count):
@@ -356,7 +331,7 @@ def solve_again(cliques: Cliques, f: Fronts, x: np.ndarray) -> None:
                 for k in range(1, size - i):
                     rest[uint64(k)] -= r[uint64(k)] * value
             else:
-                near = min(4, pivots - i)
+                near = min(4, pivots - i)  # entries just written are read singly
                 value -= dense.dot(r, near, rest, near, size - i - near)
                 for k in range(1, near):
                     value -= r[uint64(k)] * rest[uint64(k)]

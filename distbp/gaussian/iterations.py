@@ -19,7 +19,7 @@ from distbp.runtime.run import Run, Step
 _ERROR = 1000  # plain BP may leave this many tolerances of error in the means: 1e-5 by default
 _STEP_WEIGHT = 0.01  # the last step may move the means by 100 tolerances, a tenth of that error
 _HALVINGS = range(4, 32, 2)  # clusters of 16 rows, or larger until the coarse problem is cheap
-_TANGLED = 20  # entries in a row, where compact clusters that fill a volume have about 15
+_DENSE_ROW = 20  # entries in a row, where compact clusters that fill a volume have about 15
 
 
 class Plain(Loopy[PlainShard]):
@@ -29,7 +29,6 @@ class Plain(Loopy[PlainShard]):
     g also measures the other sides' errors e: y' r = g' e, whose variance is |e|^2.
     """
 
-    takes = (*Loopy.takes, "damping")
     shard_class = PlainShard
 
     def needs_probe(self) -> bool:
@@ -85,10 +84,8 @@ class Accelerated(Loopy[KrylovShard]):
 
         # It may cost as much as the rest of the solve; 100 MB and 5 ms are never too much.
         pool, entries = self.pool, self.system.precision.nnz
-        local, allowed = (
-            Options(workers=1, memory_limit=max(40 * entries, 1e8)),
-            WORK * entries + 1e8,
-        )
+        local = Options(workers=1, memory_limit=max(40 * entries, 1e8))
+        allowed = WORK * entries + 1e8
         for halvings in _HALVINGS:
             first = np.cumsum([0, *pool.broadcast(KrylovShard.cluster, halvings)])
             pool.scatter(KrylovShard.number, first[:, None].tolist().__getitem__)
@@ -98,8 +95,8 @@ class Accelerated(Loopy[KrylovShard]):
                 for b, ids in zip(blocks, touched, strict=True)
             ]
             coarse, sizes = sparse.vstack(parts, "csr"), np.ones(first[-1], np.int64)
-            tangled = coarse.nnz > _TANGLED * first[-1] and halvings < _HALVINGS[-1]
-            if tangled and dense_work(coarse) > 30 * allowed:  # with a margin of 3 in the width
+            dense = coarse.nnz > _DENSE_ROW * first[-1] and halvings < _HALVINGS[-1]
+            if dense and dense_work(coarse) > 30 * allowed:  # with a margin of 3 in the width
                 continue  # even finding an order would take long
             system = System(sizes, (coarse + coarse.T).tocsr() / 2, np.zeros((first[-1], 1)))
             with contextlib.suppress(MemoryLimitError):
@@ -121,9 +118,8 @@ class Accelerated(Loopy[KrylovShard]):
             self._direct(pool.broadcast(KrylovShard.coarse_residual), 0.0)
             step, before, counted = 1.0, math.inf, self.iterations
             while True:
-                squares, products, sides = zip(
-                    *pool.broadcast(KrylovShard.smooth, step), strict=True
-                )
+                smoothed = pool.broadcast(KrylovShard.smooth, step)
+                squares, products, sides = zip(*smoothed, strict=True)
                 norm, product = math.sqrt(sum(squares)), sum(products)
                 weight = step * _STEP_WEIGHT * (product > 0)
                 # The coarse step alone says nothing of how far the means still have to move.

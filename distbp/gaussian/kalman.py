@@ -15,7 +15,9 @@ from distbp.model.arrays import finite, real
 # Ratios of deviations: from which rounding may show, and from which it may pass for knowledge.
 # A rounding of 1e-16 is then 1e-6 and 1e-4 of the narrower deviation.
 _NARROWING, _MOST_NARROWING = 1e10, 1e12
-_NUDGES = (1e-6, -3e-7)  # two, since roundings are so few that a pair can agree by chance
+# Relative changes of the prior: far above rounding, and far below the 1e-3 that `_agree` allows.
+# There are two, since roundings are so few that a pair can agree by chance.
+_PERTURBATIONS = (1e-6, -3e-7)
 _TOO_WIDE = (
     "a state's variance gets too wide, beside what is observed, for the precision of a float; "
     "narrow the prior"
@@ -105,19 +107,17 @@ class StateSpace:
             y = np.ascontiguousarray(y[:, row_order(columns[0], rows[0])])
         if np.isinf(y).any():
             raise InputError("the observations must be finite, or NaN where one is missing")
-        roots = [
-            _root(self._square(name, size)) for name in ("covariance", "transition_covariance")
-        ]
+        roots = [_root(self._square(n, size)) for n in ("covariance", "transition_covariance")]
         sensing = _root(self._square("observation_covariance", outputs))
         exact = not sensing.any(axis=1).all()
         step = self._square("transition", size).copy()
         chain = kernels.Chain(step, sensor.copy(), np.array(roots), sensing.copy(), exact)
         found, narrowing = _pass(chain, y, mean, smoothing)
-        # Beside such variances a nudge to the prior changes nothing but the rounding.
-        for nudge in _NUDGES if narrowing > _NARROWING else ():
-            scales = 1 + np.multiply.outer([nudge, 0], np.sqrt(np.arange(size) + 2))
-            nudged = chain._replace(roots=chain.roots * scales[..., None])
-            if not _agree(found, _pass(nudged, y, mean, smoothing)[0]):
+        # Beside such variances a perturbation of the prior changes nothing but the rounding.
+        for perturbation in _PERTURBATIONS if narrowing > _NARROWING else ():
+            scales = 1 + np.multiply.outer([perturbation, 0], np.sqrt(np.arange(size) + 2))
+            perturbed = chain._replace(roots=chain.roots * scales[..., None])
+            if not _agree(found, _pass(perturbed, y, mean, smoothing)[0]):
                 raise InputError(_TOO_WIDE)
         return found
 
@@ -152,8 +152,8 @@ def _pass(
         for narrower in _narrower(chain):
             forward(narrower, *nothing)
         # Those passes have found how far the prior must shrink to hide nothing either.
-        tamed = chain.roots / [[[max(narrowing(widest), 1)]], [[1.0]]]
-        forward(chain._replace(roots=tamed), *nothing)
+        scaled = chain.roots / [[[max(narrowing(widest), 1)]], [[1.0]]]
+        forward(chain._replace(roots=scaled), *nothing)
         failed = forward(chain, y, mean, links)
         if narrowing(widest) > _MOST_NARROWING and not (informative | np.isnan(y)).all():
             raise InputError(_TOO_WIDE)
@@ -169,11 +169,11 @@ def _pass(
         covariances = roots.swapaxes(1, 2) @ roots
     if not (np.isfinite(means).all() and np.isfinite(covariances).all()):
         raise InputError("the states or their covariances grow past the range of a float")
-    vagueness = _vagueness(chain, work.widest, covariances)
-    return Estimates(means, covariances), max(narrowing(work.widest), vagueness)
+    shrinkage = _shrinkage(chain, work.widest, covariances)
+    return Estimates(means, covariances), max(narrowing(work.widest), shrinkage)
 
 
-def _vagueness(chain: kernels.Chain, widest: np.ndarray, covariances: np.ndarray) -> float:
+def _shrinkage(chain: kernels.Chain, widest: np.ndarray, covariances: np.ndarray) -> float:
     """How far a state's deviation has shrunk, but no more than the widest ones exceed a noise.
 
     Without that bound, the rounding that an exact observation leaves would count as a deviation.
@@ -189,7 +189,7 @@ def _vagueness(chain: kernels.Chain, widest: np.ndarray, covariances: np.ndarray
 
 
 def _agree(a: Estimates, b: Estimates) -> bool:
-    """Return True if they agree to a thousandth of a deviation."""
+    """Return True if they agree to a thousandth of a deviation, or to seven digits of a mean."""
     deviations = [np.sqrt(np.einsum("tii->ti", found.covariances)) for found in (a, b)]
     allowed = 1e-3 * deviations[0] + 1e-7 * np.abs(a.means).max(axis=0)
     return bool((np.abs(a.means - b.means) + np.abs(np.subtract(*deviations)) <= allowed).all())
@@ -202,10 +202,15 @@ def _narrower(chain: kernels.Chain) -> list[kernels.Chain]:
     What has spread in one of these has it in the chain, where a wide variance may hide it.
     """
     known = chain._replace(roots=chain.roots * [[[0.0]], [[1.0]]])
-    forgetful = known._replace(transition=0 * chain.transition)
+    memoryless = known._replace(transition=0 * chain.transition)
     widths, even = np.linalg.norm(chain.roots[0], axis=1), chain.roots.copy()
     even[0, widths > 0] *= widths.min(initial=np.inf, where=widths > 0) / widths[widths > 0, None]
-    return [forgetful._replace(roots=0 * chain.roots), forgetful, known, chain._replace(roots=even)]
+    return [
+        memoryless._replace(roots=0 * chain.roots),
+        memoryless,
+        known,
+        chain._replace(roots=even),
+    ]
 
 
 def _root(covariance: np.ndarray) -> np.ndarray:
@@ -214,7 +219,7 @@ def _root(covariance: np.ndarray) -> np.ndarray:
     scales = np.where(deviations > 0, deviations, 1)
     correlations = symmetric(covariance, "a covariance") / scales / scales[:, None]
     variances, axes = np.linalg.eigh(correlations)
-    if variances[0] < -1e-9:
+    if variances[0] < -1e-9:  # more than correlations with ten digits can round to
         raise InputError("a covariance must not have a negative eigenvalue")
-    variances[variances < 1e-15 * len(variances)] = 0
+    variances[variances < 1e-15 * len(variances)] = 0  # the rounding of eigh
     return np.sqrt(variances)[:, None] * axes.T * deviations

@@ -17,8 +17,10 @@ import numpy as np
 
 from distbp.jit import inline, kernel
 
-_ROUNDING = 1e-13  # an exact observation with less spread, over what it has had, is known already
-_AGREEMENT = 1e-5  # of such an observation with what is known: data come rounded
+# An exact observation with less spread, over what it has had, is known already. This is 1,000 unit
+# roundings, as a step's rotations add up; a mean goes through none, and counts a hundredth of it.
+_ROUNDING = 1e-13
+_AGREEMENT = 1e-5  # of such an observation with what is known: data may have only six digits
 
 
 class Chain(NamedTuple):
@@ -120,7 +122,7 @@ def forward(
     """
     a, errors, size, outputs = work.array, work.errors, means.shape[1], y.shape[1]
     columns, rows = len(a), len(a) if len(links) else outputs + size
-    work.widest[:], work.largest[:], boldest = 0.0, 0.0, 0.0
+    work.widest[:], work.largest[:], largest_e = 0.0, 0.0, 0.0
     for step in range(len(y)):
         for i in range(size):
             predicted = _dot(chain.transition[i], means[step - 1]) if step else means[0, i]
@@ -133,15 +135,15 @@ def forward(
             if spread > (0.0 if informative[step, k] else work.floors[k]):
                 e, informative[step, k] = errors[k] / a[used, k], True
                 work.narrowest[k] = min(work.narrowest[k], spread)
-                boldest = min(max(boldest, abs(e)), 1.0)
+                largest_e = min(max(largest_e, abs(e)), 1.0)
                 for r in range(k + 1, rows):
                     errors[r] += a[used, r] * (e if r >= outputs else -e)
                 for r in range(k + 1, outputs):
                     work.floors[r] += abs(a[used, r] / a[used, k]) * work.floors[k]
                 used += 1
                 continue
-            # Rounding in the roots reaches the means only through e.
-            allowed = 100 * work.floors[k] * boldest
+            # Rounding in the roots reaches the means only through e; 100 allows for many steps.
+            allowed = 100 * work.floors[k] * largest_e
             for i in range(size):
                 mean = max(work.largest[i], abs(errors[outputs + i]))
                 allowed += _AGREEMENT * abs(chain.observation[k, i]) * mean

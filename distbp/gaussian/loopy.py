@@ -4,7 +4,7 @@ import abc
 import collections
 import math
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ WORK = 3000
 _FETCH_EVERY = 25  # iterations on actors: fetching the means costs about one, so 4% of the run
 # The chance that the probe misses a direction is the norm of its residual. Rounding limits the
 # true residual, but not the one in the recurrence of conjugate gradients.
-_ESCAPE, _TRUE_ESCAPE = 1e-9, 1e-3
+_MISS, _TRUE_MISS = 1e-9, 1e-3
 
 
 class Loopy(Method, Generic[S]):
@@ -72,8 +72,8 @@ class Loopy(Method, Generic[S]):
         entries, unknowns = self.system.precision.nnz, self.system.precision.shape[0]
         return Cost(WORK * MULTIPLY_ADD_SECONDS * entries, 50 * entries + 150 * unknowns)
 
-    def solve(self, patience: float = math.inf) -> Report:
-        """Stop each side after `patience` iterations. A further call goes on from there."""
+    def solve(self, trial: float = math.inf) -> Report:
+        """Stop each side after `trial` iterations. A further call goes on from there."""
         run, means = self.run, self.means
         with run.phase("partition"):
             self.balance = means.balance
@@ -83,19 +83,21 @@ class Loopy(Method, Generic[S]):
                 self.sides.append(np.random.default_rng(0).standard_normal(matrix.shape[0]))
         self.endings = {n: end for n, end in self.endings.items() if end[1] == "converged"}
         self.endings |= {n: (0.0, "converged") for n, b in enumerate(self.sides) if not b.any()}
+        components = self._split(self.balance.component)
 
-        def rows(shard: int) -> tuple[np.ndarray, ...]:
+        def rows(shard: int) -> tuple[Any, ...]:
             starts = matrix.indptr[self._bounds[shard] : self._bounds[shard + 1] + 1]
             entries = slice(starts[0], starts[-1])
-            return starts, matrix.indices[entries], matrix.data[entries], self._bounds
+            labels = components[shard], self.balance.count
+            return starts, matrix.indices[entries], matrix.data[entries], self._bounds, *labels
 
         shards, memory = len(self._bounds) - 1, int(self.cost().memory)
         self.pool, self._prepared = run.start_pool(self.shard_class, rows, shards, memory), False
         means.fetch, means.log_det = self.fetch, None
         while unsolved := self.unsolved():
             self.side = unsolved[0]
-            # The probe gets twice the patience, for its further digits.
-            self._solve_side(min(self.options.max_iterations, patience * (1 + self.probing)))
+            # The probe gets twice as long a trial, for its further digits.
+            self._solve_side(min(self.options.max_iterations, trial * (1 + self.probing)))
         means.fetch = None
         # The side that is furthest from solved speaks for all. A probe that passed does not count.
         residual, used, reason = max(
@@ -120,12 +122,12 @@ class Loopy(Method, Generic[S]):
         """
         options, pool, true = self.options, self.pool, recurrence < math.inf
         # Whether an actor was lost must not show in the bits of a deterministic run.
-        exposed = options.shards is not None and not options.deterministic
-        if exposed and self.iterations >= self._fetched + _FETCH_EVERY:
+        recoverable = options.shards is not None and not options.deterministic
+        if recoverable and self.iterations >= self._fetched + _FETCH_EVERY:
             self.fetch()
         if self.probing:
-            escape = max(norm / _TRUE_ESCAPE, min(norm, recurrence) / _ESCAPE)
-            return escape * float(self._scale[0]) * options.tolerance
+            miss = max(norm / _TRUE_MISS, min(norm, recurrence) / _MISS)
+            return miss * float(self._scale[0]) * options.tolerance
         # Far from the end, the mean of the components' relative residuals will do for the largest.
         norms = self._norms * (1 if floor else self._shares)
         residual = norm / float(np.linalg.norm(norms[norms < math.inf]))
@@ -175,9 +177,6 @@ class Loopy(Method, Generic[S]):
         sides = self._split(column / unit)
         guesses = self._split(guess / unit) if guess.any() else None
         pool.scatter(RowShard.start, lambda n: (sides[n], guesses[n] if guesses else None))
-        if balance.count > 1:
-            components = self._split(balance.component)
-            pool.scatter(RowShard.label, lambda n: (components[n], balance.count))
         pool.round(RowShard.begin)
 
     def _split(self, values: np.ndarray) -> list[np.ndarray]:

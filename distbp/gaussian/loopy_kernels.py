@@ -23,6 +23,13 @@ class Matrix(NamedTuple):
     diagonal: np.ndarray
 
 
+class CoarseSpace(NamedTuple):
+    """The matrix Z, which has shape[i] at (i, cluster[i])."""
+
+    cluster: np.ndarray
+    shape: np.ndarray
+
+
 @kernel
 def arrange(
     starts: np.ndarray,
@@ -77,7 +84,10 @@ def multiply(a: Matrix, x: np.ndarray, out: np.ndarray) -> float:
 
 @kernel
 def forward_variances(a: Matrix, out: np.ndarray) -> None:
-    """1 / precision after one forward sweep; a floor keeps it safe on any matrix."""
+    """1 / precision after one forward sweep; a floor keeps it safe on any matrix.
+
+    Half the diagonal is the limit that the precisions reach along a chain's Laplacian.
+    """
     for row in range(len(out)):
         precision = a.diagonal[row]
         for entry in range(a.start[row], a.later[row]):
@@ -118,10 +128,9 @@ def smooth(
 
 
 @kernel
-def spread(
-    a: Matrix, cluster: np.ndarray, shape: np.ndarray, out: Matrix, places: np.ndarray
-) -> None:
-    """out = A Z, where Z has shape[i] at (i, cluster[i])."""
+def spread(a: Matrix, z: CoarseSpace, out: Matrix, places: np.ndarray) -> None:
+    """out = A Z."""
+    cluster, shape = z
     at = 0
     for row in range(len(a.diagonal)):
         first = out.start[row] = at
@@ -137,35 +146,22 @@ def spread(
 
 
 @kernel
-def restrict(
-    az: Matrix,
-    cluster: np.ndarray,
-    shape: np.ndarray,
-    r: np.ndarray,
-    y: np.ndarray,
-    out: np.ndarray,
-) -> None:
+def restrict(az: Matrix, z: CoarseSpace, r: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
     """out = Z' (r - A y), as far as these rows go."""
     for row in range(len(r)):
-        out[cluster[row]] += shape[row] * r[row]
+        out[z.cluster[row]] += z.shape[row] * r[row]
         for entry in range(az.start[row], az.start[row + 1]):
             out[az.column[uint64(entry)]] -= az.value[uint64(entry)] * y[row]
 
 
 @kernel
 def direct(
-    y: np.ndarray,
-    cluster: np.ndarray,
-    shape: np.ndarray,
-    coarse: np.ndarray,
-    keep: float,
-    p: np.ndarray,
-    r: np.ndarray,
+    y: np.ndarray, z: CoarseSpace, coarse: np.ndarray, keep: float, p: np.ndarray, r: np.ndarray
 ) -> float:
     """p = y + Z coarse + keep p, ghosts included. Returns r . p."""
     total = 0.0
     for row in range(len(p)):
-        p[row] = y[row] + shape[row] * coarse[cluster[row]] + keep * p[row]
+        p[row] = y[row] + z.shape[row] * coarse[z.cluster[row]] + keep * p[row]
         total += r[row] * p[row] if row < len(r) else 0.0
     return total
 
@@ -197,10 +193,8 @@ def sweep(
         row = uint64(step if forward else len(b) - 1 - step)
         precision, information = a.diagonal[row], b[row]
         for entry in range(a.start[row], a.start[row + uint64(1)]):
-            precision, information = (
-                precision + messages[entry, 0],
-                information + messages[entry, 1],
-            )
+            precision += messages[entry, 0]
+            information += messages[entry, 1]
         if not precision > 0:
             return False
         x[row] = information / precision

@@ -19,10 +19,8 @@ DIVERGED = (
 
 
 class RowShard(Shard):
-    _components: tuple[np.ndarray | None, int] = (None, 1)
-
-    def __init__(self, number: int, given: tuple[np.ndarray, ...]) -> None:
-        starts, columns, values, bounds = given
+    def __init__(self, number: int, given: tuple[Any, ...]) -> None:
+        starts, columns, values, bounds, self._component, self._components = given
         self.rows, first = len(starts) - 1, int(bounds[number])
         self.a, cut = _empty(self.rows, len(values)), np.empty((len(values), 2), np.int64)
         count = kernels.arrange(starts - starts[0], columns, values, first, self.a, cut)
@@ -54,18 +52,13 @@ class RowShard(Shard):
         """Return, by component, the largest change of a mean and the largest mean."""
         return self._largest(self.r / self.a.diagonal, self.shared[0])
 
-    def label(self, component: np.ndarray, count: int) -> None:
-        """Take each row's connected component, if there are several."""
-        self._components = (component, count)
-
     def squares(self) -> np.ndarray:
         """Return the squares of the residual, summed in each component."""
-        component, count = self._components
-        assert component is not None
-        return np.bincount(component, self.r**2, count)
+        return np.bincount(self._component, self.r**2, self._components)
 
     def _largest(self, *vectors: np.ndarray) -> np.ndarray:
-        return np.array([largest(vector[: self.rows], *self._components) for vector in vectors])
+        labels = self._component, self._components
+        return np.array([largest(vector[: self.rows], *labels) for vector in vectors])
 
     def check(self) -> float:
         """With the means shared, keep the residual and return its squared norm."""
@@ -89,7 +82,7 @@ class PlainShard(RowShard):
         self._messages = np.zeros((entries + len(self.cut), 2))
         kernels.find_mirrors(self.a, self.a.start.copy(), self._mirror)
         self._cut_entries = np.flatnonzero(self._mirror >= entries)
-        self._sweeps, self._allowed, self._news = 0, 0, set[int]()
+        self._sweeps, self._allowed, self._unsent = 0, 0, set[int]()
 
     def begin(self) -> None:
         self.check()
@@ -106,16 +99,16 @@ class PlainShard(RowShard):
             raise DivergenceError(DIVERGED)
         if self._guess is not None:
             self.shared[0, : self.rows] += self._guess
-        self._sweeps, self._news = self._sweeps + 1, set(self.neighbours)
+        self._sweeps, self._unsent = self._sweeps + 1, set(self.neighbours)
         return True
 
     def work(self) -> Work:
         return Work(0.0, self._sweeps * len(self._mirror), len(self._mirror))
 
     def outgoing(self, neighbour: int, always: bool) -> np.ndarray | None:
-        if not (always or neighbour in self._news):
+        if not (always or neighbour in self._unsent):
             return None
-        self._news.discard(neighbour)
+        self._unsent.discard(neighbour)
         sent = self._messages[len(self._mirror) + self.links[neighbour]]
         return np.concatenate((self.shared[0, self.cut[self.links[neighbour], 0]], sent), axis=None)
 
@@ -136,21 +129,20 @@ class KrylovShard(RowShard):
         ones, (_, spare, r, y) = np.ones(self.shared.shape[1]), np.zeros((4, rows))
         kernels.multiply(a, ones, r)
         kernels.smooth(a, self._variances, 0.0, spare, spare, _, r, y)
-        self._shape = np.clip(
-            1 - y, 1e-3, 2
-        )  # smoothed ones, kept positive for Z to have full rank
+        # Smoothed ones, kept within 1 of them, and positive for Z to have full rank.
+        self._shape = np.clip(1 - y, 1e-3, 2)
 
         strength = np.empty(a.start[-1], np.uint32)
         neighbours = np.empty_like(strength)
         kernels.strengths(a, neighbours, strength)
-        graph, self._cluster = Graph(a.start, neighbours, strength, np.ones(rows, np.int64)), None
+        graph = Graph(a.start, neighbours, strength, np.ones(rows, np.int64))
+        self._cluster = np.arange(rows, dtype=np.uint32)
         for halving in range(halvings):
-            graph, merged = coarsen(graph, 3 << halving)
-            self._cluster = merged if self._cluster is None else merged[self._cluster]
+            graph, merged = coarsen(graph, 3 << halving)  # 1.5 times the size of an even pairing
+            self._cluster = merged[self._cluster] if halving else merged
         return graph.vertices
 
     def number(self, first: int) -> None:
-        assert self._cluster is not None
         self.shared = np.zeros((2, self.shared.shape[1]))
         self.shared[:, : self.rows] = first + self._cluster, self._shape
         self._first = first
@@ -159,19 +151,19 @@ class KrylovShard(RowShard):
         """With the clusters shared, return its part of Z' A Z, and the clusters that it touches."""
         from scipy import sparse
 
-        assert self._cluster is not None
         own = int(self._cluster.max(initial=0)) + (self.rows > 0)
         clusters = self.shared[0, self.rows :].astype(np.int64)
         foreign, ghosts = np.unique(clusters, return_inverse=True)
-        self._local = np.concatenate((self._cluster, own + ghosts)).astype(np.uint32)
-        self._shape, self.shared = self.shared[1].copy(), np.zeros((1, self.shared.shape[1]))
+        local = np.concatenate((self._cluster, own + ghosts)).astype(np.uint32)
+        self._z = kernels.CoarseSpace(local, self.shared[1].copy())
+        self.shared = np.zeros((1, self.shared.shape[1]))
         self._touched = own + len(foreign)
         az = self._az = _empty(self.rows, int(self.a.start[-1]) + self.rows)
-        kernels.spread(self.a, self._local, self._shape, az, np.full(self._touched, -1))
+        kernels.spread(self.a, self._z, az, np.full(self._touched, -1))
         used, each = slice(az.start[-1]), np.arange(self.rows + 1, dtype=np.int32)
         arrays = az.value[used], az.column[used].view(np.int32), az.start.view(np.int32)
         product = sparse.csr_array(arrays, (self.rows, self._touched))
-        z = self._shape[: self.rows], self._cluster.view(np.int32), each
+        z = self._shape, self._cluster.view(np.int32), each
         touched = np.append(self._first + np.arange(own), foreign)
         return sparse.csc_array(z, (own, self.rows)).tocsr() @ product, touched
 
@@ -190,20 +182,19 @@ class KrylovShard(RowShard):
     def coarse_residual(self) -> np.ndarray:
         """Return Z' r, with nothing smoothed."""
         self.shared[:] = 0
-        own = slice(self.rows)
-        return np.bincount(self._local[own], self._shape[own] * self.r, self._touched)
+        return np.bincount(self._cluster, self._shape * self.r, self._touched)
 
     def smooth(self, step: float) -> tuple[float, float, np.ndarray]:
         """Step, and share the smoothed residual y. Returns r . r, r . y and Z' (r - A y)."""
         y, coarse = self.shared[0], np.zeros(self._touched)
         sums = kernels.smooth(self.a, self._variances, step, self._p, self._q, self._x, self.r, y)
-        kernels.restrict(self._az, self._local, self._shape, self.r, y, coarse)
+        kernels.restrict(self._az, self._z, self.r, y, coarse)
         return sums[0], sums[1], coarse
 
     def direct(self, corrections: np.ndarray, keep: float) -> tuple[float, float]:
         """Choose a new direction p. Return r . p and p . A p."""
-        given = (self._local, self._shape, np.require(corrections, requirements="W"))
-        slope = kernels.direct(self.shared[0], *given, keep, self._p, self.r)
+        coarse = np.require(corrections, requirements="W")
+        slope = kernels.direct(self.shared[0], self._z, coarse, keep, self._p, self.r)
         return slope, kernels.multiply(self.a, self._p, self._q)
 
     def share_means(self) -> None:

@@ -39,10 +39,6 @@ class Means(Stateful):
         """Whether conjugate gradients need the probe."""
         return self._accelerate and not self.balance.dominant()
 
-    def columns(self) -> np.ndarray:
-        """Return the means as (unknowns, sides)."""
-        return self.values[:-1].T.copy()
-
     def identity(self) -> dict[str, str]:
         matrix = self.system.precision
         model = matrix.indptr, matrix.indices, matrix.data, self.system.information
@@ -73,12 +69,9 @@ class Method(abc.ABC):
     ----------
     name : str
         What `method=` calls it.
-    takes : tuple of str
-        The options that it honours beyond `RunOptions`. Covariances always honour `memory_limit`.
     """
 
     name: ClassVar[str]
-    takes: ClassVar[tuple[str, ...]] = ("memory_limit",)
 
     def __init__(self, means: Means, run: Run) -> None:
         self.means, self.system, self.run, self.options = means, means.system, run, run.options

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 import partitioner
+from distbp.methods.exact.trees import group_by
 from distbp.options import Options
 from distbp.runtime.cpus import cores
 from partitioner.traversal import Traversal, breadth_first
@@ -31,6 +32,7 @@ def _even_runs(matrix: Any, shards: int) -> np.ndarray:
 
 def divide(matrix: Any, options: Options) -> tuple[Any, Any, np.ndarray]:
     """Return the matrix with each shard's rows in a run, their old numbers, and the bounds."""
+    # The bits depend on the number of shards, which must then not depend on the machine.
     threads = 2 if options.deterministic else options.workers or cores()
     shards = options.shards or max(1, min(threads, matrix.nnz // _THREAD_ENTRIES))
     bounds = _even_runs(matrix, shards)
@@ -45,6 +47,5 @@ def divide(matrix: Any, options: Options) -> tuple[Any, Any, np.ndarray]:
         return matrix, order, _even_runs(matrix, shards)
     weights = np.diff(matrix.indptr)
     parts = partitioner.partition(matrix, shards, vertex_weights=weights, seed=options.seed).parts
-    order = np.argsort(parts, kind="stable")
-    bounds = np.searchsorted(parts[order], np.arange(shards + 1))
+    bounds, order = group_by(parts.astype(np.int64), shards)
     return matrix[order][:, order].sorted_indices(), order, bounds

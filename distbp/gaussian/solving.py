@@ -14,7 +14,7 @@ from distbp.gaussian.analysis import Analysis
 from distbp.gaussian.exact import Exact, Factorisation, analyse
 from distbp.gaussian.indexed import require_same_index
 from distbp.gaussian.iterations import Accelerated, Plain
-from distbp.gaussian.method import Means, Method
+from distbp.gaussian.method import Means
 from distbp.gaussian.system import System, checked_system
 from distbp.model.arrays import finite, integers
 from distbp.options import Options, RunOptions, choose
@@ -22,7 +22,7 @@ from distbp.runtime.report import Report
 from distbp.runtime.run import Run
 
 TOLERANCE = 1e-8  # on |information - precision means| / |information|: half the digits of a float
-_PATIENCE = 200  # loopy iterations before auto turns to the clique tree; grids take 10 to 35
+_TRIAL = 200  # loopy iterations before auto turns to the clique tree; grids take 10 to 35
 
 
 class GaussianOptions(RunOptions, total=False):
@@ -143,18 +143,14 @@ class Solver:
 
     def __init__(self, *, accelerate: bool = True, **options: Unpack[GaussianOptions]) -> None:
         self._loopy = Accelerated if accelerate else Plain
-        methods: list[type[Method]] = [Exact, self._loopy]
-        choose(
-            "method", name := options.get("method", "auto"), ["auto", *(m.name for m in methods)]
-        )
+        choose("method", name := options.get("method", "auto"), ("auto", "exact", "loopy"))
         if name == "exact" and not accelerate:
             raise InputError("the exact method cannot honour accelerate=False; leave that out")
         if accelerate and options.pop("damping", None):
             raise InputError("only plain Gaussian BP can honour damping; it needs accelerate=False")
-        own = (option for m in methods if name in ("auto", m.name) for option in m.takes)
-        takes = {"method", *RunOptions.__annotations__, *own}
+        takes = GaussianOptions.__annotations__
         self.options = Options.of({"tolerance": TOLERANCE, **options}, "a Gaussian solve", takes)
-        self._analysed: tuple[tuple[np.ndarray, ...], Analysis] | None = None
+        self._pattern: tuple[np.ndarray, ...] = ()  # of the latest analysis
 
     def __repr__(self) -> str:
         return f"gaussian.Solver(method={self.options.method!r})"
@@ -174,7 +170,7 @@ class Solver:
             system = checked_system(precision, information)
             means = Means(system, self._loopy is Accelerated)
             run.resume(means.identity, means)
-        report, found = self._choose_and_solve(means, run), means.columns()
+        report, found = self._choose_and_solve(means, run), means.values[:-1].T.copy()
         if information is None or information.ndim != 2:
             found = _shaped(found[:, 0], system.sizes)
         solution = Solution(self, system, found, report)
@@ -184,19 +180,15 @@ class Solver:
 
     def _choose_and_solve(self, means: Means, run: Run) -> Report:
         """Auto gives loopy BP a trial if it looks cheaper, and then prefers exact if that fits."""
-        options, exact, loopy = (
-            self.options,
-            Exact(means, run, self._analysis),
-            self._loopy(means, run),
-        )
-        auto = options.method == "auto"
+        exact, loopy = Exact(means, run, self._analysis), self._loopy(means, run)
+        options, auto = self.options, self.options.method == "auto"
         if options.method == "exact" or (auto and means.log_det is not None):
             with run:
                 return exact.solve()
         if auto and exact.rough_seconds() > loopy.cost().seconds:
             with run:
-                report = loopy.solve(_PATIENCE)
-            if report.reason in ("converged", "time limit") or options.max_iterations <= _PATIENCE:
+                report = loopy.solve(_TRIAL)
+            if report.reason in ("converged", "time limit") or options.max_iterations <= _TRIAL:
                 return report
         if auto:
             seconds, memory = exact.cost()
@@ -209,11 +201,10 @@ class Solver:
     def _analysis(self, system: System) -> Analysis:
         scopes = () if system.rows is None else system.rows[:2]
         pattern = (system.sizes, system.precision.indptr, system.precision.indices, *scopes)
-        known = self._analysed[0] if self._analysed else ()
+        known = self._pattern
         if len(known) != len(pattern) or not all(map(np.array_equal, known, pattern)):
-            self._analysed = (pattern, analyse(system, self.options))
-        assert self._analysed is not None
-        return self._analysed[1]
+            self._pattern, self._analysed = pattern, analyse(system, self.options)
+        return self._analysed
 
 
 def solve(

@@ -48,10 +48,8 @@ def checked_system(precision: Any, information: np.ndarray | None) -> System:
     matrix.sum_duplicates()
     count = matrix.shape[0]
     if len(bad := np.flatnonzero(matrix.diagonal() <= 0)):
-        raise NotPositiveDefiniteError(
-            f"the precision matrix is not positive definite: diagonal entry {bad[0]} is "
-            "not positive"
-        )
+        cause = f"diagonal entry {bad[0]} is not positive"
+        raise NotPositiveDefiniteError(f"the precision matrix is not positive definite: {cause}")
     if not _mirrored(matrix.indptr, matrix.indices, matrix.data, matrix.indptr[:-1].copy()):
         scale = sparse.diags_array(matrix.diagonal() ** -0.5)
         if abs(scale @ (matrix - matrix.T) @ scale).max() > _ASYMMETRY:

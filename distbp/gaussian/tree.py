@@ -59,9 +59,8 @@ class ShardedTree(Generic[S]):
         for level in range(self.analysis.levels):
             yield Step(np.inf, 0)
             call = self.pool.round if level else self.pool.broadcast
-            for shard, (part, gained, failed) in enumerate(
-                call(TreeShard.eliminate, level, rooted)
-            ):
+            shares = call(TreeShard.eliminate, level, rooted)
+            for shard, (part, gained, failed) in enumerate(shares):
                 if failed >= 0:
                     self.outcome = Outcome(0.0, 0.0, np.inf, self._variable(shard, failed))
                     return

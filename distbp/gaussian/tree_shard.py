@@ -13,9 +13,9 @@ from distbp.methods.exact.trees import group_by
 from distbp.model import flat
 from distbp.runtime.shard import Shard
 
-_WHOLE = np.empty(0, np.int64)
-NO_ROWS = Rows(_WHOLE, _WHOLE, _WHOLE, _WHOLE, _WHOLE, _WHOLE, np.empty(0))
-NO_ENTRIES = Entries(_WHOLE, _WHOLE, np.empty(0), np.empty((0, 1)))
+_NONE = np.empty(0, np.int64)
+NO_ROWS = Rows(_NONE, _NONE, _NONE, _NONE, _NONE, _NONE, np.empty(0))
+NO_ENTRIES = Entries(_NONE, _NONE, np.empty(0), np.empty((0, 1)))
 
 
 class TreeShard(Shard):
@@ -26,9 +26,8 @@ class TreeShard(Shard):
         self.subtree, self.cliques = subtree, subtree.cliques
         self._crossing = np.flatnonzero(subtree.peer >= 0)
         self.neighbours = sorted(set(subtree.peer[self._crossing].tolist()))
-        starts, order = group_by(
-            subtree.level[subtree.foreign :], int(subtree.level.max(initial=0)) + 1
-        )
+        levels = int(subtree.level.max(initial=0)) + 1
+        starts, order = group_by(subtree.level[subtree.foreign :], levels)
         self._schedule = order + subtree.foreign
         self._levels = dict(enumerate(np.split(self._schedule, starts[1:-1])))
         self._last = ("", -1)  # the latest pass and level, whose messages the next round carries
@@ -41,10 +40,10 @@ class TreeShard(Shard):
         pivots = passed[firsts + cliques.residuals] - passed[firsts]
         rest = size - pivots
         self._sizes = {"matrix": rest * (rest + sides) + 8, "vector": rest * (sides + 1)}
-        lasting = (subtree.peer >= 0) | (subtree.level != subtree.parent_level)
+        persistent = (subtree.peer >= 0) | (subtree.level != subtree.parent_level)
         slots = np.empty((2, len(size)), np.int64)
         rooms = [
-            fronts.place_slots(cliques, self._schedule, lasting, needed, out)
+            fronts.place_slots(cliques, self._schedule, persistent, needed, out)
             for needed, out in zip(self._sizes.values(), slots, strict=True)
         ]
         places = np.zeros(len(size), np.int64)
@@ -78,7 +77,7 @@ class TreeShard(Shard):
         if level == 0:
             self.fronts.diagonal[:] = 0
         given = (self.cliques, self.rows, self.entries, self.fronts)
-        log_det, gain, failed = fronts.eliminate(*given, self._levels.get(level, _WHOLE), rooted)
+        log_det, gain, failed = fronts.eliminate(*given, self._levels.get(level, _NONE), rooted)
         return log_det, gain, self._variable_of(failed)
 
     def substitute(self, level: int) -> tuple[float, float, int] | None:
@@ -86,7 +85,7 @@ class TreeShard(Shard):
         the size and the variable of the largest term in it.
         """
         self._last = ("means", level)
-        fronts.substitute(self.cliques, self.fronts, self._levels.get(level, _WHOLE))
+        fronts.substitute(self.cliques, self.fronts, self._levels.get(level, _NONE))
         if level:
             return None
         with np.errstate(all="ignore"):  # the trace of the inverse, scaled to a unit diagonal
@@ -113,7 +112,7 @@ class TreeShard(Shard):
 
     def invert(self, level: int) -> np.ndarray | None:
         self._last = ("covariances", level)
-        fronts.invert(self.cliques, self.fronts, self._levels.get(level, _WHOLE), *self._requests)
+        fronts.invert(self.cliques, self.fronts, self._levels.get(level, _NONE), *self._requests)
         return None if level else self._requests[2]
 
     # What the runtime needs. Shards of a tree work in rounds only.
@@ -131,12 +130,11 @@ class TreeShard(Shard):
     def _spans(self, neighbour: int, sending: bool) -> tuple[Any, ...]:
         (name, level), subtree, crossing = self._last, self.subtree, self._crossing
         if not name or not hasattr(self, "fronts"):
-            return np.empty(0), _WHOLE, _WHOLE
+            return np.empty(0), _NONE, _NONE
         levels = (subtree.level if name == "up" else subtree.parent_level)[crossing]
         travelling = (subtree.peer[crossing] == neighbour) & (levels == level)
-        chosen = crossing[
-            travelling & ((crossing >= subtree.foreign) == (sending == (name == "up")))
-        ]
+        own = crossing >= subtree.foreign
+        chosen = crossing[travelling & (own == (sending == (name == "up")))]
         if name == "means":
             starts = self.fronts.vector_slot[chosen]
             return self.fronts.vectors, starts, self._sizes["vector"][chosen]

@@ -14,7 +14,8 @@ from distbp.slam.residuals import POINT, Factors
 
 _FREE = 1e-10  # of the largest information, a free motion has less: 1e-5 in its lever arm
 _EVEN = 1e-4  # a block measures all its axes if its eigenvalues are within this ratio: 1% in roots
-_SAMPLE, _STEPS = 200, 30  # factors that place a component, and Gauss-Newton steps from each turn
+_SAMPLE = 200  # factors that place a component, to 1 / sqrt(200) = 7% of one factor's deviation
+_STEPS = 30  # from each turn: 7 of half a radian reach any other, and the rest may converge slowly
 
 
 class Floating(NamedTuple):
@@ -42,7 +43,7 @@ def pins(f: Factors, part: Floating, states: np.ndarray, d: int) -> np.ndarray:
     free = axes[:, strengths <= _FREE * strengths[-1]]
     if free.size:  # pin turns by their axes, and what is left, the slides, by their directions
         turns, amounts, mix = np.linalg.svd(free[d:])
-        turning = int((amounts > 1e-6).sum())
+        turning = int((amounts > 1e-6).sum())  # 1e-16 / _FREE: the rounding of the eigenvectors
         rows[:turning, d:] = turns[:, :turning].T
         rows[turning : free.shape[1], :d] = mix[turning:] @ free[:d].T
     return rows
@@ -89,7 +90,8 @@ def _kabsch(
     sighted, fixes = observers[:, :d] + offsets[..., 0], part.ends[:, None] == 1
     here, there = np.where(fixes, targets, sighted), np.where(fixes, sighted, targets)
     spread = (there - there.mean(axis=0)).T @ (here - here.mean(axis=0))
-    ties = (1e-9 * np.abs(spread).max() + 1e-300) * np.eye(d)  # they turn least
+    # Of equal fits the least turn wins. The bias of 1e-9 is above the rounding of a million terms.
+    ties = (1e-9 * np.abs(spread).max() + 1e-300) * np.eye(d)
     u, _, vt = np.linalg.svd(spread + ties)
     u[:, -1] *= np.linalg.det(u @ vt)
     return u @ vt, there.mean(axis=0) - u @ vt @ here.mean(axis=0)
@@ -121,15 +123,17 @@ def _search(
         slopes, errors = _linearise(chosen, pairs, ends, places[start], reach)
         slopes, errors = slopes.reshape(count, -1, size), errors.reshape(count, -1, 1)
         costs = (errors**2).sum(axis=(1, 2))
+        # A gain of 0.1% is a tenth of what counts as a tie below.
         gained, better = (costs < 0.999 * best).any(), costs < best
         best[better], found[better] = costs[better], np.dstack((turns, shifts))[better]
         if not gained:
             break
-        steps = (np.linalg.pinv(slopes, 1e-8) @ errors)[..., 0]
+        steps = (np.linalg.pinv(slopes, 1e-8) @ errors)[..., 0]  # 1e-16 in the information
         angles = np.linalg.norm(steps[:, d:], axis=1, keepdims=True) / reach
-        steps /= np.maximum(2 * angles, 1)  # half a radian at most
+        steps /= np.maximum(2 * angles, 1)  # half a radian at most, where sin x is within 5% of x
         turns, places = _turns(steps[:, d:] / reach) @ turns, places + steps[:, :d]
-    # Among motions that fit as well as the best, to 1% and to rounding, the first turns least.
+    # Among motions that fit as well as the best, to 1% and to nine digits of the coordinates, the
+    # first turns least.
     rounding = 1e-18 * (chosen.root**2).sum() / count * (reach + np.abs(places[0]).max()) ** 2
     winner = found[np.argmax(best <= 1.01 * best.min() + rounding)]
     return winner[:, :d], winner[:, d]
@@ -157,6 +161,7 @@ def _moved(
 def _reach(places: np.ndarray, centre: np.ndarray) -> float:
     """Return the lever arm that makes turns comparable with slides."""
     reach = float(np.abs(places - centre).max())
+    # Places that agree to nine digits are one: their lever arm would keep under seven.
     return reach if reach > 1e-9 * np.abs(places).max() else 1.0
 
 

@@ -126,7 +126,7 @@ class PoseGraph:
         InputError
             If an array is malformed, or has a value that is missing or not finite.
         """
-        self.edges.append(_measure(pairs, 2, poses, self.pose_width, information, self.tangent))
+        self.edges.append(self._measure(pairs, 2, poses, information, posed=True))
 
     def add_observations(self, pairs: ArrayLike, points: ArrayLike, information: ArrayLike) -> None:
         """Add measurements of a landmark in the frame of a pose.
@@ -145,8 +145,7 @@ class PoseGraph:
         InputError
             If an array is malformed, or has a value that is missing or not finite.
         """
-        d, distinct = self.dimensions, not self.separate_landmark_ids
-        self.observations.append(_measure(pairs, 2, points, d, information, d, distinct))
+        self.observations.append(self._measure(pairs, 2, points, information, posed=False))
 
     def add_priors(self, ids: ArrayLike, poses: ArrayLike, information: ArrayLike) -> None:
         """Add measurements of poses in the world's frame.
@@ -165,7 +164,7 @@ class PoseGraph:
         InputError
             If an array is malformed, or has a value that is missing or not finite.
         """
-        self.priors.append(_measure(ids, 1, poses, self.pose_width, information, self.tangent))
+        self.priors.append(self._measure(ids, 1, poses, information, posed=True))
 
     def add_position_fixes(self, ids: ArrayLike, points: ArrayLike, information: ArrayLike) -> None:
         """Add measured positions of poses or landmarks, such as from GPS.
@@ -184,8 +183,7 @@ class PoseGraph:
         InputError
             If an array is malformed, or has a value that is missing or not finite.
         """
-        d = self.dimensions
-        self.position_fixes.append(_measure(ids, 1, points, d, information, d))
+        self.position_fixes.append(self._measure(ids, 1, points, information, posed=False))
 
     def pose_ids(self) -> list[np.ndarray]:
         """Return arrays with all the ids that are used for poses, repeats included."""
@@ -206,6 +204,17 @@ class PoseGraph:
             If the ids are not integers.
         """
         self.fixed = np.union1d(self.fixed, _ids(ids, 1))
+
+    def _measure(
+        self, named: ArrayLike, ends: int, values: ArrayLike, information: ArrayLike, posed: bool
+    ) -> Measurements:
+        """Check measurements of whole poses, or else of points."""
+        require_same_index(named, values, "the ids and the measurements")
+        ids = _ids(named, ends, distinct=posed or not self.separate_landmark_ids)
+        width, size = (self.pose_width, self.tangent) if posed else (self.dimensions,) * 2
+        given = _values(information, "the information", (len(ids), size, size))
+        matrices = symmetric(given, "an information matrix")
+        return Measurements(ids, _values(values, "measurements", (len(ids), width)), matrices)
 
 
 def _ids(given: ArrayLike, width: int, distinct: bool = True) -> np.ndarray:
@@ -234,19 +243,3 @@ def _guesses(
     require_same_index(named, given, "the ids and the guesses")
     ids = _ids(named, 1)[:, 0]
     return ids, _values(given, what, (len(ids), width))
-
-
-def _measure(
-    named: ArrayLike,
-    ends: int,
-    values: ArrayLike,
-    width: int,
-    information: ArrayLike,
-    size: int,
-    distinct: bool = True,
-) -> Measurements:
-    require_same_index(named, values, "the ids and the measurements")
-    ids = _ids(named, ends, distinct)
-    given = _values(information, "the information", (len(ids), size, size))
-    matrices = symmetric(given, "an information matrix")
-    return Measurements(ids, _values(values, "measurements", (len(ids), width)), matrices)

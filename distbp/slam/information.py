@@ -21,6 +21,7 @@ def square_roots(information: np.ndarray, root: np.ndarray) -> tuple[np.ndarray,
     positive = eigenvalues * (eigenvalues > 1e-15 * scale)  # less is the rounding of a zero
     kept = np.where(eigenvalues < -_ROUNDING * scale, _CLIPPED * scale, positive)
     root[failed, :size, :size] = np.sqrt(kept)[..., None] * axes.swapaxes(1, 2)
+    # Below 1e-13, or 500 roundings, a negative sign may come from computing a singular matrix.
     return failed, int((eigenvalues < -1e-13 * scale).any(axis=1).sum())
 
 

@@ -73,10 +73,10 @@ def between(a: Pose, b: Pose) -> Pose:
 
 
 @inline
-def bend(angle: float, cotangent: float) -> tuple[float, float]:
+def coefficients(angle: float, cotangent: float) -> tuple[float, float]:
     """c in the inverse Jacobian I + hat / 2 + c hat^2, and c' / angle; given cot(angle / 2)."""
     square = angle * angle
-    if square < 0.01:
+    if square < 0.01:  # the closed form would lose 3 digits; the series leaves out 2e-16
         c = 1 / 12 + square * (1 / 720 + square * (1 / 30240 + square / 1209600))
         return c, 1 / 360 + square * (1 / 7560 + square / 201600)
     c = (1 - angle / 2 * cotangent) / square
@@ -84,7 +84,7 @@ def bend(angle: float, cotangent: float) -> tuple[float, float]:
 
 
 @inline
-def unbend(phi: Vec, half: float, c: float, p: Vec) -> Vec:
+def hat_series(phi: Vec, half: float, c: float, p: Vec) -> Vec:
     """(I + half hat(phi) + c hat(phi)^2) p"""
     turned = cross(phi, p)
     return add(add(p, half, turned), c, cross(phi, turned))
@@ -92,13 +92,13 @@ def unbend(phi: Vec, half: float, c: float, p: Vec) -> Vec:
 
 @inline
 def log(pose: Pose) -> tuple[Vec, Vec, float, float]:
-    """The tangent (rho, phi), and `bend` of its angle."""
+    """The tangent (rho, phi), and `coefficients` of its angle."""
     t, v, w = pose
     sine = math.sqrt(dot(v, v))
     angle = 2 * math.atan2(sine, abs(w))
     phi = scale(math.copysign(angle / sine if sine > 0 else 2.0, w), v)
-    c, slope = bend(angle, abs(w) / sine)
-    return unbend(phi, -0.5, c, t), phi, c, slope
+    c, slope = coefficients(angle, abs(w) / sine)
+    return hat_series(phi, -0.5, c, t), phi, c, slope
 
 
 @inline
@@ -106,8 +106,9 @@ def exp(rho: Vec, phi: Vec) -> Pose:
     square = dot(phi, phi)
     angle = math.sqrt(square)
     sinc, cosine = math.sin(angle / 2) / angle if angle > 0 else 0.5, math.cos(angle / 2)
+    # At the switch, the closed form and the series each have an error of about 1e-12.
     c = (1 - 2 * sinc * cosine) / square if square > 1e-4 else 1 / 6 - square / 120
-    return unbend(phi, 2 * sinc * sinc, c, rho), scale(sinc, phi), cosine
+    return hat_series(phi, 2 * sinc * sinc, c, rho), scale(sinc, phi), cosine
 
 
 @inline
@@ -119,7 +120,7 @@ def inverse_jacobian(rho: Vec, phi: Vec, c: float, slope: float, u: Vec, w: Vec)
     turned, moved = cross(phi, w), cross(rho, w)
     corner = add(scale(0.5, moved), c, add(cross(phi, moved), 1.0, cross(rho, turned)))
     corner = add(corner, slope * dot(phi, rho), cross(phi, turned))
-    return add(unbend(phi, 0.5, c, u), 1.0, corner), unbend(phi, 0.5, c, w)
+    return add(hat_series(phi, 0.5, c, u), 1.0, corner), hat_series(phi, 0.5, c, w)
 
 
 # In the plane, a translation and a rotation are complex numbers.
@@ -133,9 +134,5 @@ def load_planar(states: np.ndarray, row: int) -> tuple[complex, complex]:
 @inline
 def store_planar(states: np.ndarray, row: int, t: complex, r: complex) -> None:
     unit = 1 / math.sqrt(r.real**2 + r.imag**2)
-    states[row, 0], states[row, 1], states[row, 2], states[row, 3] = (
-        t.real,
-        t.imag,
-        r.real * unit,
-        r.imag * unit,
-    )
+    states[row, 0], states[row, 1] = t.real, t.imag
+    states[row, 2], states[row, 3] = r.real * unit, r.imag * unit

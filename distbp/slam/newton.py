@@ -35,6 +35,8 @@ class Descent(NamedTuple):
     cost: float
     residual: float  # the largest share of a part's cost that further steps are expected to remove
     reason: str
+    loss: Loss
+    active: np.ndarray  # by factor
 
 
 def analyse(problem: Problem, options: Options, uses: int) -> Analysis:
@@ -48,9 +50,8 @@ def analyse(problem: Problem, options: Options, uses: int) -> Analysis:
 
 def not_determined(problem: Problem, node: int) -> NotPositiveDefiniteError:
     kind = "pose" if problem.is_pose[node] else "landmark"
-    return NotPositiveDefiniteError(
-        f"the measurements do not fully determine {kind} {problem.ids[node]}"
-    )
+    name = f"{kind} {problem.ids[node]}"
+    return NotPositiveDefiniteError(f"the measurements do not fully determine {name}")
 
 
 def _total(by_shard: list[np.ndarray]) -> np.ndarray:
@@ -125,13 +126,13 @@ class Newton:
     ) -> Descent:
         """Minimise the cost of the `active` factors, as one stage of the run."""
         run, first, self._origin = self.run, self.run.iterations, states
-        found = run.solve(
-            lambda _: run.replay(self._steps(states, loss, active), first),
-            self.best_states,
-            limit,
-            tolerance,
-        )
-        return Descent(found, float(self._best_costs.sum()), run.residual, run.reason)
+        chosen = np.ones(len(self.problem.factors.kind), bool) if active is None else active
+
+        def steps(_: bool) -> Iterator[Step]:
+            return run.replay(self._steps(states, loss, chosen), first)
+
+        found = run.solve(steps, self.best_states, limit, tolerance)
+        return Descent(found, float(self._best_costs.sum()), run.residual, run.reason, loss, chosen)
 
     def improve(
         self, states: np.ndarray, loss: Loss, active: np.ndarray, held: np.ndarray
@@ -150,11 +151,7 @@ class Newton:
         return self._merged(self._origin, self._pool.broadcast(PoseShard.own_states))
 
     def _steps(
-        self,
-        states: np.ndarray,
-        loss: Loss,
-        active: np.ndarray | None,
-        held: np.ndarray | None = None,
+        self, states: np.ndarray, loss: Loss, active: np.ndarray, held: np.ndarray | None = None
     ) -> Iterator[Step]:
         """Take full steps, even uphill for a while; search along the step only if that fails.
 
@@ -164,9 +161,9 @@ class Newton:
         ridge = self._holding(states, active) if held is None else held * 1.0
         pins = problem.pins(states)
         cost = best = self._start(states, loss, active, ridge, pins)
-        noise = self._stiffness * (1e-15 * self._extents(states)) ** 2  # of rounding, in the cost
+        noise = self._stiffness * (1e-15 * self._extents(states)) ** 2  # the cost of 5 roundings
         floor, self._best_costs = noise / tolerance + 1e-300, best
-        failures, patience = np.zeros(len(cost), int), np.full(len(cost), _WATCHDOG)
+        failures, watchdog = np.zeros(len(cost), int), np.full(len(cost), _WATCHDOG)
         residual = before = np.full(len(cost), math.inf)
         running, roots = np.ones(len(cost), bool), pins
         while running.any():
@@ -184,7 +181,7 @@ class Newton:
             unsettled, back = running & ~(residual <= tolerance), np.zeros(len(cost), bool)
             last = not (unsettled.any() or failures.any())  # so no Jacobians are needed
             cost = _total(pool.broadcast(PoseShard.move, shares, last))
-            searching = unsettled & (patience == 0)
+            searching = unsettled & (watchdog == 0)
             while (shorter := searching & ~(cost < best) & (shares >= 1e-6)).any():  # ten tries
                 shares = np.where(shorter, shares / 4, shares)
                 cost = _total(pool.broadcast(PoseShard.move, shares, False))
@@ -194,13 +191,13 @@ class Newton:
             if failures.any():
                 # After two failures, a small residual belongs to states other than the best.
                 residual[(failures > 1) & ~running] = math.inf
-                running = (running | (failures > 1)) & ~((failures > 0) & (patience == 0))
-                back = (failures > patience * running) | ~np.isfinite(cost)
+                running = (running | (failures > 1)) & ~((failures > 0) & (watchdog == 0))
+                back = (failures > watchdog * running) | ~np.isfinite(cost)
                 if problem.floating and (failing := back & running).any():
                     roots = self._damp(self.best_states(), pins, roots, failing)
                 cost, back = np.where(back, best, cost), back & running.any()
-                failures, patience = failures * ~back, patience * ~back
-            pool.broadcast(PoseShard.settle, improved, back)
+                failures, watchdog = failures * ~back, watchdog * ~back
+            pool.broadcast(PoseShard.end_step, improved, back)
             if running.any():
                 yield Step(float(residual.max()))
         largest = float(residual.max(initial=0))
@@ -212,13 +209,13 @@ class Newton:
                 yield from self._steps(found, loss, active, held)
         yield Step(largest, min(len(cost), 1), "stalled")
 
-    def undetermined(self, states: np.ndarray, active: np.ndarray | None) -> np.ndarray:
+    def undetermined(self, states: np.ndarray, active: np.ndarray) -> np.ndarray:
         """Flag the nodes that can move, beyond the gauge, and change no residual to first order.
 
         Their variances grow as a small ridge shrinks, and those of the others do not.
         """
         problem, spreads = self.problem, np.zeros((2, len(states)))
-        loose = self._loose if active is None or active.all() else problem.loosely_held(active)
+        loose = self._loose if active.all() else problem.loosely_held(active)
         for spread, share in zip(spreads, _PROBING if loose.any() else (), strict=False):
             self._start(states, SQUARED, active, share * loose * self._scales)
             if self.tree.solve(True).condition == math.inf:
@@ -226,35 +223,26 @@ class Newton:
             spread[self._own] = np.concatenate(self._pool.broadcast(PoseShard.own_spreads))
         return spreads[1] > math.sqrt(_PROBING[0] / _PROBING[1]) * spreads[0]
 
-    def covariances(self, states: np.ndarray, loss: Loss, active: np.ndarray) -> np.ndarray:
-        """Return (nodes, tangent, tangent), zero for fixed nodes and beyond a landmark's size."""
-        self._start(states, loss, active)
-        self._solve(_ACCURATE, damp=False)
-        found = self.tree.covariances(np.arange(len(self._free)).repeat(2).reshape(-1, 2))
-        blocks = np.zeros((len(states), self.problem.tangent, self.problem.tangent))
-        blocks[self._free, : found.shape[1], : found.shape[1]] = found
-        return blocks
+    def covariances(self, at: Descent, pairs: np.ndarray, damp: bool) -> np.ndarray:
+        """Return (pairs, tangent, tangent), zero for fixed nodes and beyond a landmark's size.
 
-    def joint_covariances(
-        self, states: np.ndarray, loss: Loss, active: np.ndarray, factors: np.ndarray
-    ) -> np.ndarray:
-        """Return (factors, 2 tangent, 2 tangent), of the two poses of each of these factors."""
-        self._start(states, loss, active, self._holding(states, active))
-        self._solve(_ACCURATE, damp=True)
-        ends, size = self.problem.factors.ends[factors], self.problem.tangent
-        pairs = ends[:, [[0, 0], [0, 1], [1, 0], [1, 1]]]
-        moving = ~self.problem.fixed[pairs].any(axis=2)
-        blocks = np.zeros((len(ends), 4, size, size))
-        if moving.any():
-            blocks[moving] = self.tree.covariances(np.searchsorted(self._free, pairs[moving]))
-        return blocks.reshape(-1, 2, 2, size, size).swapaxes(2, 3).reshape(-1, 2 * size, 2 * size)
+        Each pair of nodes must share a factor. With `damp`, a ridge holds undetermined directions.
+        """
+        ridge = self._holding(at.states, at.active) if damp else None
+        self._start(at.states, at.loss, at.active, ridge)
+        self._solve(_ACCURATE, damp)
+        moving, size = ~self.problem.fixed[pairs].any(axis=1), self.problem.tangent
+        found = self.tree.covariances(np.searchsorted(self._free, pairs[moving]))
+        blocks = np.zeros((len(pairs), size, size))
+        blocks[moving, : found.shape[1], : found.shape[1]] = found
+        return blocks
 
     @functools.cached_property
     def _scales(self) -> np.ndarray:
         """What each node's ridge is a share of."""
         return np.where(self.problem.stiffness > 0, self.problem.stiffness, 1.0)
 
-    def _holding(self, states: np.ndarray, active: np.ndarray | None) -> np.ndarray | None:
+    def _holding(self, states: np.ndarray, active: np.ndarray) -> np.ndarray | None:
         """Return a ridge under which undetermined directions stay as they are."""
         if not self._loose.any():
             return None
@@ -285,16 +273,15 @@ class Newton:
         self,
         states: np.ndarray,
         loss: Loss,
-        active: np.ndarray | None,
+        active: np.ndarray,
         ridge: np.ndarray | None = None,
         pins: np.ndarray | None = None,
     ) -> np.ndarray:
-        chosen = np.ones(len(self.problem.factors.kind), bool) if active is None else active
         added = np.zeros(len(states)) if ridge is None else ridge
         roots = self.problem.pins(states) if pins is None else pins
 
         def given(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Loss]:
-            own = chosen[self._rows[n]], self._of_variables(added, n), self._of_gauges(roots, n)
+            own = active[self._rows[n]], self._of_variables(added, n), self._of_gauges(roots, n)
             return self._of(states, n), *own, loss
 
         return _total(self._pool.scatter(PoseShard.start, given))

@@ -4,8 +4,6 @@ import dataclasses
 import math
 from typing import Unpack
 
-import numpy as np
-
 from distbp.errors import InputError
 from distbp.options import Options, RunOptions, choose
 from distbp.runtime.run import Run
@@ -102,13 +100,12 @@ def optimize(
             candidates.complete = not ((robust or growing) and newton.out_of_time)
         with run.phase("solve"):
             if robust:
-                found, active = consensus.best(newton, candidates, chosen)
+                found = consensus.best(newton, candidates, chosen)
             else:
                 candidates.states = [starts.cheapest(problem, candidates.states, chosen)]
                 with candidates.descending(0, newton):
                     found = newton.descend(candidates.states[0], chosen)
-                active = np.ones(len(f.kind), bool)
-            undetermined = run.recovering(lambda _: newton.undetermined(found.states, active))
+            undetermined = run.recovering(lambda _: newton.undetermined(found.states, found.active))
         if not robust or found.reason == "converged":
             candidates.states = [found.states]
         run.saving = candidates.complete
@@ -117,5 +114,4 @@ def optimize(
             found = found._replace(residual=math.inf, reason="time limit")
         report = run.report("gauss-newton", True, residual=found.residual, reason=found.reason)
     settings = dataclasses.replace(settings, progress=None)  # a callback may not pickle
-    solved, point = (problem, analysis, settings), (found.states, chosen, active)
-    return Estimate(graph, solved, guess, point, undetermined, half_angle, report)
+    return Estimate((problem, analysis, settings), guess, found, undetermined, report)

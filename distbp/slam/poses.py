@@ -51,12 +51,12 @@ def _fill_matrices(states: np.ndarray, out: np.ndarray) -> None:
             out[row, 0, a], out[row, 1, a], out[row, 2, a] = lie.rotate(v, w, lie.axis(a))
 
 
-def nearest_rotations(given: np.ndarray) -> np.ndarray:
+def nearest_rotations(m: np.ndarray) -> np.ndarray:
     """Return the rotation part of the states nearest to matrices of any scale."""
-    m = given / np.maximum(np.abs(given).max(axis=(1, 2), keepdims=True), 1e-300)
     if m.shape[1] == 2:
         angles = np.arctan2(m[:, 1, 0] - m[:, 0, 1], m[:, 0, 0] + m[:, 1, 1])
         return np.column_stack((np.cos(angles), np.sin(angles)))
+    m = m / np.maximum(np.abs(m).max(axis=(1, 2), keepdims=True), 1e-300)
     out = np.empty((len(m), 4))
     _nearest_quaternions(np.ascontiguousarray(m), np.empty((2, 4, 4)), out)
     return out
@@ -73,7 +73,8 @@ def _nearest_quaternions(m: np.ndarray, work: np.ndarray, out: np.ndarray) -> No
             a, b = (i + 2) % 3, (i + 1) % 3
             form[i, 3] = form[3, i] = m[k, a, b] - m[k, b, a]
         form[3, 3] = trace + 4
-        for turn in range(8):  # the 256th power
+        # The 256th power leaves only rounding of any eigenvalue below 0.86 of the top one.
+        for turn in range(8):
             old, new = work[turn & 1], work[1 - (turn & 1)]
             unit = 1 / (old[0, 0] + old[1, 1] + old[2, 2] + old[3, 3]) ** 2
             for i in range(4):

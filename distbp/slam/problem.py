@@ -23,16 +23,16 @@ class Problem:
     """
 
     def __init__(self, graph: PoseGraph, half_angle: bool) -> None:
+        self.graph, self.half_angle = graph, half_angle
         self.dimensions, self.tangent = graph.dimensions, graph.tangent
         self._number_nodes(graph)
-        self._whiten(graph, half_angle)
+        self._whiten(graph)
         self._fix_gauge()
 
     def costs(self, states: np.ndarray, loss: Loss) -> np.ndarray:
         """Return the cost of each part."""
-        f, out = self.factors, np.zeros(self.parts + 1)
-        squares = residuals.evaluate(f, states, loss, None)[1]
-        residuals.add_costs(squares, f.robust, loss, self.factor_part, out)
+        costs = residuals.evaluate(self.factors, states, loss, None)[1]
+        out = np.bincount(self.factor_part, costs, self.parts + 1)
         return np.where(np.isnan(out), np.inf, out)[:-1]
 
     def pins(self, states: np.ndarray) -> np.ndarray:
@@ -48,14 +48,13 @@ class Problem:
         floating = np.array([part.anchor for part in self.floating], np.int64)
         return np.union1d(self._fixed_anchors, floating[self.pins(states).any(axis=(1, 2))])
 
-    def loosely_held(self, active: np.ndarray | None = None) -> np.ndarray:
+    def loosely_held(self, active: np.ndarray | bool = True) -> np.ndarray:
         """Flag the first node of each rigid cluster that may be free to move.
 
         Edges of full rank make poses one cluster. It is held if it has a fixed pose, a full prior
         or an anchor; a landmark is held by a full observation from such a cluster.
         """
-        f = self.factors
-        full = self.full_rank if active is None else self.full_rank & active
+        f, full = self.factors, self.full_rank & active
         if full.all() and self.is_pose.all():
             return np.zeros(len(self.fixed), bool)
         cluster = self.components(full & (f.kind == POSE))
@@ -114,18 +113,18 @@ class Problem:
             nodes = self._nodes(ids, values.shape[1] == self.dimensions)
             self.guess[nodes], self.guessed[nodes] = poses.to_states(values, self.dimensions), True
 
-    def _whiten(self, graph: PoseGraph, half_angle: bool) -> None:
+    def _new_factors(self, count: int) -> Factors:
+        """Return GAUGE factors without weight, from the world to itself."""
+        ends, kinds = np.full((count, 2), self.world), np.full(count, GAUGE, np.uint8)
+        roots, robust = np.zeros((count, self.tangent, self.tangent)), np.zeros(count, bool)
+        return Factors(ends, kinds, poses.identity(count, self.dimensions), roots, robust)
+
+    def _whiten(self, graph: PoseGraph) -> None:
         lists = graph.edges, graph.observations, graph.priors, graph.position_fixes
         kinds = zip(lists, (POSE, POINT, POSE, POINT), strict=True)
         groups = [(group, kind) for listed, kind in kinds for group in listed]
         count = sum(len(group.ids) for group, _ in groups)
-        f = self.factors = Factors(
-            np.full((count, 2), self.world),
-            np.empty(count, np.uint8),
-            np.empty((count, self.guess.shape[1])),
-            np.zeros((count, self.tangent, self.tangent)),
-            np.zeros(count, bool),
-        )
+        f = self.factors = self._new_factors(count)
         self.full_rank, self.clipped, start = np.ones(count, bool), 0, 0
         for (ids, values, information), kind in groups:
             rows, start = slice(start, start + len(ids)), start + len(ids)
@@ -136,7 +135,7 @@ class Problem:
             f.kind[rows], f.measured[rows] = kind, poses.to_states(values, self.dimensions)
             failed, clipped = square_roots(information, f.root[rows])
             self.full_rank[rows], self.clipped = ~failed, self.clipped + clipped
-        if half_angle and self.dimensions == 3:
+        if self.half_angle and self.dimensions == 3:
             f.root[:, :, 3:] /= 2
         self.traces = np.einsum("kab,kab->k", f.root, f.root)
 
@@ -175,13 +174,8 @@ class Problem:
             members = nodes[node_start[number] : node_start[number + 1]]
             self.floating.append(gauge.Floating(members, int(lowest[number]), own, ends[own]))
         count = len(self.floating)
-        added = (
-            np.array([[self.world, part.anchor] for part in self.floating], int).reshape(-1, 2),
-            np.full(count, GAUGE, np.uint8),
-            poses.identity(count, self.dimensions),
-            np.zeros((count, self.tangent, self.tangent)),
-            np.zeros(count, bool),
-        )
+        added = self._new_factors(count)
+        added.ends[:, 1] = [part.anchor for part in self.floating]
         self.factors = Factors(*map(np.concatenate, zip(f, added, strict=True)))
         self.traces = np.append(self.traces, np.zeros(count))
         self.full_rank = np.append(self.full_rank, np.ones(count, bool))
@@ -208,6 +202,6 @@ def firsts(component: np.ndarray) -> np.ndarray:
 def distinct_ids(groups: list[np.ndarray]) -> np.ndarray:
     """Return the ids in these arrays, rising. Counting dense ids is faster than sorting them."""
     ids = np.concatenate([np.empty(0, np.int64), *groups], axis=None)
-    if len(ids) and int(ids.max()) - int(low := ids.min()) < 4 * len(ids):
+    if len(ids) and int(ids.max()) - int(low := ids.min()) < 4 * len(ids):  # 4 times their memory
         return low + np.flatnonzero(np.bincount(ids - low))
     return np.unique(ids)

@@ -236,6 +236,7 @@ def _information(tokens: Tokens, tag: str, lines: Lines, dialect: str) -> np.nda
     planar = record.method == "edges" and record.dimensions == 2
     matrices = dialects.matrices(lines.upper, dialect, planar)
     if dialect == "victoria":
+        # The bound keeps the inverse below LARGEST.
         # Rounding can give a singular matrix positive eigenvalues.
         positive = np.linalg.eigvalsh(matrices)[:, 0] > 10 / LARGEST
         definite = positive & (np.linalg.slogdet(matrices)[0] > 0)
@@ -264,6 +265,7 @@ def _without_offsets(
     d, named = record.dimensions, tokens.numbers(lines.offsets, np.int64)
     frames, order = poses.to_states(offsets.values, d), np.argsort(offsets.ids[:, 0])
     turns = poses.matrices(frames)
+    # An offset below 1e-9, a nanometre or a nanoradian, is the identity as a program rounded it.
     moved = (np.abs(frames[:, :d]) > 1e-9).any(axis=1)
     moved |= (np.abs(turns - np.eye(d)) > 1e-9).any(axis=(1, 2))
     if not moved.any():

@@ -55,13 +55,13 @@ def _planar(
         return
     e = r * rz.conjugate()
     angle = math.atan2(e.imag, e.real)
-    c = lie.bend(angle, (1 + e.real) / e.imag if e.real > 0 else e.imag / (1 - e.real))[0]
-    unbend = complex(1 - c * angle * angle, angle / 2)
-    rho = unbend.conjugate() * (t - z) * rz.conjugate()
+    c = lie.coefficients(angle, (1 + e.real) / e.imag if e.real > 0 else e.imag / (1 - e.real))[0]
+    inverse = complex(1 - c * angle * angle, angle / 2)
+    rho = inverse.conjugate() * (t - z) * rz.conjugate()
     _set_planar(raw, 6, -rho, -angle)
     if slopes:
-        corner, back = rho * complex(c * angle, -0.5), unbend * r.conjugate()
-        images = -back, -1j * back, -1j * back * t - corner, unbend, 1j * unbend, corner
+        corner, back = rho * complex(c * angle, -0.5), inverse * r.conjugate()
+        images = -back, -1j * back, -1j * back * t - corner, inverse, 1j * inverse, corner
         for column, image in enumerate(images):
             _set_planar(raw, column, image, 1.0 * (column == 5) - 1.0 * (column == 2))
 
@@ -94,9 +94,9 @@ def _spatial(
     for a in range(3 if slopes else 0):  # Jj = Jr^-1, and Ji = -Jr^-1 Ad(Xj^-1 Xi)
         unit = lie.axis(a)
         back, swept = lie.rotate(v, -w, unit), lie.rotate(v, -w, lie.cross(unit, t))
-        _set_spatial(raw, a, -1.0, (lie.unbend(phi, 0.5, c, back), none))
+        _set_spatial(raw, a, -1.0, (lie.hat_series(phi, 0.5, c, back), none))
         _set_spatial(raw, 3 + a, -1.0, lie.inverse_jacobian(rho, phi, c, slope, swept, back))
-        _set_spatial(raw, 6 + a, 1.0, (lie.unbend(phi, 0.5, c, unit), none))
+        _set_spatial(raw, 6 + a, 1.0, (lie.hat_series(phi, 0.5, c, unit), none))
         _set_spatial(raw, 9 + a, 1.0, lie.inverse_jacobian(rho, phi, c, slope, none, unit))
 
 
@@ -134,10 +134,10 @@ def linearise(
     loss: int,
     scale: float,
     raw: np.ndarray,
-    squares: np.ndarray,
+    costs: np.ndarray,
     out: np.ndarray,
 ) -> float:
-    """Return the cost. `squares` gets r' W r, and `out`, unless empty, the whitened blocks.
+    """Return the cost. `costs` gets each factor's, and `out`, unless empty, the whitened blocks.
 
     Those of factors that are not `active` are zero.
     """
@@ -145,7 +145,7 @@ def linearise(
     cost, width = 0.0, 2 * size + 1
     for k in range(len(active)):
         if not active[k]:
-            squares[k], out[k * size * width : (k + 1) * size * width] = 0.0, 0.0
+            costs[k], out[k * size * width : (k + 1) * size * width] = 0.0, 0.0
             continue
         _differentiate(dims, f, states, k, raw, len(out) > 0)
         square, root = 0.0, f.root[k]
@@ -155,7 +155,7 @@ def linearise(
                 whitened += root[row, m] * raw[m, 2 * size]
             square += whitened * whitened
         value, weight = _loss(loss * f.robust[k], scale, square)
-        squares[k], cost, weight = square, cost + value / 2, math.sqrt(weight)
+        costs[k], cost, weight = value / 2, cost + value / 2, math.sqrt(weight)
         for row in range(size if len(out) else 0):
             target = out[(k * size + row) * width :]
             for column in range(width):
@@ -169,11 +169,11 @@ def linearise(
 def evaluate(
     f: Factors, states: np.ndarray, loss: Loss, active: np.ndarray | None, out: np.ndarray = _NONE
 ) -> tuple[float, np.ndarray]:
-    """Return the cost of the `active` factors, by default all, and each one's r' W r."""
+    """Return the cost of the `active` factors, by default all, and that of each factor."""
     count, size = f.root.shape[:2]
-    raw, squares = np.zeros((size, 2 * size + 1)), np.empty(count)
+    raw, costs = np.zeros((size, 2 * size + 1)), np.empty(count)
     active = np.ones(count, bool) if active is None else active
-    return linearise((0,) * (size // 3 + 1), f, states, active, *loss, raw, squares, out), squares
+    return linearise((0,) * (size // 3 + 1), f, states, active, *loss, raw, costs, out), costs
 
 
 def blocks(f: Factors, states: np.ndarray) -> np.ndarray:
@@ -181,15 +181,6 @@ def blocks(f: Factors, states: np.ndarray) -> np.ndarray:
     out = np.empty((*f.root.shape[:2], 2 * f.root.shape[1] + 1))
     evaluate(f, states, SQUARED, None, out.ravel())
     return out
-
-
-@kernel
-def add_costs(
-    squares: np.ndarray, robust: np.ndarray, loss: Loss, part: np.ndarray, out: np.ndarray
-) -> None:
-    """Add each factor's cost, from its r' W r, to that of its part."""
-    for k in range(len(squares)):
-        out[part[k]] += _loss(loss[0] * robust[k], loss[1], squares[k])[0] / 2
 
 
 @kernel

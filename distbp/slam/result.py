@@ -11,10 +11,9 @@ from distbp.options import Options
 from distbp.runtime.report import Report
 from distbp.runtime.run import Run
 from distbp.slam import poses, residuals
-from distbp.slam.graph import PoseGraph
-from distbp.slam.newton import Newton, not_determined
+from distbp.slam.newton import Descent, Newton, not_determined
 from distbp.slam.problem import Problem
-from distbp.slam.residuals import SQUARED, Loss
+from distbp.slam.residuals import SQUARED
 
 
 class Estimate(Tabular):
@@ -48,17 +47,15 @@ class Estimate(Tabular):
 
     def __init__(
         self,
-        graph: PoseGraph,
         solved: tuple[Problem, Analysis, Options],
         guess: np.ndarray,
-        point: tuple[np.ndarray, Loss, np.ndarray],
+        found: Descent,
         undetermined: np.ndarray,
-        half_angle: bool,
         report: Report,
     ) -> None:
-        self.graph, self.report, self.half_angle = graph, report, half_angle
-        self._solved, self._point, self._guess = solved, point, guess
-        problem, (states, loss, active), self._undetermined = solved[0], point, undetermined
+        problem, states, self._undetermined = solved[0], found.states, undetermined
+        self.graph, self.report, self.half_angle = problem.graph, report, problem.half_angle
+        self._solved, self._found, self._guess = solved, found, guess
         self._posed = posed = np.flatnonzero(problem.is_pose[:-1])
         self._marked = marked = np.flatnonzero(~problem.is_pose)
         self.ids, self.poses = problem.ids[posed], poses.from_states(states[posed])
@@ -67,9 +64,9 @@ class Estimate(Tabular):
         self.anchors = problem.ids[problem.anchors(states)]
         self.undetermined = self.ids[undetermined[posed]]
         self.undetermined_landmarks = self.landmark_ids[(undetermined | problem.unobserved)[marked]]
-        self.rejected_edges = np.flatnonzero(~active)  # counted in the order of their adding
+        self.rejected_edges = np.flatnonzero(~found.active)  # counted in the order of their adding
         self.rejected = problem.ids[problem.factors.ends[self.rejected_edges]]
-        self.cost = residuals.evaluate(problem.factors, states, loss, active)[0]
+        self.cost = residuals.evaluate(problem.factors, states, found.loss, found.active)[0]
 
     def __repr__(self) -> str:
         free = len(self.undetermined) + len(self.undetermined_landmarks)
@@ -127,7 +124,8 @@ class Estimate(Tabular):
             raise not_determined(self._solved[0], int(self._undetermined.argmax()))
         with Run(self._solved[2]) as run:
             newton = Newton(*self._solved[:2], run)
-            return run.recovering(lambda _: newton.covariances(*self._point))
+            pairs = np.arange(len(self._guess)).repeat(2).reshape(-1, 2)
+            return run.recovering(lambda _: newton.covariances(self._found, pairs, damp=False))
 
     def summary(self) -> dict[str, Any]:
         """Return the costs, the report and what reading the file found, as a dict for JSON."""

@@ -77,17 +77,13 @@ class PoseShard(TreeShard):
     def relaxed(self) -> np.ndarray:
         """Return the own states with that solution."""
         (turning, solved), d, count = self._relaxed, self._dimensions, self.subtree.own
-        found, solved = self.means(), solved[:count, None]
-        states = self._states[:count]
-        if not turning:
-            np.copyto(states[:, :d], found.T, where=solved)
-        elif d == 2:
-            angles = np.arctan2(-found[0, 1::2], found[0, ::2])
-            turns = np.column_stack((np.cos(angles), np.sin(angles)))
-            np.copyto(states[:, 2:], turns, where=solved)
+        found, solved, states = self.means(), solved[:count, None], self._states[:count]
+        if turning:
+            matrices = np.zeros((count, d, d))  # in the plane, the first row says it all
+            matrices[:, : len(found)] = found.reshape(len(found), count, d).swapaxes(0, 1)
+            np.copyto(states[:, d:], poses.nearest_rotations(matrices), where=solved)
         else:
-            turns = poses.nearest_rotations(found.reshape(3, count, 3).swapaxes(0, 1))
-            np.copyto(states[:, 3:], turns, where=solved)
+            np.copyto(states[:, :d], found.T, where=solved)
         return states
 
     def start(
@@ -132,11 +128,11 @@ class PoseShard(TreeShard):
         self._states = self._choose(shares > 0, moved, self._origin)
         return self._linearise(slopes=not last)
 
-    def settle(self, improved: np.ndarray, retreating: np.ndarray) -> None:
+    def end_step(self, improved: np.ndarray, reverting: np.ndarray) -> None:
         """End a step: some parts have their best states now, and some go back to theirs."""
         self._best = self._choose(improved, self._states, self._best)
-        self._states = self._origin = self._choose(retreating, self._best, self._states)
-        if retreating.any():
+        self._states = self._origin = self._choose(reverting, self._best, self._states)
+        if reverting.any():
             self._linearise()
 
     def _choose(self, parts: np.ndarray, chosen: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -146,12 +142,10 @@ class PoseShard(TreeShard):
 
     def _linearise(self, slopes: bool = True) -> np.ndarray:
         f, out = self._factors, self.rows.values[: None if slopes else 0]
-        total, squares = residuals.evaluate(f, self._states, self._loss, self._active, out)
+        total, costs = residuals.evaluate(f, self._states, self._loss, self._active, out)
         if self._parts == 1:
             return np.array([total])
-        costs = np.zeros(self._parts)
-        residuals.add_costs(squares, f.robust, self._loss, self._factor_part, costs)
-        return costs
+        return np.bincount(self._factor_part, costs, self._parts)
 
     def _new_rows(self, size: int, sides: int) -> np.ndarray:
         count, width = len(self._factors.kind), 2 * size + sides

@@ -97,7 +97,7 @@ def chordal(newton: Newton, states: np.ndarray) -> np.ndarray:
     absolute = f.ends[:, 0] == problem.world
     placed = (f.kind == POINT) & (absolute | problem.fixed[f.ends[:, 1]])
     uneven = np.flatnonzero((absolute | ~problem.full_rank) & (f.kind != GAUGE) & ~placed)
-    last: tuple[np.ndarray, np.ndarray] | None = None
+    linked = None  # the factors with weight, for which `held` was found
     for turning in (True, False):
         columns = f.root[:, :, d:] if turning else f.root[:, :, :d]
         weights = np.sqrt(np.einsum("kab,kab->k", columns, columns)) * ((f.kind != GAUGE) & ~placed)
@@ -108,14 +108,12 @@ def chordal(newton: Newton, states: np.ndarray) -> np.ndarray:
             floating = problem.component[[part.anchor for part in problem.floating]]
             weights[absolute & np.isin(problem.component[f.ends[:, 1]], floating)] = 0
         weights /= weights.max(initial=0) or 1
-        if last is None or not np.array_equal(last[0], weights > 0):
-            same = np.array_equal(weights > 0, ~absolute & (problem.traces > 0))
-            component = problem.component if same else problem.components(weights > 0)
-            last = (
-                weights > 0,
-                firsts(component) & (np.bincount(component, problem.fixed) == 0)[component],
-            )
-        states = newton.relax(states, turning, weights, last[1])
+        if linked is None or not np.array_equal(linked, weights > 0):
+            linked = weights > 0
+            same = np.array_equal(linked, ~absolute & (problem.traces > 0))
+            component = problem.component if same else problem.components(linked)
+            held = firsts(component) & (np.bincount(component, problem.fixed) == 0)[component]
+        states = newton.relax(states, turning, weights, held)
     return align(problem, states)
 
 
@@ -146,8 +144,10 @@ def needs_growth(problem: Problem) -> bool:
     members = *nodes, owners[f.kind == POSE], owners[f.kind == POINT]
     count, landmarks, edges, seen = (np.bincount(m, minlength=size) for m in members)
     # Edges beyond a spanning tree close loops, as do observations beyond a landmark's first.
+    # With under a tenth of the loops, the edges leave most of the drift to the landmarks.
     growing = (landmarks > 0) & (count > 0) & (edges - count - 1 < (seen - landmarks) / 10)
-    # A few poses drift too little to be worth the stages, which solve the whole graph.
+    # Under ten poses drift too little to be worth the stages, which solve the whole graph, unless
+    # they are half of that graph.
     return bool((growing & (count >= min(_STAGES / 4, count.sum() / 2))).any())
 
 

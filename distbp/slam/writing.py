@@ -71,7 +71,7 @@ def _times(ids: np.ndarray, path: PathLike) -> tuple[np.ndarray, str]:
     if np.diff(ids.astype(np.float64)).all():
         return ids, ""
     indices, letter = ids & (1 << 56) - 1, int(ids[0] >> 56)
-    # Times in nanoseconds have the same top byte too, but no small index.
+    # Times in nanoseconds have the same top byte too, but no index below 2^48, or three days.
     if ids[-1] >> 56 == letter > 0 and chr(letter).isalpha() and indices[-1] < 2**48:
         return indices, chr(letter)
     first = int(np.argmin(np.diff(ids.astype(np.float64))))

@@ -135,7 +135,7 @@ def test_an_exact_solve_has_converged_only_within_the_tolerance():
 
 def test_auto_goes_on_from_its_trial_within_one_budget(monkeypatch):
     monkeypatch.setattr(gaussian.exact.Exact, "rough_seconds", lambda _: np.inf)
-    monkeypatch.setattr(gaussian.solving, "_PATIENCE", 3)
+    monkeypatch.setattr(gaussian.solving, "_TRIAL", 3)
     (matrix, information, means), seen = diffusion(30), []
     assert gaussian.solve(matrix, information).report.method == "exact"
     options = {"memory_limit": 1, "max_iterations": 5, "progress": seen.append}
