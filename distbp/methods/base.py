@@ -153,10 +153,14 @@ class ShardedMethod(Method, Generic[S]):
 
     def iterate(self, warm: bool, limit: float | None = None) -> Any:
         """After a loss the survivors go on from their state, unless the bits must repeat."""
-        resumes = not self.options.deterministic
-        return self.run.solve(
-            lambda again: self.steps(resumes if again else warm), self.finish, limit
-        )
+
+        def steps(again: bool) -> Iterator[Step]:
+            if restart := again and self.options.deterministic:
+                self.run.rewind()
+                self.source.forget_best(self.pool)
+            return self.steps((warm or again) and not restart)
+
+        return self.run.solve(steps, self.finish, limit)
 
     def resume(self, arithmetic: str = "") -> None:
         """Let shards without a state of their own take that of the last checkpoint."""

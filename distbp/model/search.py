@@ -1,6 +1,5 @@
 """Improving a decoded assignment: first make it possible, then make it better."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -89,9 +88,8 @@ def fuse(
         for states in (old, new)
     )
     avoided = np.bincount(regions, np.isinf(before) * 1.0 - np.isinf(after), count)
-    gained = np.bincount(
-        regions, np.nan_to_num(after, neginf=0) - np.nan_to_num(before, neginf=0), count
-    )
+    gains = np.nan_to_num(after, neginf=0) - np.nan_to_num(before, neginf=0)
+    gained = np.bincount(regions, gains, count)
     return np.where(((avoided > 0) | ((avoided == 0) & (gained >= 0)))[labels], new, old)
 
 
@@ -190,22 +188,18 @@ def find_possible(
     return None
 
 
+def _with_records(group: FactorGroup) -> FactorGroup:
+    records = compiled.records(group.kind, group.parameters, group.kind.exact_maximum)
+    return FactorGroup(group.scopes, group.kind, records)
+
+
 def _flatten(graph: FactorGraph, groups: Sequence[FactorGroup], unary: np.ndarray) -> Flat:
     """Return the model for the kernels.
 
     Given fixed states, or for their support, a user's sum-product message serves as well.
     """
-    widest = max(
-        (g.arity * max(g.shape(graph.offsets)) for g in groups if g.has_message), default=0
-    )
-    groups = [
-        dataclasses.replace(
-            g, parameters=compiled.records(g.kind, g.parameters, g.kind.exact_maximum)
-        )
-        if g.has_message
-        else g
-        for g in groups
-    ]
+    widths = [g.arity * max(g.shape(graph.offsets)) for g in groups if g.has_message]
+    groups = [_with_records(group) if group.has_message else group for group in groups]
     scopes, given = flat.scopes(groups, graph.states), flat.parameters(groups)
     codes = [kernels.CALLBACK if g.has_message else _KINDS[g.kind] for g in groups]
     kinds = np.repeat(codes, [len(group) for group in groups])
@@ -219,5 +213,5 @@ def _flatten(graph: FactorGraph, groups: Sequence[FactorGroup], unary: np.ndarra
         parameters=given.values,
         factor_start=flat.starts(np.bincount(scopes.variable, minlength=graph.num_variables)),
         factors=sort_by(scopes.variable, owners)[0],
-        workspace=np.empty(3 * max(widest, graph.states.max())) if widest else None,
+        workspace=np.empty(3 * max(*widths, graph.states.max())) if widths else None,
     )

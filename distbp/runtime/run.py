@@ -41,6 +41,7 @@ class Run:
         self.iterations, self.residual, self.reason, self.restarts = 0.0, math.inf, "", 0
         self.tolerance, self._limit = options.tolerance, float(options.max_iterations)
         self._deadline: float | None = None
+        self._origin = self._reported = 0.0  # iterations: for `rewind`, and the most so far
         self._checkpoints: Checkpoints | None = None
         self.saving = True  # a method clears this during stages that it could not resume from
         self.seconds: dict[str, float] = collections.defaultdict(float)
@@ -115,6 +116,7 @@ class Run:
         """
         self._limit = self.iterations + (self.options.max_iterations if limit is None else limit)
         self.tolerance = tolerance or self.options.tolerance
+        self._origin = self.iterations
         self.time_left()
 
         def attempt(again: bool) -> R:
@@ -124,6 +126,10 @@ class Run:
             return finish()
 
         return self.recovering(attempt)
+
+    def rewind(self) -> None:
+        """Give back the iterations since the last checkpoint, or else since the stage began."""
+        self.iterations = self._origin
 
     def replay(self, steps: Iterable[Step], start: float) -> Iterator[Step]:
         """Yield `steps` that begin at iteration `start`, without those that were counted already.
@@ -158,8 +164,9 @@ class Run:
     def advance(self, residual: float, iterations: float) -> None:
         """Count work and tell the caller of it, also in the middle of a long step."""
         self.residual, self.iterations = residual, self.iterations + iterations
+        self._reported = max(self._reported, self.iterations)
         if self.options.progress:
-            self.options.progress(Progress(residual, self.iterations))
+            self.options.progress(Progress(residual, self._reported))
 
     @property
     def iterations_left(self) -> float:
@@ -203,6 +210,7 @@ class Run:
         if self._checkpoints and self.saving:
             with self.phase("checkpoint"):
                 self._checkpoints.save()
+            self._origin = self.iterations
 
     def save_again(self) -> None:
         """Write a checkpoint if there is an older one, from which a rerun would otherwise start."""

@@ -55,6 +55,5 @@ def memory(
     for factors, arity, entries, shared in groups:
         tables = 8 * entries * (arity + 1) * (1 if shared else factors)
         needed += factors * arity * (14 if binary else 28 + 8 * width) + tables
-    return int(
-        needed * (1 + min(2, 6 / shards))
-    )  # the shard being built takes several times its share
+    # The shard being built takes several times its share.
+    return int(needed * (1 + min(2, 6 / shards)))

@@ -80,7 +80,14 @@ class DiscreteShard(Shard):
         return self.warm or super().load(generation, files, first, step)
 
     def cut_share(self) -> float:
-        return self.structure.cut_share()
+        """Return the number of cut factors, each counted by its share of variables here."""
+        own, partner = self.structure.slots, self.layout.partner
+        ghosts = np.arange(own, self.layout.chunk_slot[-1])
+        member, arity, foreign = partner[ghosts], np.ones(len(ghosts)), np.ones(len(ghosts))
+        while (going := member != ghosts).any():
+            arity, foreign = arity + going, foreign + (going & (member >= own))
+            member = np.where(going, partner[member], member)
+        return float(((arity - foreign) / arity / foreign).sum())
 
     def keep(self, states: np.ndarray | int) -> None:
         """Remember the best assignment; -1 forgets it."""

@@ -99,9 +99,8 @@ class Factors:
         spread[hard] = 0
         if self.kind is LogTable and len(hard):
             tables = self.parameters[self.rows[hard]].reshape(len(hard), -1)
-            spread[hard] = np.maximum(
-                top[hard] - tables.min(1, where=tables > -np.inf, initial=np.inf), 0
-            )
+            lowest = tables.min(1, where=tables > -np.inf, initial=np.inf)
+            spread[hard] = np.maximum(top[hard] - lowest, 0)
         return spread
 
     def total(self, values: np.ndarray) -> float:
@@ -191,15 +190,6 @@ class Structure:
             return 0.0
         owned = (self.slots_of(factors) < self.slots).sum(axis=0)
         return float((owned * values).sum() / factors.arity)
-
-    def cut_share(self) -> float:
-        """Return the number of cut factors, each counted by its share of variables here."""
-        ghosts, partner = np.arange(self.slots, self.layout.chunk_slot[-1]), self.layout.partner
-        member, arity, foreign = partner[ghosts], np.ones(len(ghosts)), np.ones(len(ghosts))
-        while (going := member != ghosts).any():
-            arity, foreign = arity + going, foreign + (going & (member >= self.slots))
-            member = np.where(going, partner[member], member)
-        return float(((arity - foreign) / arity / foreign).sum())
 
     def log_scale(self) -> float:
         """Return this shard's share of what scaling each factor to a top entry of 1 removes."""

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import distbp
+from distbp.errors import ActorLostError
 from distbp.methods.exact import method as exact
+from distbp.runtime.threads import ThreadPool
 from tests.methods.test_independence import add_grid
 from tests.model.test_potentials import AtMostOne
 
@@ -79,3 +81,37 @@ def test_empty_graphs_and_shards(method, count, shards, scatter):
             assert solver.map_assignment().log_value == pytest.approx(count * math.log(3))
             if method != "trws":
                 assert solver.marginals().log_z == pytest.approx(count * math.log(4))
+
+
+@pytest.mark.parametrize("method", ["loopy", "trws"])
+def test_a_deterministic_run_that_loses_an_actor_ends_where_it_would_have(method, monkeypatch):
+    monkeypatch.setattr(ThreadPool, "replace_lost", lambda _: None)
+    graph, seen = distbp.FactorGraph(), []
+    add_grid(graph, 12, distbp.Potts(2 * np.random.default_rng(0).normal(size=264)), 0.3, 3)
+
+    def lose_once(progress):
+        first = max(seen, default=0) < 6 <= progress.sweeps
+        seen.append(progress.sweeps)
+        if first:
+            raise ActorLostError("lost", 0)
+
+    solve = distbp.marginals if method == "loopy" else distbp.map_assignment
+    options = {"method": method, "deterministic": True, "max_iterations": 10, "tolerance": 1e-12}
+    whole, lost = solve(graph, **options), solve(graph, progress=lose_once, **options)
+    assert (lost.report.restarts, lost.report.iterations) == (1, whole.report.iterations)
+    assert lost.report.residual == whole.report.residual
+    assert seen == sorted(seen)
+
+
+@pytest.mark.slow
+def test_a_store_changes_task_and_evidence(tmp_path):
+    graph = distbp.FactorGraph()
+    for seed in range(3):
+        add_grid(graph, 3, distbp.Potts(0.2), 1.0, seed=seed)
+    with distbp.Solver(distbp.store.partition(graph, 2, tmp_path / "store")) as solver:
+        for evidence in ({0: 0}, {0: 1}):
+            truth = distbp.map_assignment(graph, evidence).log_value
+            for _ in range(2):
+                assert solver.map_assignment(evidence).log_value == pytest.approx(truth)
+            expected = distbp.marginals(graph, evidence, method="loopy").beliefs[:]
+            np.testing.assert_allclose(solver.marginals(evidence).beliefs[:], expected, atol=1e-4)

@@ -101,7 +101,7 @@ def gaussian(**options):
 
 
 def slam(**options):
-    return distbp.slam.optimize(distbp.slam.city(200)[0], **options).poses
+    return distbp.slam.optimize(distbp.slam.city(200)[0], tolerance=1e-10, **options).poses
 
 
 @pytest.mark.parametrize("solve", [loopy, trws, gaussian, slam])

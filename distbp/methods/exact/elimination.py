@@ -62,9 +62,8 @@ def require_possible(
 def with_fixed(layout: Layout, ids: np.ndarray, table: np.ndarray) -> np.ndarray:
     """The joint of `ids`, from that of the free ones among them."""
     whole = np.zeros(layout.states[ids])
-    whole[tuple(slice(None) if layout.vertex[v] >= 0 else layout.fixed_states[v] for v in ids)] = (
-        table
-    )
+    index = (slice(None) if layout.vertex[v] >= 0 else layout.fixed_states[v] for v in ids)
+    whole[tuple(index)] = table
     return whole
 
 

@@ -12,7 +12,7 @@ from distbp.methods.exact import ordering, trees
 from distbp.model import flat
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
-from distbp.model.potentials import MAX_ENTRIES, LogTable
+from distbp.model.potentials import MAX_ENTRIES
 
 
 class Layout:
@@ -113,17 +113,10 @@ class Layout:
         residuals, separators = tree.sums(self.log_sizes)
         cliques, messages = np.exp(np.minimum([residuals + separators, separators], 600))
         firsts = self.scopes.member_start[:-1]
-        largest = (self.scopes.stride[firsts] * self.states[self.scopes.variable[firsts]]).max(
-            initial=0
-        )
+        sizes = self.scopes.stride[firsts] * self.states[self.scopes.variable[firsts]]
         # Cliques no larger than the model's own tables take no longer than a few sweeps of BP.
-        work = cliques[cliques > 1.001 * largest].sum()
-        tables = sum(
-            g.parameters.size
-            if g.kind is LogTable
-            else len(g.parameters) * math.prod(g.shape(self.offsets))
-            for g in self.groups
-        )
+        work = cliques[cliques > 1.001 * sizes.max(initial=0)].sum()
+        tables = sum(len(g.parameters) * g.table_size(self.offsets) for g in self.groups)
         return 8 * float(max(work, 2 * messages.sum()) + 2 * tables + 2 * len(self.unary))
 
     def _vertices(self, order: ArrayLike) -> np.ndarray:

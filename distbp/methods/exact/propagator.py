@@ -183,9 +183,8 @@ class Propagator(Stateful):
         layout, dense = self.layout, []
         for group in layout.groups:
             dense += [group] if group.kind is LogTable else group.as_tables(layout.offsets)
-        scopes = (
-            layout.scopes if len(dense) == len(layout.groups) else flat.scopes(dense, layout.states)
-        )
+        split = len(dense) > len(layout.groups)
+        scopes = flat.scopes(dense, layout.states) if split else layout.scopes
         logs = flat.parameters(dense)
         tops = _reduce(np.maximum, logs.values, logs.row_start)
         tops[tops == -np.inf] = 0

@@ -111,11 +111,8 @@ class TrwsShard(DiscreteShard):
         for neighbour, link in structure.links.items():
             sent = state.terms[layout.partner[link.exports]].astype(np.int64)
             sizes = terms.widths(sent[:, factors.SIZE], algebra)
-            self._exports[neighbour] = (
-                sent[:, factors.ORIGIN].copy(),
-                sizes,
-                positions[link.exports],
-            )
+            starts = sent[:, factors.ORIGIN].copy()
+            self._exports[neighbour] = (starts, sizes, positions[link.exports])
             first = int(others[link.exports].min())
             self._ghosts[neighbour] = (int(state.terms[link.exports, factors.ORIGIN].min()), first)
 
@@ -208,13 +205,6 @@ class TrwsShard(DiscreteShard):
 def _typical_range(structure: Structure) -> float:
     """The median over a sample of the factors that are neither flat nor mere constraints."""
     step = 1 + structure.slots // 10_000
-    sample = np.concatenate(
-        [
-            np.empty(0),
-            *(
-                np.broadcast_to(f.finite_spread, len(f.first_slots))[::step]
-                for f in structure.factors
-            ),
-        ]
-    )
+    spreads = (np.broadcast_to(f.finite_spread, len(f.first_slots)) for f in structure.factors)
+    sample = np.concatenate([[], *(spread[::step] for spread in spreads)])
     return float(np.median(sample[sample > 0])) if sample.any() else np.inf

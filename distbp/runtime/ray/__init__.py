@@ -3,7 +3,18 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from distbp.errors import DistbpError
+
+
+def outcome(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the function's result or its `DistbpError`, which Ray would wrap in a traceback."""
+    try:
+        return function(*arguments)
+    except DistbpError as error:
+        return error
 
 
 @contextlib.contextmanager

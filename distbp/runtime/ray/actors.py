@@ -15,7 +15,7 @@ from distbp.errors import ActorLostError, ClusterError, DistbpError
 from distbp.options import Options
 from distbp.runtime import wire
 from distbp.runtime.pool import S, WorkerPool, epochs
-from distbp.runtime.ray import cluster
+from distbp.runtime.ray import cluster, outcome
 from distbp.runtime.shard import Shard
 from distbp.runtime.worker import Boundary, Worker
 
@@ -57,10 +57,7 @@ class ShardActor:
     def invoke(self, method: str, *arguments: Any) -> Any:
         if method == "load":
             arguments = copy.deepcopy(arguments)  # out of the read-only object store
-        try:
-            return getattr(self._worker, method)(*arguments)
-        except DistbpError as error:
-            return error  # Ray would wrap it in a traceback
+        return outcome(getattr(self._worker, method), *arguments)
 
     def _transport(self, host: int, boundaries: list[Boundary]) -> None:
         self._peers[host].deliver.remote(wire.encode(boundaries))

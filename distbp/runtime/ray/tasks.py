@@ -8,17 +8,12 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distbp.errors import ClusterError, DistbpError
-from distbp.runtime.ray import cluster
+from distbp.runtime.ray import cluster, outcome
 
 _GRACE = 2.5  # seconds; twice this is half of what Docker allows between SIGTERM and SIGKILL
 
 
-@ray.remote(max_retries=2)
-def _run(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except DistbpError as error:
-        return error  # Ray would wrap it in a traceback
+_run = ray.remote(max_retries=2)(outcome)
 
 
 class Tasks:
@@ -42,7 +37,7 @@ class Tasks:
                 if not running:
                     return
                 (done,), _ = ray.wait(list(running))
-                yield running.pop(done), _outcome(done)
+                yield running.pop(done), _fetch(done)
         finally:
             if running and ray.is_initialized():
                 _stop(list(running))
@@ -65,27 +60,21 @@ class Tasks:
         Passed to a later job, the reference becomes the value. The driver never holds that.
         """
         small, large = _pair.remote(function, *arguments)
-        return _checked(_outcome(small)), large
+        return _checked(_fetch(small)), large
 
     def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """Return the function's result on each node that has CPUs."""
-        nodes = [
-            node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
-        ]
+        nodes = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
         strategies = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]
-        calls = [
-            _run.options(num_cpus=0, scheduling_strategy=s).remote(function, *arguments)
-            for s in strategies
-        ]
-        return [_checked(_outcome(call)) for call in calls]
+        tasks = [_run.options(num_cpus=0, scheduling_strategy=s) for s in strategies]
+        calls = [task.remote(function, *arguments) for task in tasks]
+        return [_checked(_fetch(call)) for call in calls]
 
 
 @ray.remote(max_retries=2, num_returns=2)
 def _pair(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except DistbpError as error:
-        return error, None
+    pair = outcome(function, *arguments)
+    return (pair, None) if isinstance(pair, DistbpError) else pair
 
 
 def _stop(calls: list[Any]) -> None:
@@ -99,7 +88,7 @@ def _stop(calls: list[Any]) -> None:
         ray.wait(late, num_returns=len(late), timeout=_GRACE)
 
 
-def _outcome(call: Any) -> Any:
+def _fetch(call: Any) -> Any:
     try:
         return ray.get(call)
     except ray.exceptions.RayTaskError as error:

@@ -57,7 +57,7 @@ def test_the_bound_holds_on_asynchronous_actors():
 def test_the_gap_closes_where_the_relaxation_is_tight(shards, scatter, monkeypatch):
     """Attractive binary models. Local search is off, so the decoding has to be right."""
     scatter(shards)
-    monkeypatch.setattr(search, "_ANNEALING", 0)
+    monkeypatch.setattr(search, "MOST_ANNEALED", 0)
     for seed in range(5):
         graph = distbp.generate.grid((4, 4), coupling=0.7, field=1.0, seed=seed)
         states = np.indices([2] * 16).reshape(16, -1)
