@@ -58,6 +58,8 @@ class Fronts(NamedTuple):
     messages: np.ndarray
     vectors: np.ndarray
     solution: np.ndarray  # (sides + 1, unknowns); the last row is R^-1 times random signs
+    part: np.ndarray  # (unknowns,) labels; parts must not be coupled
+    gains: np.ndarray  # (parts,) this shard's share of b' A^-1 b, for the first side
     diagonal: np.ndarray  # this shard's share of the precision's
     front: np.ndarray
     incoming: np.ndarray  # rows on their way into a front
@@ -215,9 +217,9 @@ def _add_own(
 @kernel
 def eliminate(
     cliques: Cliques, rows: Rows, entries: Entries, f: Fronts, schedule: np.ndarray, rooted: bool
-) -> tuple[float, float, int]:
-    """Returns shares of the log-determinant and of b' A^-1 b, and a failed unknown or -1."""
-    log_det, gain, product = 0.0, 0.0, 1.0
+) -> tuple[float, int]:
+    """Returns a share of the log-determinant, and a failed unknown or -1."""
+    log_det, product = 0.0, 1.0
     for clique in schedule:
         size, pivots = _open(cliques, f, clique)
         width, ld = size + f.sides, (size + f.sides + 7) & -8
@@ -231,15 +233,16 @@ def eliminate(
         for i in range(pivots):
             pivot = abs(f.front[uint64(i * ld + i)])
             if i == failed or not 0 < pivot < math.inf:
-                return log_det, gain, f.leads[i]
-            product, gain = product * pivot, gain + f.front[uint64(i * ld + size)] ** 2
+                return log_det, f.leads[i]
+            f.gains[uint64(f.part[uint64(f.leads[i])])] += f.front[uint64(i * ld + size)] ** 2
+            product *= pivot
             if not 1e-100 < product < 1e100:  # a pivot, within 1e-162 to 1e154, cannot overflow it
                 log_det, product = log_det + 2 * math.log(product), 1.0
             _copy(f.factor, f.factor_place[clique] + i * width + i, f.front, i * ld + i, width - i)
         for i in range(pivots, size):
             place = f.slot[clique] + (i - pivots) * (width - pivots + 1)  # on the diagonal
             _copy(f.messages, place, f.front, i * ld + i, width - i)
-    return log_det + 2 * math.log(product), gain, -1
+    return log_det + 2 * math.log(product), -1
 
 
 @kernel

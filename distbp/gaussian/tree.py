@@ -19,7 +19,7 @@ ILL_CONDITIONED, SINGULAR = 1e15, 1e28
 
 class Outcome(NamedTuple):
     log_det: float
-    gain: float  # b' A^-1 b
+    gains: np.ndarray  # b' A^-1 b in each part of `Fronts`
     condition: float  # an estimate; infinite if a pivot failed
     weakest: int  # the variable that is determined least
 
@@ -55,19 +55,20 @@ class ShardedTree(Generic[S]):
 
         It yields before each level of the way up, which is nearly all of the work.
         """
-        log_det = gain = 0.0
+        log_det = 0.0
         for level in range(self.analysis.levels):
             yield Step(np.inf, 0)
             call = self.pool.round if level else self.pool.broadcast
             shares = call(TreeShard.eliminate, level, rooted)
-            for shard, (part, gained, failed) in enumerate(shares):
+            for shard, (share, failed) in enumerate(shares):
                 if failed >= 0:
-                    self.outcome = Outcome(0.0, 0.0, np.inf, self._variable(shard, failed))
+                    self.outcome = Outcome(0.0, np.zeros(1), np.inf, self._variable(shard, failed))
                     return
-                log_det, gain = log_det + part, gain + gained
-        sums, tops, variables = zip(*self._down(TreeShard.substitute), strict=True)
+                log_det += share
+        gains, sums, tops, variables = zip(*self._down(TreeShard.substitute), strict=True)
         shard = int(np.argmax(tops))
-        self.outcome = Outcome(log_det, gain, sum(sums), self._variable(shard, variables[shard]))
+        weakest = self._variable(shard, variables[shard])
+        self.outcome = Outcome(log_det, np.sum(gains, axis=0), sum(sums), weakest)
 
     def solve(self, rooted: bool) -> Outcome:
         """Take all `steps`."""

@@ -63,6 +63,8 @@ class TreeShard(Shard):
             messages=padded(rooms[0], np.float64),
             vectors=padded(rooms[1], np.float64),
             solution=np.zeros((sides + 1, offsets[-1])),
+            part=np.zeros(offsets[-1], np.int64),
+            gains=np.zeros(1),
             diagonal=np.zeros(offsets[-1]),
             front=padded((widest + sides + 12) * ld, np.float64),
             incoming=padded((widest + 2) * ld, np.float64),
@@ -71,18 +73,18 @@ class TreeShard(Shard):
             leads=np.zeros(ld, np.int64),
         )
 
-    def eliminate(self, level: int, rooted: bool) -> tuple[float, float, int]:
-        """Returns shares of the log-determinant and of b' A^-1 b, and a failed variable or -1."""
+    def eliminate(self, level: int, rooted: bool) -> tuple[float, int]:
+        """Return a share of the log-determinant, and a failed variable or -1."""
         self._last = ("up", level)
         if level == 0:
-            self.fronts.diagonal[:] = 0
+            self.fronts.diagonal[:] = self.fronts.gains[:] = 0
         given = (self.cliques, self.rows, self.entries, self.fronts)
-        log_det, gain, failed = fronts.eliminate(*given, self._levels.get(level, _NONE), rooted)
-        return log_det, gain, self._variable_of(failed)
+        log_det, failed = fronts.eliminate(*given, self._levels.get(level, _NONE), rooted)
+        return log_det, self._variable_of(failed)
 
-    def substitute(self, level: int) -> tuple[float, float, int] | None:
-        """After level 0, return this shard's share of an estimate of the condition number, and
-        the size and the variable of the largest term in it.
+    def substitute(self, level: int) -> tuple[np.ndarray, float, float, int] | None:
+        """After level 0, return this shard's shares of the gains and of an estimate of the
+        condition number, and the size and the variable of the largest term in that.
         """
         self._last = ("means", level)
         fronts.substitute(self.cliques, self.fronts, self._levels.get(level, _NONE))
@@ -92,9 +94,8 @@ class TreeShard(Shard):
             terms = self.fronts.diagonal * self.fronts.solution[-1] ** 2
             if not np.isfinite(total := terms.sum()):
                 total = np.nan_to_num(terms, copy=False, nan=1e300).sum()
-        if not len(terms):
-            return 0.0, 0.0, -1
-        return float(total), float(terms[worst := int(terms.argmax())]), self._variable_of(worst)
+        worst = int(terms.argmax()) if len(terms) else -1
+        return self.fronts.gains, float(total), terms.max(initial=0), self._variable_of(worst)
 
     def solve_again(self, information: np.ndarray) -> np.ndarray:
         """Return the means for another right side, if this shard has a whole tree of scalars."""

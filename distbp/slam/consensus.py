@@ -13,7 +13,7 @@ _CHI_SQUARE = {2: 16.27, 3: 22.46}  # its 99.9% points for 3 and 6 degrees of fr
 _TURNS = {2: 2 * math.pi, 3: 8 * math.pi**2}  # the volume of all rotations
 # Rounds, and the edges that are tried alone in each. They bound the work at 4 (1 + 3) = 16 trials.
 _READMISSIONS, _SINGLES = 4, 3
-_NONLINEARITY = 3  # after much drift, a first-order residual may be sqrt(3) times too long
+_NONLINEARITY = 3  # allows for a first-order residual that drift has made sqrt(3) times too long
 # The stated noise counts as this many true closures, and degrees of freedom. Ten of those give a
 # variance to sqrt(2 / 10) = 45%, so a few closures that happen to fit cannot outweigh it.
 _PRIOR_COUNT = 10
@@ -27,7 +27,7 @@ def robust_starts(newton: Newton, chordal: np.ndarray, guess: np.ndarray) -> lis
     cauchy = (LOSSES.index("cauchy"), SCALES["cauchy"])
     # A thousandth of the cost is less than one rejected edge, in up to 5,000 closures.
     softened = [newton.descend(s, cauchy, None, _ROUGH_STEPS, 1e-3).states for s in (grown, guess)]
-    # Under the squared loss, the convergence is quadratic: five steps could give all the digits.
+    # False closures make this descent slow, so it gets only the five steps of one watchdog cycle.
     return [grown, *softened, newton.descend(chordal, limit=5).states]
 
 

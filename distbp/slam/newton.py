@@ -167,12 +167,9 @@ class Newton:
         residual = before = np.full(len(cost), math.inf)
         running, roots = np.ones(len(cost), bool), pins
         while running.any():
-            gains = np.array([self._solve(ILL_CONDITIONED, damp=True).gain])
-            if len(cost) > 1:
-                gains = _total(pool.broadcast(PoseShard.gains))
+            expected = self._solve(ILL_CONDITIONED, damp=True).gains / 2  # fall of each part's cost
             # If steps shrink by a ratio, those to come add up to a geometric series. Where they do
             # not shrink, 20 more like the last are expected.
-            expected = gains / 2
             ratio = np.minimum(expected / before, 0.95)
             before = np.where(expected > 0, expected, math.inf)
             with np.errstate(over="ignore"):

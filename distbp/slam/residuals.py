@@ -184,27 +184,6 @@ def blocks(f: Factors, states: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def add_gains(
-    rows: np.ndarray,
-    ends: np.ndarray,
-    offsets: np.ndarray,
-    step: np.ndarray,
-    component: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """Add each factor's |J step|^2 to that of its component. Nodes past `offsets` are fixed."""
-    size = rows.shape[1]
-    for k in range(len(rows)):
-        for row in range(size):
-            change = 0.0
-            for end in range(2):
-                node = ends[k, end]
-                for m in range(offsets[node + 1] - offsets[node] if node + 1 < len(offsets) else 0):
-                    change += rows[k, row, end * size + m] * step[offsets[node] + m]
-            out[component[k]] += change * change
-
-
-@kernel
 def retract(
     states: np.ndarray, offsets: np.ndarray, step: np.ndarray, scale: float, out: np.ndarray
 ) -> None:

@@ -97,7 +97,9 @@ class PoseShard(TreeShard):
         """Linearise the `active` factors at these states. Returns their cost in each part."""
         if not self._shaped:
             self._blocks = self._new_rows(self._tangent, 1)
-            self.shape(np.where(self._is_pose, self._tangent, self._dimensions), 1)
+            self.shape(sizes := np.where(self._is_pose, self._tangent, self._dimensions), 1)
+            part = self._part[: self._variables].repeat(sizes)
+            self.fronts = self.fronts._replace(part=part, gains=np.zeros(self._parts))
             self._shaped = True
         self.pin(pins)
         self._states = self._best = self._origin = np.array(states)
@@ -112,17 +114,11 @@ class PoseShard(TreeShard):
     def stiffen(self, ridge: np.ndarray) -> None:
         np.maximum(self.fronts.ridge, ridge, out=self.fronts.ridge)
 
-    def gains(self) -> np.ndarray:
-        """Return |J step|^2 in each part: twice the expected fall of its cost."""
-        out, step = np.zeros(self._parts), (self.fronts.offsets, self.fronts.solution[0])
-        residuals.add_gains(self._blocks, self._factors.ends, *step, self._factor_part, out)
-        return out
-
     def move(self, shares: np.ndarray, last: bool) -> np.ndarray:
         """Take that share of the step in each part, and return the costs."""
         offsets, step, share = self.fronts.offsets, self.fronts.solution[0], float(shares[0])
         if len(shares) > 1 and (shares != share).any():
-            step, share = step * shares[self._part[: self._variables]].repeat(np.diff(offsets)), 1.0
+            step, share = step * shares[self.fronts.part], 1.0
         moved = self._origin.copy()
         residuals.retract(self._origin, offsets, step, share, moved)
         self._states = self._choose(shares > 0, moved, self._origin)

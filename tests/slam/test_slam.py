@@ -304,3 +304,12 @@ def test_errors_name_the_line(tmp_path, old, new, message):
     (tmp_path / "a.g2o").write_text(G2O.replace(old, new))
     with pytest.raises(distbp.InputError, match="a.g2o" + message):
         slam.read(tmp_path / "a.g2o")
+
+
+@pytest.mark.parametrize("robust", [False, True])
+def test_a_graph_without_measurements_keeps_its_guesses(robust):
+    graph, guesses = slam.PoseGraph(), [[0.0, 1.0, 0.5], [2.0, 3.0, -1.0]]
+    graph.add_poses([4, 7], guesses)
+    result = slam.optimize(graph, robust=robust)
+    assert result.report.converged and not result.covariances().any()
+    np.testing.assert_allclose(result.poses, guesses)
