@@ -1,6 +1,5 @@
 """The model, and the checks and choices around its passes."""
 
-import functools
 import math
 import os
 from collections.abc import Callable
@@ -160,8 +159,7 @@ class HMM:
         """
         data = self._sequences(obs, **given)
         out = self._output(data)
-        _, algebra, chain = self._forward(data, out)
-        _in_threads(data, chain, functools.partial(_backward, algebra, chain, out, False))
+        self._forward_backward(data, out, counting=False)
         return self._shaped(data, out)
 
     def viterbi(self, obs: Any = None, **given: Unpack[Observed]) -> Any:
@@ -179,7 +177,7 @@ class HMM:
             As for `log_likelihood`, and if a sequence is impossible.
         """
         data, algebra = self._sequences(obs, **given), self._algebra(True, True)
-        chain, _ = self._chain(data, algebra)
+        chain = self._chain(data, algebra)
         narrow = np.uint8 if chain.states <= 256 else np.uint32
         origins, path = np.empty(data.steps * len(chain.start), narrow), np.empty(data.steps, int)
 
@@ -234,14 +232,8 @@ class HMM:
 
         def expect(parameters: np.ndarray) -> tuple[float, np.ndarray, bool]:
             adopt(parameters)
-            logs, algebra, chain = self._forward(data, out)
-            counts = _in_threads(
-                data, chain, functools.partial(_backward, algebra, chain, out, True)
-            )
-            moves, emitted = (
-                np.sum(parts, axis=0).reshape(-1, len(chain.start))[:, :count]
-                for parts in zip(*counts, strict=True)
-            )
+            logs, counts = self._forward_backward(data, out, counting=True)
+            moves, emitted = (np.sum(parts, 0)[:, :count] for parts in zip(*counts, strict=True))
             starts = out[: data.steps * count].reshape(-1, count)[firsts].sum(axis=0)
             expected = np.concatenate((starts, moves, emitted[:symbols].T), axis=None)
             return float(logs.sum()), expected, True
@@ -283,9 +275,9 @@ class HMM:
         lanes = 4 if len(self.start) <= 4 else 8 if len(self.start) <= 8 or maximising else 16
         return Algebra(64, lanes, logarithmic, maximising, vectors=int(len(self.start) <= lanes))
 
-    def _chain(self, data: Sequences, algebra: Algebra) -> tuple[passes.Chain, np.ndarray]:
-        """Return the padded tables, and by sequence the log of what scaling removed."""
-        count, removed = len(self.start), np.zeros(len(data.bounds) - 1)
+    def _chain(self, data: Sequences, algebra: Algebra) -> passes.Chain:
+        """Return the padded tables."""
+        count = len(self.start)
         width = -(-count // algebra.lanes) * algebra.lanes
 
         def widened(rows: np.ndarray, in_logs: bool = False) -> np.ndarray:
@@ -303,11 +295,10 @@ class HMM:
             # A missing symbol has the likelihood 1 in every state.
             emission = widened(np.vstack((table, np.ones(count))) if data.has_gaps else table)
         else:
-            logs, removed = data.scaled
-            emission = widened(logs, in_logs=True)
+            emission = widened(data.scaled[0], in_logs=True)
         start, onward, back = map(widened, (self.start[None], self.transition, self.transition.T))
         watchful = bool(min(self.transition.min(), self.start.min()) < _SAFE)
-        return passes.Chain(count, start, onward, back, emission, data.symbols, watchful), removed
+        return passes.Chain(count, start, onward, back, emission, data.symbols, watchful)
 
     def _forward(
         self, data: Sequences, out: np.ndarray, strict: bool = True
@@ -322,7 +313,7 @@ class HMM:
         logs = np.full(len(data.bounds) - 1, -np.inf)
         for logarithmic in (False, True) if smallest >= _SMALLEST else (True,):
             algebra = self._algebra(logarithmic)
-            chain, removed = self._chain(data, algebra)
+            chain = self._chain(data, algebra)
 
             def run(bounds: np.ndarray, work: np.ndarray, first: int) -> int:
                 while True:
@@ -336,31 +327,37 @@ class HMM:
             if passes.UNDERFLOW not in ends:
                 break
         data.refuse_impossible(ends)
-        return logs + removed, algebra, chain
+        return logs if data.logs is None else logs + data.scaled[1], algebra, chain
+
+    def _forward_backward(self, data: Sequences, out: np.ndarray, counting: bool) -> Any:
+        """Smooth `out`. Return the log-likelihoods, and by thread the expected counts."""
+        logs, algebra, chain = self._forward(data, out)
+
+        def run(bounds: np.ndarray, work: np.ndarray, _: int) -> list[np.ndarray]:
+            counts = [np.zeros(len(table) * counting) for table in (chain.onward, chain.emission)]
+            passes.backward(algebra, chain, bounds, work, out, *counts)
+            return [table.reshape(-1, len(chain.start)) for table in counts]
+
+        return logs, _in_threads(data, chain, run)
 
 
 def _in_threads(
     data: Sequences, chain: passes.Chain, run: Callable[[np.ndarray, np.ndarray, int], Any]
 ) -> list[Any]:
     """Call run(bounds, work, first sequence) on threads, each with a stretch of the sequences."""
-    bounds, work = data.bounds, data.steps * (chain.states + 4) ** 2
-    threads = max(1, min(cores(), len(bounds) - 1, work // _THREAD_WORK))
+    bounds = data.bounds
+    # A step costs about (states + 4)^2 transitions, since its vectors have four lanes or more.
+    worthwhile = min(len(bounds) - 1, data.steps * (chain.states + 4) ** 2 // _THREAD_WORK)
+    if worthwhile < 2:
+        return [run(bounds, padded(2 * len(chain.start), float), 0)]
+    threads = min(cores(), worthwhile)
     inner = np.searchsorted(bounds, np.arange(1, threads) * data.steps / threads).tolist()
     cuts = [0, *inner, len(bounds) - 1]
 
     def part(k: int) -> Any:
         return run(bounds[cuts[k] : cuts[k + 1] + 1], padded(2 * len(chain.start), float), cuts[k])
 
-    return in_parallel(part, range(threads))
-
-
-def _backward(
-    algebra: Algebra, chain: passes.Chain, out: np.ndarray, counting: bool, *stretch: Any
-) -> list[np.ndarray]:
-    """Smooth `out`. If `counting`, return the expected transitions and emissions."""
-    counts = [np.zeros(len(table) * counting) for table in (chain.onward, chain.emission)]
-    passes.backward(algebra, chain, *stretch[:2], out, *counts)
-    return counts
+    return in_parallel(part, range(threads), threads)
 
 
 def _distributions(values: ArrayLike, name: str, axes: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """One sequence or a ragged batch, checked and laid end to end."""
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class Sequences:
             own = list(map(len, parts))
             if lengths is not None and integers(lengths, "lengths").tolist() != own:
                 raise InputError("lengths split one long sequence; a list of them has its own")
-            given, lengths = _joined(parts, what), own
+            given, lengths = _joined(parts, what), np.array(own)
         self.has_gaps = False
         self.logs: np.ndarray | None = None
         self.symbols = np.empty(0, np.int64)
@@ -98,7 +99,10 @@ class Sequences:
         return self.logs - tops[:, None], np.bincount(owners, tops, len(self.bounds) - 1)
 
     def split(self, values: np.ndarray) -> Any:
-        return np.split(values, self.bounds[1:-1]) if self._listed else values
+        """Return `values` by sequence, if a list was given. `np.split` is slower on short ones."""
+        if not self._listed:
+            return values
+        return [values[start:stop] for start, stop in itertools.pairwise(self.bounds.tolist())]
 
     def refuse_impossible(self, ends: list[int]) -> None:
         if (step := next((end for end in ends if end >= 0), None)) is not None:
@@ -126,7 +130,7 @@ def _batch(given: Any, axes: int, what: str) -> list[np.ndarray] | None:
 
 
 def _joined(parts: list[np.ndarray], what: str) -> np.ndarray:
-    filled = [part for part in parts if len(part)] or [np.empty(0)]
+    filled = list(filter(len, parts)) or [np.empty(0)]
     try:
         return (np.ma if np.ma.MaskedArray in set(map(type, filled)) else np).concatenate(filled)
     except (TypeError, ValueError):

@@ -27,7 +27,6 @@ NORMALISATION = 0.8  # on WiMAX (576, 288) it loses 52 of 4,096 frames, sum-prod
 MAX_EDGES = 2**27  # and as many bits and checks; 16 lanes of messages then take 8.6 GB
 _THREAD_WORK = 200_000  # edges times frames: 1 to 2 ms of decoding, enough to pay for a thread
 _MOST_FRAMES = 2**23  # in one call of the kernel, which counts them in float32
-_Settings = tuple[str, str, float | None, int]  # rule, schedule, normalisation, iterations
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -175,7 +174,7 @@ class Code:
         """
         messages = rectangular(messages, "messages")
         words = self._encoder.encode(_bits(messages, self.k, "messages"))
-        return words[0] if np.ndim(messages) == 1 else words
+        return words[0] if messages.ndim == 1 else words
 
     def syndrome(self, words: ArrayLike) -> np.ndarray:
         """Return the parity of each check, which is zero throughout for a codeword.
@@ -195,7 +194,7 @@ class Code:
         """
         words = rectangular(words, "words")
         found = (self.matrix @ _bits(words, self.n, "words").T).T & 1
-        return found[0] if np.ndim(words) == 1 else found
+        return found[0] if words.ndim == 1 else found
 
     def decode(
         self,
@@ -246,29 +245,26 @@ class Code:
                 raise InputError(f"there are {len(ratios)} frames but {len(wanted)} syndromes")
             count = len(wanted) if len(ratios) == 1 else len(ratios)
             ratios, wanted = (np.resize(a, (count, a.shape[1])) for a in (ratios, wanted))
-        settings = (rule, schedule, normalisation, max_iterations)
-        frames = self._run(ratios, wanted, settings, workers)
+        settings = (rule, schedule, normalisation, max_iterations, workers)
+        try:
+            run = functools.partial(self._run, workers, *_settings(*settings, len(ratios) > 4))
+        except TypeError:  # the cache cannot hash a list or an array
+            expected = "rule and schedule are strings, and the other settings are numbers"
+            raise InputError(f"{expected}; got {settings}") from None
+        frames = run(ratios, wanted)
         if np.count_nonzero(frames.success) < len(ratios):
-            run = functools.partial(self._run, settings=settings, workers=workers)
             _retry_saturated(frames, rule, run)
-        bits = (frames.posterior < 0).view(np.uint8)
-        found = (bits, frames.posterior, frames.success, frames.iterations)
-        single = np.ndim(llr) == 1 and (syndrome is None or np.ndim(syndrome) == 1)
-        return Decoded(*[array[0] if single else array for array in found])
+        found = ((frames.posterior < 0).view(np.uint8), *frames[2:])
+        single = llr.ndim == 1 and (syndrome is None or np.ndim(syndrome) == 1)
+        return Decoded(*[array[0] for array in found] if single else found)
 
     def _run(
-        self, ratios: np.ndarray, wanted: np.ndarray, settings: _Settings, workers: int | None
+        self, workers: int | None, algebra: Algebra, how: Any, llr: np.ndarray, wanted: np.ndarray
     ) -> Frames:
-        count = len(ratios)
-        try:
-            algebra, *how = _settings(*settings, workers, count > 4)
-        except TypeError:  # the cache cannot hash a list or an array
-            raise InputError(
-                "rule and schedule are strings, and the other settings are numbers; "
-                f"got {(*settings, workers)}"
-            ) from None
-        results = (np.empty_like(ratios), np.empty(count, bool), np.empty(count, np.int64))
-        frames = Frames(ratios, wanted, *results)
+        count = len(llr)
+        results = (np.empty_like(llr), np.empty(count, bool), np.empty(count, np.int64))
+        frames = Frames(llr, wanted, *results)
+        # A thread needs 16 frames to fill its lanes.
         worthwhile = min(count // 16, count * len(self._edges[1]) // _THREAD_WORK)
         threads = min(workers or cores(), worthwhile) if worthwhile else 1
         parts = threads + count // _MOST_FRAMES
@@ -293,7 +289,7 @@ class Code:
         if not (given.dtype == np.float32 and given.flags.carray):
             with np.errstate(over="ignore"):
                 ratios = given.astype(np.float32, order="C")
-        if math.isnan(np.minimum.reduce(ratios, None, initial=0)):
+        if ratios.size and math.isnan(ratios.item(ratios.argmin())):  # sooner than `min`
             raise InputError("llr must not be NaN; an erased bit has 0")
         if ratios.shape[1] == self.n:
             return ratios
@@ -315,6 +311,7 @@ def _retry_saturated(frames: Frames, rule: str, run: Callable[..., Frames]) -> N
 
     Min-sum is the same at any scale, and on large ratios sum-product nearly is.
     """
+    # Up to this size, even one saturated message outweighs a ratio four times over.
     usual = (decoder.MIN_SUM_LIMIT if rule == "min-sum" else decoder.LIMIT) / 4
     (failed,) = (~frames.success).nonzero()
     if (sizes := np.abs(frames.llr.take(failed, axis=0))).max() <= usual:
@@ -334,7 +331,7 @@ def _retry_saturated(frames: Frames, rule: str, run: Callable[..., Frames]) -> N
 @functools.lru_cache(typed=True)  # for a short frame, the checks cost as much as decoding it
 def _settings(
     rule: str, schedule: str, scale: float | None, limit: int, workers: int | None, many: bool
-) -> tuple[Algebra, float, bool, int]:
+) -> tuple[Algebra, tuple[float, bool, int]]:
     """Return the algebra, and the last arguments of the kernel."""
     Options(max_iterations=limit, workers=workers)
     choose("rule", rule, RULES)
@@ -342,9 +339,10 @@ def _settings(
     maximising = rule == "min-sum"
     if scale is not None and not (maximising and 0 < number(scale, "the normalisation") <= 1):
         raise InputError("the normalisation is for min-sum, and lies above 0 and up to 1")
+    # `many` frames are more than the narrowest vector's four lanes hold.
     algebra = Algebra(32, 16 if many else 4, maximising, maximising)
     scale = float(scale or NORMALISATION) if maximising else 1.0
-    return algebra, scale, schedule == "layered", min(int(limit), 2**24)  # counted in float32
+    return algebra, (scale, schedule == "layered", min(int(limit), 2**24))  # counted in float32
 
 
 def _bits(given: np.ndarray, width: int, what: str) -> np.ndarray:

@@ -71,7 +71,11 @@ def _terms(
 
 def _whole(stack: Stack) -> np.ndarray:
     """Return the samples, with -1 throughout each component that has a missing state."""
-    return np.where(_incomplete(stack), -1, stack.samples)
+    part = stack.factors.graph.component
+    incomplete = np.zeros((len(stack.samples), part.max() + 1), bool)
+    samples, variables = np.nonzero(stack.samples < 0)
+    incomplete[samples, part[variables]] = True
+    return np.where(incomplete[:, part], -1, stack.samples)
 
 
 def _completed(stack: Stack, whole: np.ndarray, parameters: np.ndarray) -> np.ndarray:
@@ -94,22 +98,13 @@ def _conditioned(data: Data) -> list[tuple[int, Example]]:
         if stack.samples.min() >= 0:
             continue
         # A whole component has its terms already. Observing it throughout cancels it here.
-        sides = np.where(_incomplete(stack), _halves(stack), -1)
+        sides = np.where(_whole(stack) < 0, _halves(stack), -1)
         for sampled, columns in stack.members:
             for row, side in zip(sampled.states, sides[:, columns], strict=True):
                 if row.min() < 0:
                     terms.append((2, (sampled, row)))
                     terms += [(-1, (sampled, np.where(side == s, -1, row))) for s in (0, 1)]
     return terms
-
-
-def _incomplete(stack: Stack) -> np.ndarray:
-    """(samples, variables): whether the variable's component has a missing state."""
-    part = stack.factors.graph.component
-    found = np.zeros((len(stack.samples), part.max() + 1), bool)
-    samples, variables = np.nonzero(stack.samples < 0)
-    found[samples, part[variables]] = True
-    return found[:, part]
 
 
 def _halves(stack: Stack) -> np.ndarray:

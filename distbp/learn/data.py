@@ -14,8 +14,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from distbp.errors import ContradictionError, InputError
-from distbp.learn.factors import Factors, has_small_tables
+from distbp.errors import InputError
+from distbp.learn.factors import Factors
 from distbp.learn.features import Features, Space
 from distbp.learn.objective import BATCH_VARIABLES, Value, runs
 from distbp.learn.samples import Example, Sampled
@@ -25,6 +25,7 @@ from distbp.model.graph import FactorGraph
 from distbp.model.groups import merge
 
 _COUNTED = 1 << 22  # entries whose counts wait to be added up together: 32 MB
+_MAX_ENTRIES = 2**28  # of a fixed group as tables: 2 GB
 
 
 @dataclasses.dataclass
@@ -44,7 +45,7 @@ class _Examples:
         states = [sampled.graph.states for sampled, _ in self.examples]
         graph.add_variables(sum(map(len, states)), np.concatenate(states))
         alike = collections.defaultdict(list)
-        for (sampled, observed), first in zip(self.examples, self.firsts(), strict=False):
+        for (sampled, observed), first in zip(self.examples, self.firsts, strict=False):
             part = sampled.graph
             free = observed is None
             unaries.append(part.log_unary if free else Observations(part, observed).log_unary())
@@ -61,15 +62,13 @@ class _Examples:
         parts = (self.examples[:middle], self.examples[middle:])
         return [_Examples(part, self.weight) for part in parts if middle]
 
-    def explain(self, error: Exception) -> Exception:
-        if not isinstance(error, ContradictionError) or error.variable is None:
-            return error
-        firsts = self.firsts()
-        at = bisect.bisect(firsts, error.variable) - 1
+    def contradiction(self, variable: int) -> InputError:
+        at = bisect.bisect(self.firsts, variable) - 1
         sampled = self.examples[at][0]
-        cause = sampled.source.contradiction(sampled.ids[error.variable - firsts[at]])
+        cause = sampled.source.contradiction(sampled.ids[variable - self.firsts[at]])
         return InputError(f"model {sampled.number}: {cause}")
 
+    @functools.cached_property
     def firsts(self) -> list[int]:
         return flat.starts([len(sampled.ids) for sampled, _ in self.examples]).tolist()
 
@@ -99,7 +98,7 @@ class Data:
     """log p(states) = constant + weights . counts + weighted log Z of `free` and `observed`."""
 
     def __init__(self, models: Sequence[Sampled]) -> None:
-        self.space, self.constant = Space(term for model in models for term in model.terms), 0.0
+        self.space, self.constant = Space(models), 0.0
         # A sample with no states has probability 1, which two estimates of log Z would miss.
         self.models = [
             dataclasses.replace(m, terms=self.space.placed(m.terms), states=m.states[rows])
@@ -109,29 +108,26 @@ class Data:
         self.variances = np.zeros(self.space.size)  # of the features, under uniform states
         self.counts, self._waiting = np.zeros(self.space.size), 0
         self._seen = collections.defaultdict[Any, list[tuple[Features, np.ndarray, int]]](list)
-        self.free: list[tuple[int, Example]] = [
-            (-len(model.states), (model, None)) for model in self.models
-        ]
+        self.free: list[tuple[int, Example]] = [(-len(m.states), (m, None)) for m in self.models]
         self.observed: list[tuple[int, Example]] = []
         for model in self.models:
-            samples, whole = model.states, model.states.min(axis=1) >= 0
-            self._observe(model, whole)
+            self._observe(model, whole := model.states.min(axis=1) >= 0)
             if not whole.all():
-                rows, counts = np.unique(samples[~whole], axis=0, return_counts=True)
-                self.observed += [
-                    (int(n), (model, row)) for n, row in zip(counts, rows, strict=True)
-                ]
+                rows, counts = np.unique(model.states[~whole], axis=0, return_counts=True)
+                self.observed += zip(counts.tolist(), ((model, row) for row in rows), strict=True)
         self._count()
 
     @property
     def has_small_tables(self) -> bool:
-        return all(has_small_tables(model.graph) for model in self.models)
+        """Whether `Factors` can hold the graphs. A parity check of 40 variables does not fit."""
+        groups = ((group, m.graph.offsets) for m in self.models for group in m.graph.groups)
+        return all(len(g.parameters) * g.table_size(at) <= _MAX_ENTRIES for g, at in groups)
 
     @functools.cached_property
     def stacks(self) -> list[Stack]:
         stacks = []
         for batch in batches(self.free):
-            models, firsts = [sampled for sampled, _ in batch.examples], batch.firsts()
+            models, firsts = [sampled for sampled, _ in batch.examples], batch.firsts
             graph, terms = batch.build()
             samples = np.ascontiguousarray(np.hstack([model.states for model in models]))
             members = list(zip(models, map(slice, firsts, firsts[1:]), strict=True))

@@ -12,8 +12,9 @@ from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
-from distbp.errors import ContradictionError, InputError
+from distbp.errors import InputError
 from distbp.io.records import MISSING, Records
+from distbp.learn.networks import assembled, named_tables
 from distbp.learn.objective import BATCH_VARIABLES, Objective, checked, runs
 from distbp.learn.result import Fit
 from distbp.methods.em import DEFAULTS, EM, UNCONVERGED, normalised
@@ -82,10 +83,9 @@ def em(
             raise InputError("states must be a mapping from names to labels or counts")
         states = {str(name): given for name, given in (states or {}).items()}
         records, random_start = Records(data, list(parents), missing), True
-        network = _uniform(parents, records, states)
-        network.use_nodes(nodes)
+        network = _uniform(parents, nodes, records, states)
     tables = _Tables(network)
-    rows = np.stack([records.states(v, network.state_titles(v)) for v in range(len(tables))])
+    rows = np.stack([records.states(v, labels) for v, labels in enumerate(tables.labels)])
     hidden = rows.max(axis=1) < 0
     start = tables.random(hidden, run.options.seed) if random_start else tables.given
     loop = EM(start, tables.widths, pseudo_count)
@@ -106,10 +106,8 @@ def em(
         loop.solve(run, expect)
         last = expect(loop.parameters)[0]
         report = run.report("EM", exact)
-    model, objective = (
-        tables.network(loop.parameters),
-        "likelihood" if exact else "Bethe likelihood",
-    )
+    model = tables.network(loop.parameters)
+    objective = "likelihood" if exact else "Bethe likelihood"
     if math.isnan(last):
         return Fit(model, None, loop.history, report, objective, UNCONVERGED)
     return Fit(model, likelihood, [*loop.history, last], report, objective)
@@ -119,32 +117,25 @@ class _Tables:
     """A network's tables, laid end to end."""
 
     def __init__(self, network: BayesianNetwork) -> None:
-        self._network, self.states = network, network.states
-        self.families = [np.array(network.family(v)) for v in range(network.num_variables)]
-        tables = [network.table(network.node(v)) for v in range(len(self))]
-        self.starts = flat.starts([table.size for table in tables])
-        self.given = np.concatenate(tables, axis=None)
+        self._tables, self._nodes = dict(named_tables(network)), network.nodes
+        self.states, ids = network.states, range(network.num_variables)
+        self.labels = list(map(network.state_titles, ids))
+        self.families = [np.array(network.family(v)) for v in ids]
+        self.starts = flat.starts([table.size for table in self._tables.values()])
+        self.given = np.concatenate(list(self._tables.values()), axis=None)
         self.widths = self.states.repeat(np.diff(self.starts) // self.states)  # of each row
-
-    def __len__(self) -> int:
-        return len(self.families)
 
     def random(self, hidden: np.ndarray, seed: int) -> np.ndarray:
         """Uniform, except around hidden variables: there uniform tables are a saddle point."""
         noisy = np.repeat([hidden[family].any() for family in self.families], np.diff(self.starts))
+        # Entries then vary by 4 / 5 of their mean, but none starts so near zero that it sticks.
         weights = 1 + noisy * np.random.default_rng(seed).exponential(4, len(noisy))
         return normalised(weights, self.widths, weights)
 
     def network(self, theta: np.ndarray) -> BayesianNetwork:
-        old, new = self._network, BayesianNetwork()
-        ids = range(len(self))
-        names, labels = list(map(old.title, ids)), list(map(old.state_titles, ids))
-        new.add_variables(len(self), names=names, labels=labels)
-        tables = np.split(theta, self.starts[1:-1])
-        for v, family, table in zip(ids, self.families, tables, strict=True):
-            new.set_table(v, table.reshape(self.states[family]), family[:-1].tolist())
-        new.use_nodes(old.nodes)
-        return new
+        parts = zip(self._tables.items(), np.split(theta, self.starts[1:-1]), strict=True)
+        tables = {name: new.reshape(old.shape) for (name, old), new in parts}
+        return assembled(tables, [f[:-1].tolist() for f in self.families], self.labels, self._nodes)
 
     def places(self, variable: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By row: its entry of a table, with missing states as 0; and a bit for each of those."""
@@ -192,8 +183,7 @@ class _Rows:
         for variable, family in enumerate(tables.families):
             places, patterns = tables.places(variable, self.rows)
             order = np.argsort(patterns, kind="stable")
-            whole = np.arange(np.diff(tables.starts[variable : variable + 2])[0])
-            whole = whole.reshape(tables.states[family])
+            whole = np.arange(tables.states[family].prod()).reshape(tables.states[family])
             for part in np.split(order, np.flatnonzero(np.diff(patterns[order])) + 1):
                 if (free := absent[part[0], family]).any():
                     steps = whole[tuple(slice(None) if f else 0 for f in free)]
@@ -209,10 +199,8 @@ class _Rows:
         middle = self.rows.shape[1] // 2
         return [self.part(s, self.weight) for s in (slice(middle), slice(middle, None)) if middle]
 
-    def explain(self, error: Exception) -> Exception:
-        if not isinstance(error, ContradictionError) or error.variable is None:
-            return error
-        return self.impossible(np.nonzero(self.rows.T < 0)[0][error.variable])
+    def contradiction(self, variable: int) -> InputError:
+        return self.impossible(np.nonzero(self.rows.T < 0)[0][variable])
 
     def impossible(self, row: int) -> InputError:
         return InputError(
@@ -226,7 +214,7 @@ def _summarise(
 ) -> tuple[np.ndarray, list[_Rows]]:
     """How often each entry is wholly observed, and the rows with missing cells as batches."""
     counts, everything = np.zeros(len(theta)), _Rows(tables, rows, records.lines, 1, records.prefix)
-    for variable in range(len(tables)):
+    for variable in range(len(rows)):
         places, patterns = tables.places(variable, rows)
         if (impossible := (patterns == 0) & (theta[places] == 0)).any():
             raise everything.impossible(impossible.argmax())
@@ -263,24 +251,21 @@ def _parents(structure: Any) -> tuple[dict[str, list[str]], list[Hashable]]:
 
 
 def _uniform(
-    parents: dict[str, list[str]], records: Records, states: Mapping[str, int | Sequence[str]]
+    parents: dict[str, list[str]], nodes: list[Hashable], records: Records, states: dict[str, Any]
 ) -> BayesianNetwork:
     if extra := states.keys() - parents.keys():
         raise InputError(f"states are given for {min(extra)!r}, which the structure does not have")
     labels = {}
     for variable, name in enumerate(parents):
-        given: Any = states[name] if name in states else records.values(variable)
+        given = states[name] if name in states else records.values(variable)
         given = range(given) if isinstance(given, int | np.integer) else given
         if not isinstance(given, Iterable):
             raise InputError(f"the states of {name} are a count or a list of labels, not {given!r}")
         labels[name] = list(map(str, given))
         if not labels[name]:
             raise InputError(f"the data has no value of {name!r}; if it is hidden, give its states")
-    shapes = [[len(labels[member]) for member in (*above, name)] for name, above in parents.items()]
-    if sum(map(math.prod, shapes)) > MAX_PARAMETERS:
+    shapes = {name: [len(labels[v]) for v in (*above, name)] for name, above in parents.items()}
+    if sum(map(math.prod, shapes.values())) > MAX_PARAMETERS:
         raise InputError(f"the tables would have more than {MAX_PARAMETERS:,} entries")
-    network = BayesianNetwork()
-    network.add_variables(len(parents), names=list(parents), labels=list(labels.values()))
-    for (name, above), shape in zip(parents.items(), shapes, strict=True):
-        network.set_table(name, np.full(shape, 1 / shape[-1]), above)
-    return network
+    tables = {name: np.broadcast_to(1 / shape[-1], shape) for name, shape in shapes.items()}
+    return assembled(tables, parents.values(), list(labels.values()), nodes)

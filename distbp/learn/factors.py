@@ -1,6 +1,5 @@
 """A batch's fixed and learned factors as flat tables, indexed by variable."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,14 +10,6 @@ from distbp.model import components, flat
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
 from distbp.model.potentials import LogTable
-
-_MAX_ENTRIES = 2**28  # of a fixed group as tables: 2 GB
-
-
-def has_small_tables(graph: FactorGraph) -> bool:
-    """Whether `Factors` can hold the graph. A parity check of 40 variables does not fit."""
-    sizes = (len(g.parameters) * math.prod(g.shape(graph.offsets)) for g in graph.groups)
-    return max(sizes, default=0) <= _MAX_ENTRIES
 
 
 class Factors:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distbp.errors import InputError
+from distbp.model import flat
 from distbp.model.arrays import finite, sparse_matrix
 from distbp.model.graph import MAX_ARITY, FactorGraph, checked_scopes
 from distbp.model.potentials import LogTable
@@ -23,7 +24,7 @@ class Features:
     name: str
     scopes: np.ndarray
     states: tuple[int, ...]
-    features: np.ndarray | None  # (1 or factors, entries, k); None: an indicator for each entry
+    features: Any  # (1 or factors, entries, k); None: an indicator for each entry
     inputs: Any  # (factors, j), dense or sparse; None: a single input of one
     start: int = 0  # of its weights among the parameters
 
@@ -37,15 +38,18 @@ class Features:
     def entries(self) -> int:
         return len(self.scopes) * math.prod(self.states)
 
+    @property
+    def per_factor(self) -> bool:
+        """Whether each factor has features of its own."""
+        return self.features is not None and len(self.features) > 1
+
     def tables(self, parameters: np.ndarray) -> np.ndarray:
         rows = self._weights(parameters)
         if self.inputs is not None:
             rows = self.inputs @ rows
-        if self.features is None:
-            pass
-        elif len(self.features) == 1:
-            rows = rows @ self.features[0].T
-        elif len(rows) == 1:
+        if not self.per_factor:
+            rows = rows if self.features is None else rows @ self.features[0].T
+        elif self.inputs is None:
             rows = self.features.reshape(-1, rows.size) @ rows[0]
         else:
             rows = np.einsum("fxk,fk->fx", self.features, rows)
@@ -53,24 +57,19 @@ class Features:
 
     def add_expectation(self, beliefs: np.ndarray, gradient: np.ndarray) -> None:
         rows, out = beliefs.reshape(len(self.scopes), -1), self._weights(gradient)
-        own = self.features is not None and len(self.features) > 1
-        if own and self.inputs is None:
-            out += rows.ravel() @ self.features.reshape(rows.size, -1)  # type: ignore[union-attr]
-            return
-        if own:
-            rows = np.einsum("fxk,fx->fk", self.features, rows)  # type: ignore[arg-type]
-        rows = (np.ones((1, len(rows))) if self.inputs is None else self.inputs.T) @ rows
-        out += rows if own or self.features is None else rows @ self.features[0]
+        if not self.per_factor:
+            rows = (np.ones((1, len(rows))) if self.inputs is None else self.inputs.T) @ rows
+            out += rows if self.features is None else rows @ self.features[0]
+        elif self.inputs is None:
+            out += rows.ravel() @ self.features.reshape(rows.size, -1)
+        else:
+            out += self.inputs.T @ np.einsum("fxk,fx->fk", self.features, rows)
 
     def take(self, rows: np.ndarray) -> "Features":
         """The factors with these numbers."""
-        own = self.features is not None and len(self.features) > 1
-        return dataclasses.replace(
-            self,
-            scopes=self.scopes[rows],
-            features=self.features[rows] if own else self.features,  # type: ignore[index]
-            inputs=None if self.inputs is None else self.inputs[rows],
-        )
+        features = self.features[rows] if self.per_factor else self.features
+        inputs = None if self.inputs is None else self.inputs[rows]
+        return dataclasses.replace(self, scopes=self.scopes[rows], features=features, inputs=inputs)
 
     def squared(self) -> "Features":
         """With squared inputs, and the squares of the features less their mean over the states."""
@@ -88,9 +87,8 @@ class Features:
     @property
     def kind(self) -> tuple[Any, ...]:
         """Equal for those that `join` can put together."""
-        shared = self.features is not None and len(self.features) == 1
-        features = self.features.tobytes() if shared else self.features is None  # type: ignore[union-attr]
-        return self.name, self.states, features, type(self.inputs)
+        shared = None if self.features is None else self.per_factor or self.features.tobytes()
+        return self.name, self.states, shared, type(self.inputs)
 
     @staticmethod
     def join(parts: Sequence["Features"], firsts: Sequence[int]) -> "Features":
@@ -98,7 +96,7 @@ class Features:
         from scipy import sparse
 
         features, inputs = parts[0].features, parts[0].inputs
-        if features is not None and len(features) > 1:
+        if parts[0].per_factor:
             features = np.concatenate([part.features for part in parts])
         if inputs is not None:
             stack = sparse.vstack if sparse.issparse(inputs) else np.vstack
@@ -198,7 +196,7 @@ class LogLinear:
         InputError
             If weights are not given, are not finite or have the wrong shape.
         """
-        graph, space = self.graph.snapshot(), Space(self.terms)
+        graph, space = self.graph.snapshot(), Space([self])
         parameters = space.pack(weights)
         graph.use_nodes(None)  # the terms have ids
         for term in space.placed(self.terms):
@@ -236,18 +234,16 @@ def _inputs(given: Any, lead: tuple[int, ...]) -> Any:
 class Space:
     """The weights of some models, laid end to end in one vector."""
 
-    def __init__(self, terms: Iterable[Features]) -> None:
+    def __init__(self, models: Iterable[Any]) -> None:
         self._shapes: dict[str, tuple[int, ...]] = {}
-        for term in terms:
+        for term in (term for model in models for term in model.terms):
             declare(self._shapes, term.name, term.shape)
-        self._spans, self.size = dict[str, slice](), 0
-        for name, shape in self._shapes.items():
-            self._spans[name] = slice(self.size, self.size + math.prod(shape))
-            self.size += math.prod(shape)
+        starts = flat.starts(list(map(math.prod, self._shapes.values()))).tolist()
+        self._starts, self.size = dict(zip(self._shapes, starts, strict=False)), starts[-1]
 
     def placed(self, terms: Iterable[Features]) -> list[Features]:
         """Return the terms with the start of their weights."""
-        return [dataclasses.replace(term, start=self._spans[term.name].start) for term in terms]
+        return [dataclasses.replace(term, start=self._starts[term.name]) for term in terms]
 
     def pack(self, weights: Mapping[str, ArrayLike]) -> np.ndarray:
         if not isinstance(weights, Mapping):
@@ -264,6 +260,5 @@ class Space:
 
     def unpack(self, parameters: np.ndarray) -> dict[str, np.ndarray]:
         """Return views of the weights, by name."""
-        return {
-            name: parameters[at].reshape(self._shapes[name]) for name, at in self._spans.items()
-        }
+        parts = np.split(parameters, list(self._starts.values()))[1:]
+        return dict(zip(self._shapes, map(np.reshape, parts, self._shapes.values()), strict=True))

@@ -1,5 +1,6 @@
 """Fitting log-linear models, and their likelihood: the choice of an objective and an estimate."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Unpack
@@ -16,6 +17,7 @@ from distbp.learn.features import Space
 from distbp.learn.objective import InferenceOptions, Objective, Value, checked
 from distbp.learn.result import Fit, Likelihood
 from distbp.learn.samples import Models, independent, paired
+from distbp.methods.em import DEFAULTS
 from distbp.model.arrays import number
 from distbp.options import SolveOptions
 from distbp.runtime.checkpoints import Stateful, fingerprint
@@ -67,25 +69,18 @@ def fit(
         For states that do not fit their model or have probability zero, an invalid option, or a
         checkpoint of another fit.
     """
-    run = Run(checked({"tolerance": 1e-9, "max_iterations": 500, **options}, SolveOptions))
+    run = Run(checked(DEFAULTS | {"tolerance": 1e-9} | options, SolveOptions))
     if not 0 <= number(l2, "l2") < math.inf:
         raise InputError(f"l2 must be 0 or more; got {l2}")
-    sampled = paired(models, states)
-    space = Space(term for model in sampled for term in model.terms)
+    space = Space(sampled := paired(models, states))
     if not space.size:
         raise InputError("the models have no weights to learn; see add_features")
     found = space.unpack(start := np.zeros(space.size) if weights is None else space.pack(weights))
     parts = list(map(Data, independent(sampled)))
     state = _State([data.space.pack(found) for data in parts])
-    run.resume(
-        lambda: {
-            "model, start or prior": fingerprint(
-                [start, float(l2), *(item for model in sampled for item in model.content())]
-            ),
-            "data set": fingerprint(model.states for model in sampled),
-        },
-        state,
-    )
+    problem = itertools.chain((start, float(l2)), *(model.content() for model in sampled))
+    given = {"model, start or prior": problem, "data set": (model.states for model in sampled)}
+    run.resume(lambda: {name: fingerprint(items) for name, items in given.items()}, state)
     with run:
         fits = [_fit(run, data, l2, *own) for data, own in zip(parts, state.weights, strict=True)]
         ascents = [part.ascent for part in fits]
@@ -131,13 +126,14 @@ def log_likelihood(
         As for `fit`, and for weights that are not given or have the wrong shape.
     """
     run, sampled = Run(checked(options, InferenceOptions)), paired(models, states)
-    space = Space(term for model in sampled for term in model.terms)
+    space = Space(sampled)
     total, gradient = 0.0, space.unpack(space.pack(weights))
     with run:
         for data in map(Data, independent(sampled)):
             parameters = data.space.pack(weights)
+            value = _likelihood(run, data)(parameters)
             try:
-                value = _estimate(run, data, parameters, _likelihood(run, data)(parameters))
+                value = value if value.exact else _estimate(run, data, parameters)
             except NoEstimateError as error:
                 failed = Likelihood((None, None))
                 failed.reason = str(error)
@@ -170,24 +166,25 @@ def _fit(run: Run, data: Data, l2: float, weights: np.ndarray, rival: np.ndarray
     optimiser, likelihood = Optimiser(run, l2, data.variances), _likelihood(run, data)
     value = likelihood(weights)
 
-    def result(objective: str, at: np.ndarray, ascent: Ascent, known: Value | None) -> _Part:
+    def result(objective: str, at: np.ndarray, ascent: Ascent) -> _Part:
         try:
-            return _Part(objective, at, ascent, _estimate(run, data, at, known).log_z, None)
+            return _Part(objective, at, ascent, _estimate(run, data, at).log_z, None)
         except NoEstimateError as error:
             return _Part(objective, at, ascent, error.rough, str(error))
 
     if value.exact or not (data.has_small_tables and len(weights)):
         ascent = optimiser.ascend(likelihood, weights, value)
-        name = "likelihood" if ascent.value.exact else "Bethe likelihood"
-        return result(name, weights, ascent, ascent.value)
+        if ascent.value.exact:
+            return _Part("likelihood", weights, ascent, ascent.value.log_z, None)
+        return result("Bethe likelihood", weights, ascent)
     if np.isnan(rival[0]):
         ascent = optimiser.ascend(likelihood, weights, value, _ROUGH, impatient=True)
         if limit := optimiser.exhausted:
             ascent = ascent._replace(residual=math.inf, reason=limit)
-            return result("Bethe likelihood", weights, ascent, None)
+            return result("Bethe likelihood", weights, ascent)
         value, rival[:] = ascent.value, weights
     ascent = optimiser.ascend(composite.objective(run, data, weights), rival)
-    best = result("composite likelihood", rival, ascent, None)
+    best = result("composite likelihood", rival, ascent)
     # A composite likelihood is consistent only if the model could have made the data. Otherwise
     # its maximum can be far from the most likely weights. Overfitting gains about 1 a weight.
     # Hard constraints can freeze a variable given the rest, so that its conditional tells nothing.
@@ -195,7 +192,7 @@ def _fit(run: Run, data: Data, l2: float, weights: np.ndarray, rival: np.ndarray
     needed = (1 - margin) * best.log_likelihood + len(weights)
     if value.log_z > needed and not optimiser.exhausted:
         ascent = optimiser.ascend(_likelihood(run, data), weights, impatient=True)
-        bethe = result("Bethe likelihood", weights, ascent, None)
+        bethe = result("Bethe likelihood", weights, ascent)
         if not bethe.failure and bethe.log_likelihood > needed:
             return bethe
     return best
@@ -207,17 +204,10 @@ def _likelihood(run: Run, data: Data) -> Callable[[np.ndarray], Value]:
     return lambda parameters: data.likelihood(parameters, log_z(parameters))
 
 
-def _estimate(run: Run, data: Data, parameters: np.ndarray, known: Value | None) -> Value:
-    """Return the log-likelihood, or raise `NoEstimateError`.
-
-    `known` is what `_likelihood` gave. It serves if it is exact; otherwise BP's fixed points do.
-    """
-    if known and known.exact:
-        return known
+def _estimate(run: Run, data: Data, parameters: np.ndarray) -> Value:
+    """Return the log-likelihood by BP's fixed points, or raise `NoEstimateError`."""
     if not data.has_small_tables:
-        raise NoEstimateError(
-            "the fixed factors are too large to search for BP's other fixed points"
-        )
+        raise NoEstimateError("the fixed factors are too large to search for BP's fixed points")
     parts, spread = [Objective(run, batches(data.observed))(parameters)], 0.0
     if not parts[0].converged:
         raise NoEstimateError("loopy BP does not converge on the missing states at these weights")

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 import numpy as np
 
 from distbp.api import Solver
-from distbp.errors import InputError, MemoryLimitError
+from distbp.errors import ContradictionError, InputError, MemoryLimitError
 from distbp.methods import registry
 from distbp.model.graph import FactorGraph
 from distbp.model.potentials import LogTable
@@ -67,8 +67,8 @@ class Batch(Protocol):
     def halves(self) -> Sequence[Self]:
         """Nothing, if it is a single example."""
 
-    def explain(self, error: Exception) -> Exception:
-        """An error about the joined graph, in the terms of the examples."""
+    def contradiction(self, variable: int) -> InputError:
+        """The error for a variable of the joined graph that has no possible state."""
 
 
 class Value(NamedTuple):
@@ -130,8 +130,10 @@ class _BatchShard(Shard):
                     raise
                 self._problems[at : at + 1] = [_Problem(half, self._options) for half in halves]
                 continue
-            except ValueError as error:
-                raise problem.batch.explain(error) from None
+            except ContradictionError as error:
+                if error.variable is None:
+                    raise
+                raise problem.batch.contradiction(error.variable) from None
             log_z += math.nan if result.log_z is None else problem.batch.weight * result.log_z
             at += 1
             exact, converged = exact and result.report.exact, converged and result.report.converged
@@ -161,9 +163,7 @@ class Objective:
         if run.pool:
             run.pool.close()
         memory = int(_BYTES * loads.sum())
-        self._pool = run.start_pool(
-            _BatchShard, lambda shard: (owned[shard], inner), shards, memory
-        )
+        self._pool = run.start_pool(_BatchShard, lambda k: (owned[k], inner), shards, memory)
 
     def __call__(self, parameters: np.ndarray) -> Value:
         def evaluate(_: bool) -> list[Value]:  # a shard has no state that a loss could take
@@ -183,11 +183,9 @@ def checked(given: Mapping[str, Any], takes: type) -> Options:
 
 def runs(sizes: Sequence[int] | np.ndarray, most: int) -> list[slice]:
     """Cut consecutive items into runs of about equal size, of up to about `most` each."""
-    passed = np.cumsum(sizes)
-    if not len(passed):
-        return []
-    count = -(-int(passed[-1]) // most)
+    passed, total = np.cumsum(sizes), int(np.sum(sizes))
+    count = -(-total // most)
     count += count > 1 and count % 2  # workers come in even numbers
-    cuts = np.searchsorted(passed, np.arange(1, count) * passed[-1] / max(count, 1), "right")
+    cuts = np.searchsorted(passed, np.arange(1, count) * total / max(count, 1), "right")
     bounds = np.unique([0, *cuts, len(passed)]).tolist()
     return list(map(slice, bounds, bounds[1:]))

@@ -1,9 +1,11 @@
 """What learning returns."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 from distbp.display import Rows, Tabular, numbers
+from distbp.learn.networks import named_tables
 from distbp.runtime.report import Report
 
 
@@ -57,13 +59,9 @@ class Fit(Tabular):
 
     def rows(self, count: int) -> Rows:
         """Return a header and the first `count` arrays, as text for display."""
-        if isinstance(self.model, dict):
-            named = list(self.model.items())[:count]
-        else:
-            ids = range(min(self.model.num_variables, count))
-            named = [(self.model.title(v), self.model.table(self.model.node(v))) for v in ids]
+        named = self.model.items() if isinstance(self.model, dict) else named_tables(self.model)
         cells = ((name, str(values.shape), numbers(values)) for name, values in named)
-        return [("name", "shape", "values"), *cells]
+        return [("name", "shape", "values"), *itertools.islice(cells, count)]
 
     def __repr__(self) -> str:
         outcome = "converged" if self.converged else f"NOT converged ({self.reason})"

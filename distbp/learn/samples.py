@@ -41,12 +41,10 @@ class Sampled:
             yield from (group.kind.__name__, group.scopes, group.parameters)
         for term in self.terms:
             yield from (term.name, term.scopes, term.features)
-            inputs = term.inputs
-            yield from (
-                (inputs.data, inputs.indices, inputs.indptr)
-                if hasattr(inputs, "indptr")
-                else [inputs]
-            )
+            if hasattr(inputs := term.inputs, "indptr"):
+                yield from (inputs.data, inputs.indices, inputs.indptr)
+            else:
+                yield inputs
 
     def restricted(self, kept: np.ndarray) -> "Sampled":
         """The components whose variables are `kept`, (variables,) of bool."""

@@ -13,6 +13,7 @@ from distbp.columns import to_arrow, to_numpy
 from distbp.errors import InputError
 from distbp.hmm import HMM
 from distbp.io.files import PathLike, check_output, writing
+from distbp.learn.networks import assembled, named_tables
 from distbp.learn.result import Fit
 from distbp.model import flat
 from distbp.model.arrays import finite
@@ -45,7 +46,7 @@ def save(model: Fit | Mapping[str, Any] | BayesianNetwork | HMM, path: PathLike)
     if isinstance(model, BayesianNetwork):
         model = BayesianNetwork.of(model)
         ids = range(model.num_variables)
-        arrays = {model.title(v): model.table(model.node(v)) for v in ids}
+        arrays = dict(named_tables(model))
         about |= {
             "kind": "network",
             "parents": [model.family(v)[:-1] for v in ids],
@@ -106,13 +107,8 @@ def load(path: PathLike) -> Any:
             if math.prod(shape.as_py()) != len(values):
                 raise ValueError(f"the values of {name} do not fit its shape")
             arrays[name.as_py()] = to_numpy(values.values).reshape(shape.as_py()).copy()
-        if about["kind"] != "network":
-            return HMM(**arrays) if about["kind"] == "hmm" else arrays
-        network = BayesianNetwork()
-        network.add_variables(len(arrays), names=list(arrays), labels=about["states"])
-        for (name, values), parents in zip(arrays.items(), about["parents"], strict=True):
-            network.set_table(name, values, parents)
-        network.use_nodes(about.get("nodes"))
-        return network
+        if about["kind"] == "network":
+            return assembled(arrays, about["parents"], about["states"], about.get("nodes"))
+        return HMM(**arrays) if about["kind"] == "hmm" else arrays
     except (OSError, KeyError, TypeError, ValueError, pa.ArrowException) as error:
         raise InputError(f"{path}: not a learned model: {error}") from None

@@ -13,22 +13,32 @@ from distbp.options import SolveOptions
 from distbp.vision import labelling, lines
 from distbp.vision.labelling import Labelling
 
+# A comment "half: a, twice: b" gives the RMS error with that multiple of the value. The picture
+# is 96 x 96 pixels of Tsukuba with noise of deviation 10. As set here, the error is 6.9 without
+# specks, 8.5 with 2% of them and 12.7 with 20%.
+
 # The most that one pixel costs: less than three edges if it stands alone, else more than four.
+# An edge costs up to smoothness * _EDGE = 3.3.
 _LONE, _OUTLIER = 8.0, 14.0
 # From this share, specks form clumps, whose pixels may have only one edge each to pay for them.
-_CLUMPING, _CLUMPED = 0.08, 2.0
-_APART = 5  # spreads of its neighbours
+_CLUMPING, _CLUMPED = 0.08, 2.0  # with 20% specks, twice the share: 28.8
+_APART = 5  # spreads of its neighbours: in Gaussian noise, one is 1.3 deviations
 _SPECKLED = 0.003  # the share of isolated pixels; photographs and text have about a third of it
 _LINE = 3.0  # in deviations: the least contrast of a line; the model keeps one from about 4.4
-_EDGE = 6.0  # in deviations: larger steps cost no more
+_EDGE = 6.0  # in deviations: larger steps cost no more. With 2% specks, half: 22.5, twice: 8.0
+_SPECK = 4  # deviations at least: past them, a pixel's squared error costs more than _LONE
+_CONTRAST = 0.25  # of the range, for a clear speck. With 20% specks, half: 14.0, twice: 16.0
 _LEVELS_PER_DEVIATION = 3  # rounding to them adds 1 / (12 * 3^2), or 1%, to the noise's variance
-_LEVELS, _MOST_LEVELS = 256, 2**20  # by default: in one model, and in windows
+# By default: as in 4 bits at least, as in 8 in one model, and what float32 resolves in windows.
+_FEWEST_LEVELS, _LEVELS, _MOST_LEVELS = 16, 256, 2**20
 _WINDOW = 96  # levels; a quarter of it is 8 deviations, past which pixels hardly pull each other
-_BLANK, _MARGIN = 2, 21  # sides of a square without detail, and of what is skipped around it
+# Sides of a square without detail, and of what is skipped around it: over a JPEG block each way.
+_BLANK, _MARGIN = 2, 21
 _GRAINY = 0.02  # the least share of a picture that tells its noise; less may be a drawing's lines
 # Specks in a fifth of the details raise their median by a quarter. Leaving out the largest values
 # of Gaussian noise, as if they were specks, lowers it by less than that.
 _CROWDED, _INFLATED = 0.2, 0.7
+_ROUNDING = 0.65  # whole values have details in steps of 1 / 2, so their least estimate is 0.74
 
 
 def denoise(
@@ -36,7 +46,7 @@ def denoise(
     noise: float | None = None,
     *,
     levels: int | None = None,
-    smoothness: float = 0.55,
+    smoothness: float = 0.55,  # with 2% specks, half: 22.3, twice: 11.6
     confidence: bool = False,
     **options: Unpack[SolveOptions],
 ) -> Labelling:
@@ -67,19 +77,21 @@ def denoise(
     InputError
         For a picture with masked or infinite values, or an option that cannot be honoured.
     """
-    levels = None if levels is None else int(integers(levels, "levels"))
     labelling.positive(noise=noise, levels=levels, smoothness=smoothness)
+    levels = levels and int(integers(levels, "levels"))
     colours, alpha = labelling.split_alpha(image)
     values = colours.astype(np.result_type(colours, np.float32))
     low, span = float(values.min()), float(np.ptp(values)) or 1.0
     whole = colours.dtype.kind != "f"
     if not (deviation := noise):
         found = _estimate_noise(values)
-        faint = found < (0.65 if whole else 1e-5 * span)  # no more than rounding
-        deviation = max(found, min(span / 400, 0.65 if whole else np.inf)) if faint else found
+        # Faint is no more than rounding: for floats, 100 units in float32's last place. Then the
+        # deviation is _ROUNDING in a range of 256 levels, which is 1 / 400 of that range.
+        faint = found < (_ROUNDING if whole else 1e-5 * span)
+        deviation = max(found, min(span / 400, _ROUNDING if whole else np.inf)) if faint else found
     wanted = min(int(_LEVELS_PER_DEVIATION * span / deviation), _MOST_LEVELS)
     deep = levels is None and min(wanted, span if whole else np.inf) > 2 * _LEVELS
-    levels = levels or (wanted if deep else int(np.clip(wanted, 16, _LEVELS)))
+    levels = levels or (wanted if deep else int(np.clip(wanted, _FEWEST_LEVELS, _LEVELS)))
     levels = min(levels, int(span) + 1) if whole else levels
     shades = np.linspace(low, low + span, levels)
     palette = (np.rint(shades) if whole else shades).astype(colours.dtype)
@@ -178,13 +190,15 @@ class _Model:
         def apart(rank: int, spreads: float) -> np.ndarray:
             """From all but `rank` - 1 of the eight neighbours."""
             low, high = (rank_filter(seen, r, 3, mode="mirror") for r in (rank, -1 - rank))
-            least = np.maximum(spreads * (high - low), 4 * self.deviation)
+            least = np.maximum(spreads * (high - low), _SPECK * self.deviation)
             return np.asarray(np.maximum(seen - high, low - seen) > least)
 
         lone = np.ones(seen.shape, bool) if apart(1, 1).mean() > _SPECKLED else apart(2, _APART)
         lone &= ~lines.on_lines(seen, _LINE * self.deviation, lone)
-        most, reach = np.where(lone, _LONE, _OUTLIER), max(np.ptp(seen) / 4, 4 * self.deviation)
+        most = np.where(lone, _LONE, _OUTLIER)
+        reach = max(_CONTRAST * np.ptp(seen), _SPECK * self.deviation)
         if (lone & _stands_out(seen, reach)).mean() > _CLUMPING:
+            # The median of 5 x 5 pixels is not moved by a clump of up to 12.
             most[lone & (np.abs(seen - median_filter(seen, 5, mode="mirror")) > reach)] = _CLUMPED
         return np.maximum(most, self.step**2)
 
@@ -202,7 +216,7 @@ def _estimate_noise(values: np.ndarray) -> float:
     """
     from scipy.ndimage import maximum_filter
 
-    detail, reach = values, np.ptp(values) / 4
+    detail, reach = values, _CONTRAST * np.ptp(values)
     specked = np.dstack([_stands_out(channel, reach) for channel in values.transpose(2, 0, 1)])
     for axis in np.flatnonzero(np.greater(values.shape[:2], 1)):
         detail = np.diff(detail, axis=axis) / np.float32(2**0.5)

@@ -7,13 +7,18 @@ from numpy.typing import ArrayLike
 
 from distbp.api import map_assignment
 from distbp.jit import kernel, uint64
+from distbp.model.arrays import integers
 from distbp.model.graph import FactorGraph
 from distbp.model.potentials import TruncatedLinear
 from distbp.options import SolveOptions
 from distbp.vision import labelling
 from distbp.vision.labelling import Labelling
 
-_NOISE = 2.0  # grey levels of mismatch that cost 1
+# A comment "half: a, twice: b" gives the share of wrong pixels in Tsukuba with that multiple of
+# the value. As set here, it is 3.5%.
+
+_NOISE = 2.0  # grey levels of mismatch that cost 1; half: 3.8%, twice: 3.9%
+_SMOOTHNESS = 2.5  # half: 3.7%, twice: 3.9%
 # The most that one pixel costs, since it may be hidden in the other view. A value that is uniform
 # over 256 levels costs log(256 / (2 * _NOISE)) = 4.2; a little more, as that is the rarer case.
 _MISMATCH = 5.0
@@ -28,7 +33,7 @@ def stereo(
     right: ArrayLike,
     disparities: int | None = None,
     *,
-    smoothness: float = 2.5,
+    smoothness: float = _SMOOTHNESS,
     confidence: bool = False,
     **options: Unpack[SolveOptions],
 ) -> Labelling:
@@ -60,7 +65,7 @@ def stereo(
     each = labelling.for_each_solve(options, "stereo", 1 + confidence)
     labelling.positive(disparities=disparities, smoothness=smoothness)
     pair = labelling.grey_levels(left, right)
-    count = disparities or _disparity_range(*pair)
+    count = int(integers(disparities, "disparities")) if disparities else _disparity_range(*pair)
 
     def paint(labels: np.ndarray) -> np.ndarray:
         stops = np.linspace(0, max(labels.max(), 1), len(_RAMP))
@@ -80,6 +85,7 @@ def _model(left: np.ndarray, right: np.ndarray, count: int, smoothness: float) -
 
     def steps(edges: np.ndarray) -> TruncatedLinear:
         flat = labelling.contrasts(left, edges) < _EDGE * channels
+        # The weight at edges, half: 3.5%, twice: 4.1%. The cap, half: 4.1%, twice: 3.7%.
         return TruncatedLinear(smoothness * np.where(flat, 1, 0.5), 2)
 
     return labelling.grid_model(left.shape, count, costs, steps)
@@ -93,8 +99,8 @@ def _disparity_range(*pair: np.ndarray) -> int:
     whole = np.s_[: blocks[0] * scale, : blocks[2] * scale]
     left, right = (image[whole].reshape(blocks).mean((1, 3)) for image in pair)
     count = max(blocks[2] // 3, 2)
-    near, far = (
-        map_assignment(_model(a, b, count, 2.5), method="trws", max_iterations=8).states
+    near, far = (  # 4, 8 and 16 iterations give the same range for Tsukuba and Venus
+        map_assignment(_model(a, b, count, _SMOOTHNESS), method="trws", max_iterations=8).states
         for a, b in ((left, right), (right[:, ::-1], left[:, ::-1]))
     )
     # Hidden pixels take any disparity; trust those on which both views agree.
@@ -103,6 +109,8 @@ def _disparity_range(*pair: np.ndarray) -> int:
     agreed = (matches >= 0) & (np.take_along_axis(far, np.maximum(matches, 0), 1) == near)
     agreed[1:] &= agreed[:-1] & (np.abs(np.diff(near, axis=0)) <= 1)
     agreed[:, 1:] &= agreed[:, :-1] & (np.abs(np.diff(near, axis=1)) <= 1)
+    # Stray matches would widen Venus's range from 22 to 24; it needs 21. Of the 2 that are added,
+    # one turns the largest disparity into a count, and one covers the small copy's rounding.
     return (int(np.quantile(near[agreed], 0.998)) + 2) * scale if agreed.any() else count * scale
 
 

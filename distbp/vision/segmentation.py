@@ -11,15 +11,20 @@ from distbp.vision import labelling
 from distbp.vision import scribbles as strokes
 from distbp.vision.labelling import Labelling
 
-_BINS = 32  # of a colour histogram, per channel
-_STRANGER = 0.02  # the share of a class that its scribbles may have missed
+# A comment "half: a, twice: b" gives the share of wrong pixels with that multiple of the value,
+# when Tsukuba's lamp is cut out from a few strokes. As set here, it is 2.9%.
+
+_BINS = 32  # of a colour histogram, per channel; half: 4.3%, twice: 2.7% from 8 times the bins
+_BLUR = 1.0  # of the histogram, in bins; half: 2.7%, twice: 4.1%
+_STRANGER = 0.02  # the share of a class that its scribbles may have missed; half or twice: 2.9%
+_FLOOR = 0.05  # of the smoothness, which even the sharpest edge costs; half or twice: 2.9%
 
 
 def segment(
     image: ArrayLike,
     scribbles: ArrayLike,
     *,
-    smoothness: float = 6.0,
+    smoothness: float = 6.0,  # half: 3.8%, twice: 2.5%
     confidence: bool = False,
     **options: Unpack[SolveOptions],
 ) -> Labelling:
@@ -59,7 +64,7 @@ def segment(
     surprises = np.empty((_BINS ** pixels.shape[2], len(colours)))
     for number in range(len(colours)):
         counts = np.bincount(bins[classes == number], minlength=len(surprises)).reshape(shape)
-        density = gaussian_filter(counts / max(counts.sum(), 1), 1.0).ravel()
+        density = gaussian_filter(counts / max(counts.sum(), 1), _BLUR).ravel()
         surprises[:, number] = -np.log(density + _STRANGER / len(density))
 
     def costs(rows: slice) -> np.ndarray:
@@ -71,8 +76,9 @@ def segment(
         contrast, width = labelling.contrasts(pixels, edges), pixels.shape[1]
         first, second = edges.T
         straight = (second - first == width) | (second // width == first // width)
+        # Boykov and Jolly's weight, divided by the distance between the pixels.
         similar = np.exp(-contrast / (2 * contrast.mean() + 1e-6))
-        return Potts(smoothness * (0.05 + similar) * np.where(straight, 1, 0.5**0.5))
+        return Potts(smoothness * (_FLOOR + similar) * np.where(straight, 1, 0.5**0.5))
 
     def paint(labels: np.ndarray) -> np.ndarray:
         return ((pixels + colours.clip(0, 255)[labels]) / 2).astype(np.uint8)

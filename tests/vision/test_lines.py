@@ -81,6 +81,9 @@ def test_masks_and_idle_options_are_refused(tmp_path):
         (lambda: vision.segment(plain, masked), "missing values"),
         (lambda: vision.denoise(plain, checkpoint=tmp_path), "checkpoint"),
         (lambda: vision.stereo(plain, plain, timelimit=1), "time_limit"),
+        (lambda: vision.stereo(plain, plain, 2.5), "disparities must be integers"),
+        (lambda: vision.denoise(plain, "3"), "noise must be a number"),
+        (lambda: vision.denoise(plain, levels=[3, 4]), "levels must be a number"),
     ]:
         with pytest.raises(distbp.InputError, match=message):
             call()
