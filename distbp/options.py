@@ -151,7 +151,7 @@ class Options:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], what: str, takes: Collection[str]) -> Self:
-        """Check the options of a call that honours only those in `takes`.
+        """Check the `given` options of a call that honours only those in `takes`.
 
         Any other is refused unless it has its default value. `what` names the call in messages.
         """
@@ -164,7 +164,7 @@ class Options:
         return options
 
     def require(self, what: str, takes: Collection[str]) -> None:
-        """Raise `InputError` if an option outside `takes` differs from its default."""
+        """Raise `InputError`, naming `what`, if an option outside `takes` is not at its default."""
         changed = [name for name, value in vars(self).items() if value != getattr(Options, name)]
         if refused := [name for name in changed if name not in takes]:
             raise InputError(f"{what} cannot honour {' or '.join(refused)}; leave that out")

@@ -36,6 +36,8 @@ class GaussianOptions(RunOptions, total=False):
 class Solution(Tabular):
     """The means of a Gaussian model. Covariances are always exact, and are computed on request.
 
+    A `solver` makes it, and gives it the `system` that was solved.
+
     Attributes
     ----------
     means : ndarray

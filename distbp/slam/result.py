@@ -19,6 +19,8 @@ from distbp.slam.residuals import SQUARED
 class Estimate(Tabular):
     """The optimum of a pose graph.
 
+    `optimize` makes it from the `solved` problem, its `guess` and the descent that it `found`.
+
     Attributes
     ----------
     ids, landmark_ids : ndarray

@@ -14,6 +14,7 @@ from distbp.model.graph import FactorGraph
 from distbp.model.groups import merge
 from distbp.options import Options
 from distbp.results import Assignment, Marginals
+from distbp.runtime.checkpoints import fingerprint
 from distbp.runtime.run import Run
 from distbp.sharding.memory import GraphSource, SolvedPart
 
@@ -46,6 +47,7 @@ class Exact(Method):
     source: GraphSource
     _layout: Layout
     _ordered = -1  # the version of the structure that `_layout` is for
+    _too_large: tuple[str, ...] = ()  # digests of the parts for which no order was found lately
 
     def obstacle(self) -> str | None:
         return None if isinstance(self.source, GraphSource) else "needs the model in memory"
@@ -119,12 +121,12 @@ class Exact(Method):
         limit = min(options.memory_limit, 8 * seconds / _ENTRY_SECONDS)
         try:
             layout = Layout(part, unary[entries])
+            key = fingerprint([self.source.version[0], ids[layout.free]])
+            if key in self._too_large or _tabulating_seconds(layout) > seconds:
+                return None
             layout.triangulate(limit, seed=options.seed, hurry=True)
-            if (
-                layout.tree is None
-                or layout.needed > limit
-                or _tabulating_seconds(layout) > seconds
-            ):
+            if layout.tree is None or layout.needed > limit:
+                self._too_large = (*self._too_large[-_ATTEMPTS:], key)
                 return None
             # The whole graph's factor beliefs are no smaller, so these need no limit of their own.
             threads = Options(workers=options.workers, deterministic=options.deterministic)

@@ -73,7 +73,7 @@ class Propagator(Stateful):
             table_start,
         )
         self._scopes = scopes
-        pool = np.zeros(table_start[-1] + SPARE + 8)
+        pool = np.empty(table_start[-1] + SPARE + 8)
         np.exp(logs.values, out=pool[: len(logs.values)])
         pool[len(logs.values) : table_start[0]] = logs.values
         self.arrays = kernels.State(
@@ -107,9 +107,11 @@ class Propagator(Stateful):
         """The pass up: returns the log of the total. Later steps may use `extra` entries."""
         layout, plan, tables = self.layout, self.plan, self.plan.table_start[0]
         if (size := plan.table_start[-1] + SPARE + extra + 8) > len(self.arrays.pool):
-            pool = np.zeros(size)
+            pool = np.empty(size)
             pool[:tables] = self.arrays.pool[:tables]
             self.arrays = self.arrays._replace(pool=pool)
+        if self.run and self.run.options.checkpoint:  # no stray memory may reach the disk
+            self.arrays.pool[plan.table_start[0] :] = 0
         self.arrays.maximising[:] = maximising
         fixed = unary[layout.offsets[layout.fixed] + layout.fixed_states[layout.fixed]]
         if fixed.min(initial=0) == -np.inf:
