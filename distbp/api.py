@@ -194,7 +194,9 @@ class Solver:
 
     def _solve(self, query: Query) -> Any:
         self._source.set_query(query)
-        return registry.solve(self._methods, Run(self.options))
+        run = Run(self.options)
+        run.shares_folder = not query.last
+        return registry.solve(self._methods, run)
 
 
 def joint(

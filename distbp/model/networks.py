@@ -69,7 +69,7 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
     Raises
     ------
     InputError
-        If a factor has no potential, or an attribute is not valid.
+        If a factor has no potential, an edge joins a node to itself, or an attribute is not valid.
     """
     if not (hasattr(network, "nodes") and hasattr(network, "edges")):
         raise InputError(f"expected a networkx graph, not {type(network).__name__}")
@@ -110,6 +110,11 @@ def from_networkx(network: Any, states: int = 2, potential: Potential | None = N
             raise InputError(f"the factor on {scope} needs a Table, LogTable or Potts as potential")
         if not all(node in ids for node in scope):
             raise InputError(f"the scope {scope} names a node that is not a variable")
+        if len(set(scope)) < len(scope):
+            raise InputError(
+                f"the factor on {scope} joins a node to itself; remove such edges with "
+                "network.remove_edges_from(list(networkx.selfloop_edges(network)))"
+            )
         sharing.setdefault((own, len(scope)), []).append([ids[node] for node in scope])
     for (own, _), scopes in sharing.items():
         graph.add_factors(scopes, own)

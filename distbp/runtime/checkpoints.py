@@ -93,10 +93,11 @@ class Checkpoints:
         self.due = time.monotonic() + self._interval
         self.latest: int | None = None  # the generation that was last written or restored
 
-    def restore(self, accepts: Callable[[dict[str, str]], bool]) -> bool:
+    def restore(self, accepts: Callable[[dict[str, str]], bool], shared: bool = False) -> bool:
         """Load the state from the newest generation that is whole. Return False if there is none.
 
-        Nothing is deleted here, and a storage error that persists is raised.
+        Nothing is deleted here, and a storage error that persists is raised. If a `shared` folder
+        holds the checkpoints of another run, this one uses a subfolder.
         """
         for number in self._numbers(retry=True)[::-1]:
             generation = self._generation(number)
@@ -111,6 +112,9 @@ class Checkpoints:
                 continue
             what = next((what for what in self._run if run.get(what) != self._run[what]), None)
             if what and not accepts(run):
+                if shared:
+                    self.folder /= f"query-{fingerprint(self._run.items())}"
+                    return self.restore(accepts)
                 raise InputError(
                     f"{self.folder} holds a checkpoint of another {what if what in run else MODEL}"
                     "; repeat that run's options, or name another folder"

@@ -44,6 +44,7 @@ class Run:
         self._origin = self._reported = 0.0  # iterations: for `rewind`, and the most so far
         self._checkpoints: Checkpoints | None = None
         self.saving = True  # a method clears this during stages that it could not resume from
+        self.shares_folder = False  # whether other queries save to the same checkpoint folder
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self._nested = 0.0  # seconds of the present phase that belong to phases inside it
 
@@ -203,7 +204,7 @@ class Run:
         if self.pool:
             with locations.visible(self._checkpoints.folder) as probe:
                 locations.require_seen(self._checkpoints.folder, self.pool.everywhere(probe.exists))
-        return self._checkpoints.restore(accepts)
+        return self._checkpoints.restore(accepts, self.shares_folder)
 
     def save(self) -> None:
         """Write a checkpoint now, if the options name a folder and `resume` has been called."""

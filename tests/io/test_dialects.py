@@ -117,3 +117,9 @@ def test_the_commands_take_a_dialect(command, tmp_path):
         assert command("solve", *words, "--out", tmp_path / "a.MAR")[0] == 0
         written = (tmp_path / "a.MAR").read_text().split()[-3:]
         np.testing.assert_allclose(np.array(written, float), [0.3, 0.2, 0.5])
+
+
+@pytest.mark.parametrize(("dialect", "child"), [("pgmpy", 2), ("pyagrum", 1)])
+def test_a_child_of_two_parents_has_the_marginal_that_its_table_gives(dialect, child):
+    graph = distbp.read(Path(__file__).with_name(f"bayes_{dialect}.uai"))
+    assert distbp.marginals(graph).beliefs[child][0] == pytest.approx(0.417)

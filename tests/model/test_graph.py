@@ -74,3 +74,8 @@ def test_networkx_round_trip(weather):
 def test_a_networkx_graph_as_a_pairwise_model():
     graph = distbp.from_networkx(nx.path_graph("abc"), states=3, potential=Potts(1.0))
     assert distbp.marginals(graph).log_z == pytest.approx(np.log(3 * (1 + 2 / np.e) ** 2))
+
+
+def test_a_self_loop_is_named_by_its_node():
+    with pytest.raises(distbp.InputError, match=r"\(10, 10\) joins a node to itself"):
+        distbp.from_networkx(nx.Graph([(30, 10), (10, 10)]), potential=Potts(1.0))

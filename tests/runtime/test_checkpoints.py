@@ -130,3 +130,23 @@ def test_a_solve_outlives_an_actor_that_cannot_write(tmp_path, caplog):
     np.testing.assert_allclose(loopy(shards=2, **saving), loopy(), atol=1e-5)
     assert ".arrow: 503" in caplog.text
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("method", ["auto", "loopy"])
+@pytest.mark.slow
+def test_each_query_of_a_solver_resumes_from_its_own_checkpoint(tmp_path, method):
+    graph, queries = distbp.generate.grid((30, 30)), [None, {0: 1}, {0: 0}]
+    options = {"method": method, "checkpoint": tmp_path, "max_iterations": 2}
+    residuals = []
+    for order in (queries, queries[::-1]):
+        with distbp.Solver(graph, **options) as solver:
+            found = {str(e): solver.marginals(e, warm=False).report.residual for e in order}
+            residuals.append(np.array([found[str(e)] for e in queries]))
+            solver.map_assignment()
+    assert (residuals[1] < residuals[0] / 2).all()
+    with distbp.Solver(graph, method=method, checkpoint=tmp_path) as solver:
+        for evidence in queries:
+            fresh = distbp.marginals(graph, evidence).beliefs[:]
+            np.testing.assert_allclose(solver.marginals(evidence).beliefs[:], fresh, atol=1e-4)
+    with pytest.raises(distbp.InputError, match="checkpoint of another"):
+        distbp.marginals(graph, {1: 1}, **options)

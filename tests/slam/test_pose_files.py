@@ -55,6 +55,11 @@ def test_an_ambiguous_file_needs_its_dialect(read, text, dialect, first_row):
     np.testing.assert_allclose(read(text, dialect).edges[0].information[0, 0], first_row)
 
 
+def test_the_edges_of_gtsams_w20000_are_read_row_by_row(read):
+    graph = read("EDGE2 0 1 1 0 0 3.16228 0 0 3.16228 0 5")
+    np.testing.assert_allclose(graph.edges[0].information[0], np.diag([10, 10, 25]), rtol=1e-5)
+
+
 def test_clipping_hides_no_misread_file(read):
     with pytest.raises(distbp.InputError, match=r":1: 1 of the 1 .*negative eigenvalue.*--dialect"):
         read("EDGE2 0 1 1 0 0 3.16228 0 0 3.16228 0 5", "toro")
