@@ -156,9 +156,9 @@ class GraphSource(Source):
                         put_padded(whole, part.rows[number], joint)
         return Marginals.of(self.graph, values, log_z, report(), joints)
 
-    def look_for_contradiction(self, beliefs: np.ndarray) -> None:
+    def look_for_contradiction(self, result: Marginals) -> None:
         """Messages notice only what arc consistency does, so backtrack for a little while."""
-        graph, starts = self.graph, self.graph.offsets[:-1]
+        graph, starts, beliefs = self.graph, self.graph.offsets[:-1], result.beliefs.values
         beliefs = np.append(beliefs, np.ones(graph.offsets[-1] - len(beliefs)))  # for hidden bits
         peaks = np.flatnonzero(beliefs == np.maximum.reduceat(beliefs, starts).repeat(graph.states))
         likeliest = peaks[np.searchsorted(peaks, starts)] - starts

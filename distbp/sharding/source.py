@@ -86,7 +86,7 @@ class Source(abc.ABC):
         """Return the log value of the factors that `load` left out, which are all fixed."""
         return 0.0
 
-    def look_for_contradiction(self, beliefs: np.ndarray) -> None:  # noqa: B027
+    def look_for_contradiction(self, result: Any) -> None:  # noqa: B027
         """Raise `ContradictionError` if a short search proves that no assignment is possible."""
 
     @abc.abstractmethod

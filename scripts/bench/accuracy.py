@@ -22,8 +22,11 @@ def marginals() -> None:
         counts = graph.offsets[:-1] + np.arange(graph.num_variables)
         published = np.delete(corpus.numbers(path.with_suffix(".uai.MAR"))[1:], counts)
         errors = np.abs(result.beliefs.values - published)
-        log_z = result.log_z / np.log(10) - float(row["published_log10_Z"])
-        figures = f"{errors.mean():.4f} | {errors.max():.4f} | {log_z:+.3f}"
+        known = float(row["published_log10_Z"])
+        log_z = (
+            "no estimate" if result.log_z is None else f"{result.log_z / np.log(10) - known:+.3f}"
+        )
+        figures = f"{errors.mean():.4f} | {errors.max():.4f} | {log_z}"
         print(f"| {path.stem} | {result.report.reason} | {figures} |")
 
 

@@ -94,7 +94,7 @@ class Loopy(ShardedMethod[LoopyShard]):
             return self.assignment(self.polish(optimal, descend=True), None)
         result = source.marginals(self.pool, self.run, self.report, self._log_z())
         if self._has_zeros and not forest:
-            source.look_for_contradiction(result.beliefs.values)
+            source.look_for_contradiction(result)
         return result
 
     def report(self, **fields: Any) -> Report:

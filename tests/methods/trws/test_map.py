@@ -91,7 +91,8 @@ def test_merged_decodings_beat_each_one_and_their_value_is_tracked(shards, scatt
             results.append(solver.map_assignment())
             bounds, values = np.transpose(history)
             assert (np.diff(values) >= 0).all()
-            assert bounds[-1] - values[-1] == pytest.approx(results[-1].gap, abs=1e-4)
+            margin = solver._methods[0]._margin
+            assert bounds[-1] + margin - values[-1] == pytest.approx(results[-1].gap, abs=1e-4)
     assert results[1].log_value >= results[0].log_value
 
 
