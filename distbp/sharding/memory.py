@@ -1,6 +1,7 @@
 """A graph in memory as the source of shards."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import operator
@@ -25,7 +26,7 @@ from distbp.sharding.shard import DiscreteShard
 from distbp.sharding.source import Pool, Query, R, S, Source, T
 from distbp.sharding.subgraphs import Splitter, Subgraph
 
-_SEARCH_STEPS = 4_000_000  # of backtracking for a contradiction: about 20 ms
+_SEARCH_STEPS = 2_000_000  # of backtracking for a contradiction, at about 30 ns each
 
 
 @dataclasses.dataclass
@@ -66,7 +67,11 @@ class GraphSource(Source):
         self.query, self.observed = query, Observations(self.graph, query.evidence)
         self._parts: list[SolvedPart] = []
         self.log_constant = self.graph.log_constant
-        self.slots = sum(group.scopes.size for group in self.graph.groups if group.arity > 1)
+        vars(self).pop("slots", None)
+
+    @functools.cached_property
+    def slots(self) -> int:  # type: ignore[override]
+        return sum(group.scopes.size for group in self.graph.groups if group.arity > 1)
 
     def fix(self, part: SolvedPart) -> None:
         """Let the shards see a part fixed in its best states, and put its answers in the result."""
@@ -163,7 +168,7 @@ class GraphSource(Source):
         peaks = np.flatnonzero(beliefs == np.maximum.reduceat(beliefs, starts).repeat(graph.states))
         likeliest = peaks[np.searchsorted(peaks, starts)] - starts
         if self.observed.log_value(likeliest) == -math.inf:
-            unary, steps = self.observed.log_unary(), _SEARCH_STEPS + 20 * self.slots
+            unary, steps = self.observed.log_unary(), _SEARCH_STEPS + 4 * self.slots
             search.find_possible(graph, self._groups, unary, likeliest, steps)
 
     def forget_best(self, pool: Pool) -> None:

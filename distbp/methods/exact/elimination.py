@@ -51,7 +51,7 @@ def require_possible(
     """Raise `ContradictionError` unless some assignment meets the `constraints` and the unaries."""
     start = np.zeros(graph.num_variables, np.int64)
     if not constraints or search.find_possible(graph, constraints, unary, start, 1e7) is not None:
-        return  # that took 50 ms at most
+        return  # that took 0.3 s at most
     layout = Layout(graph, unary, constraints)
     layout.triangulate(options.memory_limit, seed=options.seed)
     fits = layout.needed <= options.memory_limit

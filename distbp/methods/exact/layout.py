@@ -12,7 +12,7 @@ from distbp.methods.exact import ordering, trees
 from distbp.model import flat
 from distbp.model.graph import FactorGraph
 from distbp.model.groups import FactorGroup
-from distbp.model.potentials import MAX_ENTRIES
+from distbp.model.potentials import MAX_ENTRIES, LogTable
 
 
 class Layout:
@@ -116,7 +116,12 @@ class Layout:
         sizes = self.scopes.stride[firsts] * self.states[self.scopes.variable[firsts]]
         # Cliques no larger than the model's own tables take no longer than a few sweeps of BP.
         work = cliques[cliques > 1.001 * sizes.max(initial=0)].sum()
-        tables = sum(len(g.parameters) * g.table_size(self.offsets) for g in self.groups)
+        tables = sum(
+            g.parameters.size
+            if g.kind is LogTable
+            else len(g.parameters) * g.table_size(self.offsets)
+            for g in self.groups
+        )
         return 8 * float(max(work, 2 * messages.sum()) + 2 * tables + 2 * len(self.unary))
 
     def _vertices(self, order: ArrayLike) -> np.ndarray:
