@@ -1,6 +1,10 @@
 """A file system that fails on demand."""
 
+import itertools
+
 from pyarrow import fs
+
+from distbp.runtime.locations import Location
 
 
 class Faulty(fs.FileSystemHandler):
@@ -31,3 +35,14 @@ Faulty.__abstractmethods__ = frozenset()
 
 def faulty(before):
     return fs.PyFileSystem(Faulty(before))
+
+
+def full_disk(folder, failures):
+    """The folder, on storage that has no room for its first `failures` files."""
+    writes = itertools.count()
+
+    def before(operation, _):
+        if operation == "open_output_stream" and next(writes) < failures:
+            raise OSError(28, "No space left on device")
+
+    return Location(faulty(before), str(folder))

@@ -1,6 +1,5 @@
 """Gaussian solves under limits, lost actors and checkpoints."""
 
-import itertools
 import shutil
 from pathlib import Path
 
@@ -11,9 +10,8 @@ from scipy import sparse
 import distbp
 from distbp import gaussian
 from distbp.runtime import checkpoints
-from distbp.runtime.locations import Location
 from tests.runtime.faults import kill_an_actor
-from tests.storage import faulty
+from tests.storage import full_disk
 
 EARLIER = Path(__file__).with_name("checkpoints")  # written by commit 3261914
 
@@ -149,13 +147,7 @@ def test_auto_goes_on_from_its_trial_within_one_budget(monkeypatch):
 @pytest.mark.parametrize("failures", [2, np.inf])
 def test_a_solve_outlives_a_full_disk(tmp_path, monkeypatch, caplog, failures):
     monkeypatch.setattr(checkpoints, "_SHARE", 1e9)
-    writes = itertools.count()
-
-    def before(operation, _):
-        if operation == "open_output_stream" and next(writes) < failures:
-            raise OSError(28, "No space left on device")
-
-    saving = {"checkpoint": Location(faulty(before), str(tmp_path)), "checkpoint_interval": 1e-9}
+    saving = {"checkpoint": full_disk(tmp_path, failures), "checkpoint_interval": 1e-9}
     matrix, information, means = diffusion(9, 2.1)
     found = gaussian.solve(matrix, information, method="loopy", **saving)
     np.testing.assert_allclose(found.means, means, atol=1e-5)

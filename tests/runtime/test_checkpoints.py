@@ -10,7 +10,7 @@ import distbp
 from distbp.runtime import checkpoints, locations
 from distbp.runtime.locations import Location
 from distbp.runtime.run import Run
-from tests.storage import faulty
+from tests.storage import faulty, full_disk
 
 
 class Arrays(checkpoints.Stateful):
@@ -108,13 +108,7 @@ def slam(**options):
 @pytest.mark.parametrize("failures", [2, np.inf])
 def test_a_solve_outlives_a_full_disk(tmp_path, monkeypatch, caplog, solve, failures):
     monkeypatch.setattr(checkpoints, "_SHARE", 1e9)
-    writes = itertools.count()
-
-    def before(operation, _):
-        if operation == "open_output_stream" and next(writes) < failures:
-            raise OSError(28, "No space left on device")
-
-    found = solve(checkpoint=Location(faulty(before), str(tmp_path)), checkpoint_interval=1e-9)
+    found = solve(checkpoint=full_disk(tmp_path, failures), checkpoint_interval=1e-9)
     np.testing.assert_allclose(found, solve(), atol=1e-5)
     assert caplog.text.count("No space left") == 1
     assert any(tmp_path.glob("*/checkpoint.json")) == (failures == 2)

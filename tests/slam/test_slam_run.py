@@ -1,6 +1,5 @@
 """Pose graphs under limits, lost actors and checkpoints."""
 
-import itertools
 import shutil
 from pathlib import Path
 
@@ -10,9 +9,8 @@ import pytest
 import distbp
 from distbp import slam
 from distbp.runtime import checkpoints
-from distbp.runtime.locations import Location
 from tests.runtime.faults import kill_an_actor
-from tests.storage import faulty
+from tests.storage import full_disk
 
 EARLIER = Path(__file__).with_name("checkpoints")  # written by commit 3261914
 
@@ -114,13 +112,7 @@ def test_robust_slam_resumes_with_all_its_starts(tmp_path, monkeypatch):
 @pytest.mark.parametrize("failures", [1, np.inf])
 def test_a_solve_outlives_a_full_disk(tmp_path, monkeypatch, caplog, failures):
     monkeypatch.setattr(checkpoints, "_SHARE", 1e9)
-    writes = itertools.count()
-
-    def before(operation, _):
-        if operation == "open_output_stream" and next(writes) < failures:
-            raise OSError(28, "No space left on device")
-
-    saving = {"checkpoint": Location(faulty(before), str(tmp_path)), "checkpoint_interval": 1e-9}
+    saving = {"checkpoint": full_disk(tmp_path, failures), "checkpoint_interval": 1e-9}
     city = slam.city(200)[0]
     np.testing.assert_allclose(slam.optimize(city, **saving).poses, slam.optimize(city).poses)
     assert caplog.text.count("No space left") == 1
